@@ -12,7 +12,7 @@ struct Blocks {
 
 struct Bf16 {
   static constexpr bool kHasCodes = false;
-  static constexpr u32 kStripBytes = ::kStripBytes, kSlotRounds = 1;  // rounds of one strip for each warp
+  static constexpr u32 kStripBytes = ::kStripBytes, kSlotTurns = 1;  // in a turn, each warp takes a strip
 
   Blocks blocks;
 
@@ -29,7 +29,7 @@ template <u32 kBits, u32 kGroup>
 struct CodedStrip {
   static constexpr bool kHasCodes = true;
   static constexpr u32 kGroups = kStripColumns / kGroup, kCodeBytes = kTileRows * kStripColumns * kBits / 8;
-  static constexpr u32 kStripBytes = kCodeBytes + 4 * kTileRows * kGroups, kSlotRounds = 16 / kBits;
+  static constexpr u32 kStripBytes = kCodeBytes + 4 * kTileRows * kGroups, kSlotTurns = 16 / kBits;
   static constexpr u32 kMinusZeros = 0x80008000;  // adding them changes no number
 
   u32 words[kBits], scales[kGroups];
@@ -81,14 +81,14 @@ struct Fp8 : CodedStrip<8, kGroup> {
   }
 };
 
-// Takes this warp's strips out of the ring. `round` counts them from the start of a slot, and is a constant.
+// Takes this warp's strips out of the ring. `turn` counts them from the start of a slot, and is a constant.
 template <class Encoding>
 class StripReader {
  public:
-  MPKC_INLINE void take(Encoding& strip, RingReader& ring, u32 round, bool is_last) {
-    if (round % Encoding::kSlotRounds == 0) slot_ = ring.acquire();
-    strip.load(slot_.data, round % Encoding::kSlotRounds * kWarps + warp());
-    if ((round + 1) % Encoding::kSlotRounds == 0 || is_last) ring.release(slot_);
+  MPKC_INLINE void take(Encoding& strip, RingReader& ring, u32 turn, bool is_last) {
+    if (turn % Encoding::kSlotTurns == 0) slot_ = ring.acquire();
+    strip.load(slot_.data, turn % Encoding::kSlotTurns * kWarps + warp());
+    if ((turn + 1) % Encoding::kSlotTurns == 0 || is_last) ring.release(slot_);
   }
 
  private:

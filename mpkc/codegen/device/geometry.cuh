@@ -23,6 +23,10 @@ MPKC_INLINE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 MPKC_INLINE constexpr u32 round_up(u32 a, u32 b) { return ceil_div(a, b) * b; }
 MPKC_INLINE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 MPKC_INLINE constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
+MPKC_INLINE constexpr u32 common_divisor(u32 a, u32 b) {
+  for (u32 rest = 0; b; a = b, b = rest) rest = a % b;
+  return a;
+}
 
 // Where an element lies, in elements, in eight rows stored as 8x8 blocks.
 MPKC_INLINE constexpr u32 blocked(u32 row, u32 column) { return column / 8 * 64 + row * 8 + column % 8; }

@@ -68,7 +68,7 @@ class Product(SingleProductBase):
     header = "product.cuh"
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
-        return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding == BF16 else ()}
+        return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding == BF16 else (4, 8, 12)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,11 +28,11 @@ struct BatchProduct : Task {
 #pragma unroll 1
       for (u32 strip = 0; strip < kTileStrips; strip += kWarps) {
 #pragma unroll 1
-        for (u32 tile = batch; tile < smaller(batch + kBatchTiles, end); tile += Strip::kSlotRounds) {
+        for (u32 tile = batch; tile < smaller(batch + kBatchTiles, end); tile += Strip::kSlotTurns) {
           const char* from = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
           const u32 tiles =
-              Strip::kHasCodes ? smaller(Strip::kSlotRounds, smaller(batch + kBatchTiles, end) - tile) : 1;
-          ring.gather<Strip::kSlotRounds, kWarps * Strip::kStripBytes>(
+              Strip::kHasCodes ? smaller(Strip::kSlotTurns, smaller(batch + kBatchTiles, end) - tile) : 1;
+          ring.gather<Strip::kSlotTurns, kWarps * Strip::kStripBytes>(
               from, tiles, kTileStrips * Strip::kStripBytes, Reuse::kReadOnce,
               smaller(kWarps, kTileStrips - strip) * Strip::kStripBytes);
         }

@@ -19,10 +19,9 @@ struct Product : Task {
   static constexpr u32 kBatchTiles = 32;
   // So that no batch but the last leaves part of a slot empty.
   static constexpr u32 kBatchUnits = kBatchTiles / S::kLanes / 8 * 8;
-  // Of BF16, or as many strips of codes.
-  static constexpr u32 kRoundSlots = S::kTiles ? S::kTiles : kMovableRegisters ? 4 : larger(2, Strip::kSlotRounds);
-  static constexpr u32 kSlotStrips = Strip::kSlotRounds * kWarps;
-  static_assert(kBatchUnits * kUnitStrips % kSlotStrips == 0);
+  static constexpr u32 kRoundTurns = S::kTiles ? S::kTiles : kMovableRegisters ? 4 : larger(2, Strip::kSlotTurns);
+  static constexpr u32 kSlotStrips = Strip::kSlotTurns * kWarps;
+  static_assert(kBatchUnits * kUnitStrips % kSlotStrips == 0 && kRoundTurns % Strip::kSlotTurns == 0);
 
   struct Scratch {
     u16 operand[kColumns];
@@ -48,20 +47,19 @@ struct Product : Task {
       if (has_output) epilogue.start(c, output);
 
       float running = 0;
-      for (u32 slot = 0; slot * kWarps < strips; slot += kRoundSlots) {
-        Strip round[kRoundSlots] = {};
-        StripReader<Strip> reader;
-#pragma unroll
-        for (u32 n = 0; n < kRoundSlots; ++n) {
-          if ((slot + n) * kWarps < strips) reader.take(round[n], ring, n, (slot + n + 1) * kWarps >= strips);
-        }
-        if (done == 0 && slot == 0) stage_operand(c, first);
+      for (u32 turn = 0; turn * kWarps < strips; turn += kRoundTurns) {
         // Strips past the end are multiplied too and then dropped: without branches or stores, the chains overlap.
-        float products[kRoundSlots];
+        Strip round[kRoundTurns] = {};
 #pragma unroll
-        for (u32 n = 0; n < kRoundSlots; ++n) products[n] = multiply(round[n].decode(), Spot(slot + n).column);
+        for (u32 n = 0; n < kRoundTurns; n += Strip::kSlotTurns) {
+          if (n == 0 || (turn + n) * kWarps < strips) take_slot(ring, round + n);
+        }
+        if (done == 0 && turn == 0) stage_operand(c, first);
+        float products[kRoundTurns];
 #pragma unroll
-        for (u32 n = 0; n < kRoundSlots; ++n) accumulate(products[n], Spot(slot + n), units * S::kLanes, running);
+        for (u32 n = 0; n < kRoundTurns; ++n) products[n] = multiply(round[n].decode(), Spot(turn, n).operand);
+#pragma unroll
+        for (u32 n = 0; n < kRoundTurns; ++n) accumulate(products[n], Spot(turn, n), units * S::kLanes, running);
       }
 
       sync_task();
@@ -71,32 +69,47 @@ struct Product : Task {
   }
 
  private:
-  // Which strip of which tile this warp finds in a slot.
+  // Which strip of which tile this warp has in turn `n` of the round that starts with turn `first`.
   struct Spot {
-    u32 tile, column;
+    u32 tile, part;               // the strip's number in the tile, modulo kWarps
     bool starts_tile, ends_tile;  // for this warp
+    const u16* operand;           // the row of this strip's first columns that the lane names to `ldmatrix`
 
-    MPKC_INLINE explicit Spot(u32 slot) {
-      if constexpr (constexpr u32 kTileSlots = kTileStrips / kWarps; kTileStrips % kWarps == 0) {
-        tile = slot / kTileSlots, column = slot % kTileSlots * kWarps + warp();
-        starts_tile = slot % kTileSlots == 0, ends_tile = slot % kTileSlots == kTileSlots - 1;
+    MPKC_INLINE Spot(u32 first, u32 n) {
+      const u16* of_lane = scratch<Scratch>().operand + (lane() / 8 * 2 + lane() % 2) * 8;
+      if constexpr (constexpr u32 kTileTurns = kTileStrips / kWarps; kTileStrips % kWarps == 0) {
+        // So many turns in a row lie in one tile. They share a division, and their offsets are constants.
+        constexpr u32 kRun = common_divisor(kTileTurns, kRoundTurns);
+        const u32 run = first + n / kRun * kRun, in_tile = run % kTileTurns;
+        tile = run / kTileTurns, part = warp();
+        starts_tile = n % kRun == 0 && in_tile == 0, ends_tile = n % kRun == kRun - 1 && in_tile == kTileTurns - kRun;
+        operand = of_lane + (in_tile * kWarps + warp()) * kStripColumns + n % kRun * kWarps * kStripColumns;
       } else {
-        tile = (slot * kWarps + warp()) / kTileStrips, column = (slot * kWarps + warp()) % kTileStrips;
+        const u32 strip = (first + n) * kWarps + warp(), column = strip % kTileStrips;
+        tile = strip / kTileStrips, part = column % kWarps;
         starts_tile = column < kWarps, ends_tile = column + kWarps >= kTileStrips;
+        operand = of_lane + column * kStripColumns;
       }
     }
   };
 
+  // A slot that is not full leaves stale bytes in the last strips.
+  static MPKC_INLINE void take_slot(RingReader& ring, Strip* strips) {
+    const Held slot = ring.acquire();
+#pragma unroll
+    for (u32 n = 0; n < Strip::kSlotTurns; ++n) strips[n].load(slot.data + n * kWarps * Strip::kStripBytes, warp());
+    ring.release(slot);
+  }
+
   // An mma takes 16 rows and a tile has 8. So the even blocks of a strip go into the upper half and meet the operand's
   // even blocks in column 0, and the odd blocks go into the lower half and meet its odd blocks in column 1.
   // Lane 4r gets the sum for row r.
-  static MPKC_INLINE float multiply(const Blocks& weights, u32 column) {
-    const u16* operand = scratch<Scratch>().operand + column * kStripColumns;
+  static MPKC_INLINE float multiply(const Blocks& weights, const u16* operand) {
     float sums[2][4] = {};
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
       u32 x[4];
-      ptx::load_matrices(x, operand + (half * 8 + lane() / 8 * 2 + lane() % 2) * 8);
+      ptx::load_matrices(x, operand + half * (kStripColumns / 2));
       ptx::mma(sums[half], weights.of[2 * half], x[0], x[1]);
       ptx::mma(sums[half], weights.of[2 * half + 1], x[2], x[3]);
     }
@@ -125,7 +138,7 @@ struct Product : Task {
   static MPKC_INLINE void accumulate(float product, Spot spot, u32 tiles, float& running) {
     running = spot.starts_tile ? product : running + product;
     if (spot.ends_tile && spot.tile < tiles && lane() % 4 == 0) {
-      scratch<Scratch>().sums[spot.column % kWarps][spot.tile * kTileRows + lane() / 4] = running;
+      scratch<Scratch>().sums[spot.part][spot.tile * kTileRows + lane() / 4] = running;
     }
   }
 
