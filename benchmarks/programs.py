@@ -109,11 +109,12 @@ def measure(program: Program, rows: int, context: int, tune_seconds: float) -> t
     copies = [program.tensors(rows, context, "cuda")]
     size = sum(tensor.nbytes for tensors in copies[0] for tensor in tensors.values())
     copies += [program.tensors(rows, context, "cuda") for _ in range(max(1, _ROTATED_BYTES // size - 1))]
-    graphs = [program.graph(rows, weights) for _, weights in copies[: None if program.inner else 1]]
-    tuning = graphs[0].superoptimize(seconds=tune_seconds, context=context).tuning if tune_seconds else None
-    for graph in graphs:
-        graph.tuning = tuning
-    functions, fused = [graph.compile(device="cuda") for graph in graphs], torch.compile(gated, dynamic=False)
+    graph, fused = program.graph(rows, copies[0][1]), torch.compile(gated, dynamic=False)
+    if tune_seconds:
+        graph = graph.superoptimize(seconds=tune_seconds, context=context)
+    # Only the first copy's results are compared, so the others need not have PyTorch's weights.
+    functions = [graph.compile(device="cuda")]
+    functions += [graph.compile(device="cuda", weights="random") for _ in copies[1:] if program.inner]
     ours = [partial(functions[n % len(functions)], **inputs) for n, (inputs, _) in enumerate(copies)]
     theirs = [partial(program.in_pytorch, inputs, weights, fused) for inputs, weights in copies]
     difference = float((ours[0]().float() - theirs[0]()).norm() / theirs[0]().float().norm())

@@ -28,6 +28,7 @@ _LOADS_AT_ONCE = 48
 _PASS_SECONDS = 0.1e-6
 _INSTRUCTION_SECONDS = 1e-9
 _ATTEND_SECONDS = 0.8e-6
+_SPLITS_MERGED_AT_ONCE = 128
 _SM_BYTES_PER_SECOND = 60e9
 
 
@@ -65,14 +66,15 @@ def _tasks(stage: Stage, target: Target, position: int) -> int:
 
 
 def _streaming_seconds(stage: Stage, target: Target, position: int) -> float:
-    """Few SMs cannot use all the bandwidth, once they need more than their rings have fetched ahead."""
+    """A stage on few SMs cannot use all the bandwidth, once it needs more than their rings have fetched ahead."""
     if isinstance(stage, Attend):
         tokens = stage.cache.tokens(position) - stage.window.first_visible(position, 0)
         size = stage.rows.count * stage.groups * tokens * stage.cache.token_bytes
     else:
         size = stage.streamed_bytes(0, 1, position) * stage.units
     on_one_sm = size / min(target.sms, _tasks(stage, target, position)) - target.shared_bytes / 2
-    return max(size / (_SHARE_OF_DATA_SHEET * target.memory_bytes_per_second), on_one_sm / _SM_BYTES_PER_SECOND)
+    rate = min(_SHARE_OF_DATA_SHEET * target.memory_bytes_per_second, target.sms * _SM_BYTES_PER_SECOND)
+    return max(size / rate, on_one_sm / _SM_BYTES_PER_SECOND)
 
 
 def _work_seconds(stage: Stage, target: Target, position: int) -> float:
@@ -97,7 +99,8 @@ def _work_seconds(stage: Stage, target: Target, position: int) -> float:
             turns = ceil_div(stage.groups * stage.rows.count * stage.variant(position), min(tasks, target.sms))
             return _STAGE_SECONDS + turns * (_ATTEND_SECONDS + _sweep_seconds(stage.queries, THREADS // WARPS))
         case Merge():
-            return _STAGE_SECONDS + stage.rows.count * ceil_div(stage.units, tasks * WARPS) * _LOAD_SECONDS
+            turns = ceil_div(stage.rows.count * stage.splits, _SPLITS_MERGED_AT_ONCE)
+            return _STAGE_SECONDS + turns * ceil_div(stage.units, tasks * WARPS) * _LOAD_SECONDS
     return _STAGE_SECONDS
 
 

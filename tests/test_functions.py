@@ -15,6 +15,7 @@ from mpkc import KernelError, MpkcError, UsageError
 from mpkc.ir.schedule import Signal
 from mpkc.oracle import MEAN_ALLOWANCE
 from mpkc.passes import lower
+from mpkc.plan import Plan
 from runtime_loader.functions import arrays
 from tests import functions
 from tests.damage import drop, find
@@ -48,6 +49,17 @@ def test_attention_reads_the_callers_cache_in_place(load, shape, lengths):
             both[..., length:, :] = torch.nan
             keys, values = both[..., :length, :]
             case.assert_matches(function, q=noise(rows, heads, size, std=2), k=keys, v=values)
+
+
+@pytest.mark.parametrize(("rows", "sms"), [(1, 3), (3, 5), (13, 9)])
+def test_a_call_sees_nothing_of_the_calls_before(load, rows, sms):
+    """They leave records and tags of other rows and splits behind, and the kernel has to clear those itself."""
+    case = functions.given_attention(heads=2, cache_heads=1, size=32, rows=rows, sms=sms)
+    with load(case, Plan(max_unsplit_cache_bytes=0)) as function:
+        assert [name for _, name in function.kernel.entry_points[0].stages] == ["attention", "merge"]
+        for called, length in [(rows, 600), (1, 5), (1, 130), (rows, 131), (rows, 599)]:
+            keys, values = noise(2, called, 1, length, 32)
+            case.assert_matches(function, q=noise(called, 2, 32, std=2), k=keys, v=values)
 
 
 def test_a_row_attends_to_its_past_and_itself(load):

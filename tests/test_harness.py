@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from mpkc.oracle import run_reference
 from tests import functions
 from tests.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, HOST, first_split_position, needs_host
-from tests.host_gpu import COMPILER, load_on_host
+from tests.host_gpu import COMPILER, load_function_on_host, load_on_host
 from tests.matching import Text, assert_same_bits, prefilled, reference_after
 from tests.tour import take_tour
 from tests.toys import toy_tokens, write_toy
@@ -114,6 +115,15 @@ def test_a_function_stays_within_the_callers_arrays(tmp_path, quick_builds, with
     out = functions.attention_block(with_past, rows=3, sms=2).graph.save(tmp_path / "out")
     result = run_sanitized(out, f"print(np.isfinite(engine(*map(np.ones, {shapes}))).all())", "load_function_on_host")
     assert result.stdout == "True\n", result.stderr[:4000]
+
+
+def test_a_function_that_does_not_clear_its_tags_does_not_match(tmp_path, quick_builds):
+    case = functions.mlp(sms=2)
+    out, edit = case.graph.save(tmp_path / "out"), ("halves.cuh", "at < kWords", "at < 0")
+    with load_function_on_host(out, edit=edit) as function:
+        inputs = [functions.noise(72, std=n + 1) for n in range(8)]
+        errors = [functions.error(function(x), case.expected(torch.float64, x=x)) for x in inputs]
+    assert max(errors[:2]) < 0.01 < max(errors[2:]), "each half is clean for its first launch only"
 
 
 def test_address_sanitizer_finds_a_planted_overrun(out):

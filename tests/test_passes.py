@@ -17,6 +17,7 @@ from mpkc.passes.rewriting import rewrite
 from mpkc.pipeline.compiler import lower_entry_points
 from mpkc.target import load_target, presets
 from runtime_loader.errors import MpkcError
+from tests import functions
 from tests.devices import ALL_ENTRY_POINTS, COUNTERS_ONLY, EARLY_SPLIT, EMULATOR
 from tests.toys import toy_config
 
@@ -135,6 +136,20 @@ def test_attention_splits_over_the_sms_that_its_heads_leave(sms, splits):
     stages = lower_toy(sms).schedule.graph.stages
     assert [stage.max_splits for stage in stages if isinstance(stage, Attend)] == [splits]
     assert any(isinstance(stage, Merge) for stage in stages) == (splits > 1)
+
+
+@pytest.mark.parametrize(("rows", "splits"), [(1, 6), (2, 3), (4, 3), (5, 6), (6, 1)])
+def test_the_callers_caches_are_split_only_as_far_as_evens_the_load(rows, splits):
+    target = EMULATOR.target(sms=12)
+    attend = lower_to_stages(functions.given_attention(rows=rows).graph._function(target), target).stages[0]
+    assert (attend.units, attend.splits) == (12, splits)
+
+
+@pytest.mark.parametrize("sms", [16, 33, 132])
+def test_products_of_one_input_merge_on_any_number_of_sms(sms):
+    graph = lower_model(json.loads(presets()["qwen3-8b"].read_text())).graph
+    names = {stage.name for stage in lower_to_stages(graph, EMULATOR.target(sms)).stages}
+    assert {"q_proj+k_proj+v_proj", "gate_proj+up_proj"} <= names
 
 
 def test_a_product_is_shared_evenly_over_all_sms():

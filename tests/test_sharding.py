@@ -115,11 +115,12 @@ def norm_between_products(m):
     return {"y": m.linear(m.rms_norm(m.linear(m.input("x", 40), "up", 50), "norm"), "down", 24)}
 
 
-@on("emulator", "gpu")
+@on("emulator")
 @pytest.mark.parametrize(
     ("program", "count"), [(fused_gate_and_up, 1), (hidden_values_also_wanted, 2), (norm_between_products, 2)]
 )
 def test_a_graph_is_divided_as_far_as_its_meaning_allows(tmp_path, device, program, count):
+    """Only the emulator runs a function on several ranks. The loader gives it one GPU."""
     assert len(exchanges(shard(trace(program), TARGET))) == count
     assert_program_matches(device, tmp_path / "weights", program, gpus=3)
 

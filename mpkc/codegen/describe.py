@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mpkc.codegen import nvrtc
+from mpkc.codegen.own_buffers import OwnBuffers
 from mpkc.codegen.source import entry_point_name
 from mpkc.cost import predict_step_seconds
 from mpkc.ir import ops
@@ -80,8 +81,7 @@ def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:
 
 def _entry_point(schedule: Schedule, cubin: nvrtc.Cubin) -> EntryPoint:
     registers, stack_bytes = cubin.resources(entry_point_name(schedule))
-    has_tags = any(place.handoff == "tagged" for place in schedule.memory.placements)
-    ranks = schedule.graph.ranks
+    ranks, buffers = schedule.graph.ranks, OwnBuffers.of(schedule)
     of_peers = ("rank", *(f"{name}@{rank}" for rank in range(ranks) for name in _PEER)) if ranks > 1 else ()
     pointers = [f"{name}@{n}" for n in range(len(schedule.graph.arrays)) for name in _ARRAY]
     return EntryPoint(
@@ -92,8 +92,8 @@ def _entry_point(schedule: Schedule, cubin: nvrtc.Cubin) -> EntryPoint:
         shared_bytes=schedule.shared_bytes,
         registers=registers,
         stack_bytes=stack_bytes,
-        buffers={"arena": 4 * schedule.memory.arena_words, "counters": schedule.counter_bytes},
-        cleared=("arena", "counters") if has_tags else ("counters",),
+        buffers=buffers.sizes,
+        cleared=buffers.cleared_by_host,
         parameters=(*_PARAMETERS, *(["first_position", *pointers] if pointers else []), *of_peers),
         stages=tuple((stage.segment, stage.name) for stage in schedule.graph.stages),
         routes=tuple(_routes(schedule, stage) for stage in schedule.graph.stages if isinstance(stage, Choose)),

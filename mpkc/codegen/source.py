@@ -8,6 +8,7 @@ import jinja2
 
 from mpkc.codegen.bindings import Bindings, float_literal
 from mpkc.codegen.formulas import emit_formula
+from mpkc.codegen.own_buffers import OwnBuffers
 from mpkc.ir import tables
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
@@ -69,6 +70,7 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
         "kind": schedule.graph.rows.kind,
         "schedule": schedule,
         "stages": stages,
+        "buffers": OwnBuffers.of(schedule),
         "symbol": tables.symbol(schedule.graph.rows.kind),
         "lists": [", ".join(f"{{{a},{b},{c},{d}}}" for a, b, c, d in row) for row in tables.encode(schedule).tolist()],
     }

@@ -54,7 +54,7 @@ def merge(stage: Merge, first: int, count: int) -> Runner:
             if (splits := stage.variant_at(int(state.position[row]), iteration)) == 1:
                 continue
             words = state.read(stage.records, iteration)[row]
-            records = (heads * stage.max_splits + np.arange(splits)[:, None]) * stage.record_size
+            records = (heads * stage.splits + np.arange(splits)[:, None]) * stage.record_size
             largest, weight = (words[records + 4 * stage.quads + n] for n in range(2))
             factors = np.exp(largest - largest.max(axis=0))
             merged = (factors * words[records + elements]).sum(axis=0) / (factors * weight).sum(axis=0)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mpkc.ir.stages import Decide
+from mpkc.ir.stages import Decide, Merge
 from mpkc.ir.tasks import Handoff, TaskGraph
 from mpkc.target import Target
 
@@ -13,11 +13,13 @@ def choose_handoffs(tasks: TaskGraph, target: Target) -> TaskGraph:
     deciding = [stage for stage in tasks.graph.stages if isinstance(stage, Decide)]
     ends_step = {slot.buffer for stage in deciding for slot in (stage.candidates, stage.decisions)}
     # Tags double the bytes of a BF16 operand, and every reader polls all of them: too much for many rows.
-    most_tagged = target.max_tagged_elements if tasks.graph.rows.kind == "single" else 0
+    # But each word of a record has one reader.
+    records = {stage.records.buffer for stage in tasks.graph.stages if isinstance(stage, Merge) and stage.cache.given}
 
     def handoff(number: int) -> Handoff:
         buffer = tasks.graph.buffers[number]
-        if buffer.role == "output" or number in ends_step or buffer.size > most_tagged:
+        suits_tags = (tasks.graph.rows.kind == "single" or number in records) and buffer.role != "output"
+        if not suits_tags or number in ends_step or buffer.size > target.max_tagged_elements:
             spans_ranks = buffer.routing or (number in ends_step and tasks.graph.ranks > 1)
             return "collective" if spans_ranks else "counted"
         return "tagged"

@@ -96,7 +96,7 @@ class _Row:
     def _merge(self, stage: Merge, start: int, stop: int, splits: int) -> None:
         numbers, words = self._numbers, self._read(stage.records)
         heads, elements = divmod(np.arange(start, stop)[:, None], stage.cache.head_size)
-        records = (heads * stage.max_splits + np.arange(splits)) * stage.record_size
+        records = (heads * stage.splits + np.arange(splits)) * stage.record_size
         largest, weight = (words[records + 4 * stage.quads + n] for n in range(2))
         factors = numbers.apply("exp", numbers.apply("sub", largest, numbers.reduce("max", largest)))
         sums = (numbers.reduce("sum", numbers.apply("mul", factors, x)) for x in (words[records + elements], weight))

@@ -23,7 +23,7 @@ from runtime_loader.functions.launches import has_usable_layout
 
 logger = logging.getLogger("mpkc")
 
-_ROW_COUNTS = (1, BATCH_ROWS // 2, BATCH_ROWS, PREFILL_BLOCK_ROWS, 8 * PREFILL_BLOCK_ROWS)
+_ROW_COUNTS = (1, 2, 4, 8, BATCH_ROWS, PREFILL_BLOCK_ROWS, 8 * PREFILL_BLOCK_ROWS)
 """A kernel is built for the first that holds a call's rows."""
 
 

@@ -1,4 +1,4 @@
-"""Launches a function's kernel. A launch is a memset and the kernel, so a CUDA graph can capture it."""
+"""Launches a function's kernel. A launch only queues work, so a CUDA graph can capture it."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

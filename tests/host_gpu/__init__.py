@@ -158,9 +158,11 @@ class HostDevice:
             self.free(address)
 
 
-def load_function_on_host(out, weights=None, *, seed=0, flags=()):
+def load_function_on_host(out, weights=None, *, seed=0, flags=(), edit=None):
     artifact = open_artifact(out)
-    (device,) = HostMachine(compile_for_host(artifact.read("ir/kernel.cu").decode(), tuple(flags)), seed=seed).devices
+    (device,) = HostMachine(
+        compile_for_host(artifact.read("ir/kernel.cu").decode(), tuple(flags), edit), seed=seed
+    ).devices
     launcher = CudaLauncher(artifact, device, find_weights(artifact, weights).tensors)
     launcher.patience_us = 30_000
     return Function(artifact.manifest.kernel, launcher)

@@ -1,6 +1,7 @@
 // The persistent kernel: each SM walks its list of commands once for each step.
 #pragma once
 #include "events.cuh"
+#include "halves.cuh"
 #include "ring.cuh"
 #include "trace.cuh"
 
@@ -21,14 +22,17 @@ template <class Program>
 class Megakernel {
  public:
   static MPKC_INLINE void main(const Launch& launch, const Command* lists) {
+    // The list starts at the first warp and the sequences at the last, so that their loads overlap.
 #pragma unroll 1
     for (u32 n = ptx::thread(); n < Program::kListLength; n += kBlockThreads) {
       list()[n] = lists[ptx::block() * Program::kListLength + n];
     }
     const u32 sequence_words = (Program::kEntry == Entry::kBatch ? launch.rows : 1) * (sizeof(Sequence) / 4);
-    if (ptx::thread() < sequence_words)
-      reinterpret_cast<u32*>(control().sequences)[ptx::thread()] = launch.request[ptx::thread()];
-    if (ptx::thread() == kThreads) {
+    if (const u32 n = kBlockThreads - 1 - ptx::thread(); n < sequence_words) {
+      reinterpret_cast<u32*>(control().sequences)[n] = launch.request[n];
+    }
+    if (ptx::thread() == 32) Halves<Program>::choose(launch);
+    if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots; ++slot) {
         ptx::barrier_init(control().full + slot, kFeederThreads);
         ptx::barrier_init(control().empty + slot, kWarps);
@@ -39,6 +43,7 @@ class Megakernel {
     ptx::sync_block();
 
     Context c{.launch = launch, .entry = Program::kEntry, .first_position = control().sequences[0].first_position};
+    Halves<Program>::enter(c);
     const RingShape ring{kRingOffset, Program::kRingSlots, Program::kSlotStride, Program::kCopiesInFlight};
     if (ptx::thread() < kThreads) {
       if constexpr (kMovableRegisters) ptx::grow_registers<kTaskRegisters>();
@@ -48,6 +53,7 @@ class Megakernel {
       const u32 helper = warp() - kWarps;
       const bool feeds = kBulkCopies ? lane() == 0 && helper < kFeeders : helper < kFeederThreads / 32;
       if (feeds) feed_ring(c, RingFeeder(ring, kFeeders, kBulkCopies ? helper : 0));
+      if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);
     }
   }

@@ -83,6 +83,7 @@ struct Control {
   u32 progress;  // steps that have ended, and kStopped once no other will start
   u32 place;     // the iteration above the low 16 bits, and the command's number in them; at last kFinished
   u32 abandon;
+  u32 half;  // see halves.cuh
   Sequence sequences[kBatchRows];
 };
 static_assert(sizeof(Control) <= kControlBytes);
@@ -105,11 +106,14 @@ struct Context {
   // Cycles through 1, 2, 3. The arena starts at zero, and a tagged word that is written in one step is written in
   // every later one, so a stale word never carries the current tag.
   u32 tag = 1;
-  u32 tasks_run = 0;  // in this step; only a profiling build uses it
+  u32 tasks_run = 0;                        // in this step; only a profiling build uses it
+  u32 arena_start = 0, counters_start = 0;  // of a function's half, in words
 
+  MPKC_INLINE u32* arena() const { return launch.arena + (kIsFunction ? arena_start : 0); }
+  MPKC_INLINE u32* counters() const { return launch.counters + (kIsFunction ? counters_start : 0); }
   MPKC_INLINE u32 rows() const { return entry == Entry::kSingle ? 1 : launch.rows; }
   MPKC_INLINE Context at_row(u32 other) const {
-    return {launch, entry, step, iteration, other, first_position, tag, tasks_run};
+    return {launch, entry, step, iteration, other, first_position, tag, tasks_run, arena_start, counters_start};
   }
   MPKC_INLINE Sequence& sequence() const { return control().sequences[entry == Entry::kBatch ? row : 0]; }
 

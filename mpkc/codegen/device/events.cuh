@@ -21,7 +21,7 @@ MPKC_INLINE bool is_collective_wait(const Command& wait) { return kRanks > 1 && 
 // For a collective event, this waits only for one rank's part in it.
 MPKC_INLINE void wait_for_event(const Context& c, const Command& wait, u32 rank) {
   if (wait.opcode == kWaitPrevious && c.iteration == 0) return;
-  const u32* counter = c.launch.counters + wait.counter(c.iteration) * kCounterWords;
+  const u32* counter = c.counters() + wait.counter(c.iteration) * kCounterWords;
   if (is_collective_wait(wait)) {
     while (ptx::load_system_acquire(counter + 1 + rank) <= c.step && !abandoned(kOtherSms)) {
     }
@@ -35,8 +35,8 @@ MPKC_INLINE void wait_for_event(const Context& c, const Command& wait, u32 rank)
 // fence. It then uses plain stores, because GPUs that PCIe joins have no atomics on each other's memory.
 MPKC_INLINE void signal_event(const Context& c, const Command& signal) {
   const u32 counter = signal.counter(c.iteration) * kCounterWords;
-  if (kRanks == 1 || signal.c == 0) return ptx::increment_release(c.launch.counters + counter);
-  if (ptx::increment_acquire_release(c.launch.counters + counter) + 1 != (c.step + 1) * signal.c) return;
+  if (kRanks == 1 || signal.c == 0) return ptx::increment_release(c.counters() + counter);
+  if (ptx::increment_acquire_release(c.counters() + counter) + 1 != (c.step + 1) * signal.c) return;
   ptx::fence_system();
 #pragma unroll
   for (u32 rank = 0; rank < kRanks; ++rank) {

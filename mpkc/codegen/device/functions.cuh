@@ -33,11 +33,12 @@ MPKC_INLINE float max(float a, float b) { return a < b || b != b ? b : a; }
 
 }  // namespace fn
 
-// Every lane gets the same bits, because each pair of lanes combines the same two numbers.
-template <class Combine>
+// Within each run of kLanes. All get the same bits, because each pair of lanes combines the same two numbers.
+template <u32 kLanes = 32, class Combine>
 MPKC_INLINE float across_warp(float value, Combine combine) {
 #pragma unroll
-  for (u32 distance = 16; distance > 0; distance /= 2) value = combine(value, ptx::shuffle_xor(value, distance));
+  for (u32 distance = kLanes / 2; distance > 0; distance /= 2)
+    value = combine(value, ptx::shuffle_xor(value, distance));
   return value;
 }
 

@@ -23,6 +23,11 @@ MPKC_INLINE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 MPKC_INLINE constexpr u32 round_up(u32 a, u32 b) { return ceil_div(a, b) * b; }
 MPKC_INLINE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 MPKC_INLINE constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
+MPKC_INLINE constexpr u32 round_up_to_power_of_two(u32 a) {
+  u32 power = 1;
+  while (power < a) power *= 2;
+  return power;
+}
 MPKC_INLINE constexpr u32 common_divisor(u32 a, u32 b) {
   for (u32 rest = 0; b; a = b, b = rest) rest = a % b;
   return a;

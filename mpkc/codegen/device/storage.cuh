@@ -15,7 +15,7 @@ struct Words {
 template <u32 kOffset, u32 kCopyStride, u32 kShift, u32 kMask>
 struct Place {
   static MPKC_INLINE u32* start(const Context& c) {
-    return c.launch.arena + ((c.iteration + kShift) & kMask) * kCopyStride + ptx::unhoisted(kOffset);
+    return c.arena() + ((c.iteration + kShift) & kMask) * kCopyStride + ptx::unhoisted(kOffset);
   }
 };
 
@@ -74,7 +74,7 @@ struct Buffer {
  private:
   template <int kCount>
   static MPKC_INLINE void send(const Context& c, u32 rank, u32 index, const u32 (&words)[kCount]) {
-    ptx::store_system(c.launch.peer(rank).arena + (at(c, c.launch.rank * kPartWords + index) - c.launch.arena), words);
+    ptx::store_system(c.launch.peer(rank).arena + (at(c, c.launch.rank * kPartWords + index) - c.arena()), words);
   }
 };
 

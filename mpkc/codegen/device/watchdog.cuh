@@ -30,14 +30,18 @@ MPKC_INLINE FaultRecord& own_fault_record(const Launch& launch) { return (&launc
 template <class Describe>
 MPKC_INLINE void watch(const Launch& launch, Describe describe) {
   // The kernel ends only when this thread wakes, and a function may be done in microseconds.
-  constexpr u32 kNapNs = kIsFunction ? 500 : 20000;
+  constexpr u32 kLookEveryNs = 20000, kNapNs = kIsFunction ? 100 : kLookEveryNs;
   // A longer gap between two looks means that another process had the GPU, and that time does not count.
   constexpr u32 kLongestGapNs = 200000;
 
   u32 place = 0, progress = 0, looked_at = ptx::nanoseconds(), level = kNothing;
   u64 stuck_ns = 0;
-  while (place != Control::kFinished && level < kRingToo) {
-    ptx::sleep(kNapNs);
+  while (level < kRingToo) {
+#pragma unroll 1
+    for (u32 slept = 0; slept < kLookEveryNs; slept += kNapNs) {
+      ptx::sleep(kNapNs);
+      if (ptx::load_shared_acquire(&control().place) == Control::kFinished) return;
+    }
     const u32 now = ptx::nanoseconds();
     const u32 new_place = ptx::load_shared_acquire(&control().place);
     const u32 new_progress = ptx::load_shared_acquire(&control().progress);

@@ -95,7 +95,7 @@ class _SplitStage(StageBase):
         return 4 * self.quads + 4
 
     def record(self, head: int, split: int) -> int:
-        return (head * self.max_splits + split) * self.record_size
+        return (head * self.splits + split) * self.record_size
 
     def variant(self, position: int) -> int:
         """The splits. They never fall as the position grows, so a record, once written, is written in every step."""

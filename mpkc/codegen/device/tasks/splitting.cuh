@@ -13,5 +13,5 @@ struct Splitting {
     return pieces <= S::kMaxUnsplitPieces ? 1 : smaller(pieces, S::kSplits);
   }
 
-  static MPKC_INLINE u32 record(u32 head, u32 split) { return (head * S::kMaxSplits + split) * kRecordSize; }
+  static MPKC_INLINE u32 record(u32 head, u32 split) { return (head * S::kSplits + split) * kRecordSize; }
 };
