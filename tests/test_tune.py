@@ -11,7 +11,9 @@ from mpkc.frontend import lower_model
 from mpkc.ir.stored import read_program
 from mpkc.pipeline.given import read_given
 from mpkc.pipeline.tuning import read_tuning
-from mpkc.plan import Plan
+from mpkc.plan import Plan, StagePlan
+from mpkc.search import Space
+from mpkc.target import load_target, presets
 from mpkc.tuner import choosing, time_best
 from runtime_loader.artifact import open_artifact
 from tests import functions
@@ -20,6 +22,10 @@ from tests.matching import Text, assert_batch_matches, assert_matches, assert_pr
 from tests.other_toys import MIXTURES, OTHER_FAMILIES
 from tests.toys import toy_tokens
 from tests.user import assert_refused, cli, contents, edit_json, read_json, succeeds, toy
+
+
+def preset_graph(name):
+    return lower_model(json.loads(presets()[name].read_text())).graph
 
 
 class FakeTrials:
@@ -74,6 +80,21 @@ def test_a_lucky_timing_does_not_win(monkeypatch):
     times = itertools.chain([10, 10.2, 8], itertools.cycle([10.1, 9.9, 10, 10.2]))
     tuning = FakeTrials(monkeypatch, lambda plan: next(times)).tune(functions.mlp())
     assert tuning.plan == Plan() and tuning.tuned_ms == tuning.untuned_ms
+
+
+def test_a_fast_candidate_that_is_not_equivalent_does_not_win(monkeypatch):
+    monkeypatch.setattr(Space, "objection", lambda space, plan: "it differs" if plan.ring_slots else None)
+    trials = FakeTrials(monkeypatch, lambda plan: 10 - 5 * bool(plan.ring_slots) - (plan.copies_in_flight == (2,)))
+    assert trials.tune(functions.mlp()).plan == Plan(copies_in_flight=(2,))
+
+
+def test_a_model_is_not_tuned_at_the_cost_of_long_contexts():
+    def attention_plans(context):
+        space = Space(preset_graph("qwen3-0.6b"), load_target("h100"), context)
+        return [plan for vary in space.variations(space.untuned) if (plan := vary(Plan()).stages.get("attention"))]
+
+    assert not attention_plans(96)
+    assert StagePlan(splits=8) in attention_plans(8192)
 
 
 def test_it_keeps_to_its_budget_and_to_ctrl_c(monkeypatch):

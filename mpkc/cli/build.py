@@ -22,7 +22,12 @@ from mpkc import api
 @click.option(
     "--quantize", type=click.Choice(["fp8", "int4"]), help="Quantize the layers' matrices as they are loaded."
 )
-@click.option("--tuning", metavar="FILE", multiple=True, help="What `mpkc tune` wrote. Repeat it for each target.")
+@click.option(
+    "--tuning",
+    metavar="FILE|NAME",
+    multiple=True,
+    help="What `mpkc tune` wrote, or a shipped one. Repeat it for each target.",
+)
 @click.option("--plugin", "plugins", metavar="FILE", multiple=True, help="Run a Python file that registers a decoder.")
 @click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.  [default: main]")
 @click.option("--config-only", is_flag=True, help="Do not look at the weights. MODEL may then be a preset.")

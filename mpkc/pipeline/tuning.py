@@ -11,7 +11,7 @@ from mpkc.ir.graph import Graph
 from mpkc.pipeline.cache import digest
 from mpkc.pipeline.staging import staging_folder
 from mpkc.plan import Plan
-from mpkc.target import Target
+from mpkc.target import CONFIGS, Target
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.jsonfile import parse_json
 
@@ -77,11 +77,21 @@ def check_replaceable(path: Path) -> None:
         raise MpkcError(f"{str(path)!r} is not a tuning file, so it is left alone. Choose another name.")
 
 
+def shipped_tunings() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONFIGS / "tunings").glob("*.json"))}
+
+
 def read_tuning(file: TuningArgument) -> Tuning:
-    name = repr(os.fspath(file))
+    """From a file, or else the shipped one of that name."""
+    name, shipped = repr(os.fspath(file)), shipped_tunings()
+    if isinstance(file, str) and not Path(file).is_file():
+        file = shipped.get(file.lower(), file)
     fields = parse_json(Path(file).read_bytes(), name) if Path(file).is_file() else {}
     if fields.get("format") != FORMAT:
-        raise MpkcError(f"{name} is not a tuning file. Make one with `mpkc tune OUT -o FILE`.")
+        raise MpkcError(
+            f"{name} is not a tuning file. Make one with `mpkc tune OUT -o FILE`, "
+            f"or name one that is shipped: {', '.join(shipped)}."
+        )
     if (version := fields.get("format_version")) != FORMAT_VERSION:
         raise MpkcError(
             f"{name} has format version {version!r}, and this mpkc reads version {FORMAT_VERSION}. "

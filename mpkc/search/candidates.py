@@ -29,6 +29,7 @@ _WORTH_TIMING = 1.1
 """What is predicted to take this much longer is pruned."""
 _TRUSTED_GAIN = 0.02
 """The model's view of splits is rough, so without a timing it has to promise this much."""
+_LONG_CONTEXT, _LONG_CONTEXT_SLACK = 8192, 0.02
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,14 @@ class Space:
 
     def variations(self, base: Candidate) -> list[Variation]:
         """Each changes one setting. The most promising come first; the model is blind to those within an SM."""
-        stages = self.stages(base.plan)
-        both = [*within_an_sm(stages, self._target), *across_sms(stages, self._target)]
+        both = [*within_an_sm(self.stages(base.plan), self._target), *self._across_sms(base.plan)]
         ranked = sorted(((self.candidate(vary(base.plan)).predicted_seconds, n) for n, vary in enumerate(both)))
         return [both[n] for seconds, n in ranked if seconds <= _WORTH_TIMING * base.predicted_seconds]
 
     def refined(self, best: Candidate) -> Candidate:
         """With the splits across SMs that the model is sure of."""
         while True:
-            varied = (self.candidate(vary(best.plan)) for vary in across_sms(self.stages(best.plan), self._target))
+            varied = (self.candidate(vary(best.plan)) for vary in self._across_sms(best.plan))
             better = fastest([best, *varied])
             if better.predicted_seconds > (1 - _TRUSTED_GAIN) * best.predicted_seconds:
                 return best
@@ -85,6 +85,19 @@ class Space:
     def stages(self, plan: Plan) -> StageGraph:
         stages: StageGraph = run_passes(self._fused(plan.steps), self._target.planned(plan), follow_plan, tile)
         return stages
+
+    def _across_sms(self, base: Plan) -> list[Variation]:
+        """A model must not buy its speed at one context with that at a longer one."""
+        variations = list(across_sms(self.stages(base), self._target, self._position))
+        if not self._given.has_token_loop or self._position >= _LONG_CONTEXT:
+            return variations
+        allowed = self._cost_of_long_context(Plan()) + _LONG_CONTEXT_SLACK * self.untuned.predicted_seconds
+        return [vary for vary in variations if self._cost_of_long_context(vary(base)) <= allowed]
+
+    def _cost_of_long_context(self, plan: Plan) -> float:
+        stages = self.stages(plan)
+        long, usual = (predict_step_seconds(stages, self._target, n) for n in (_LONG_CONTEXT, self._position))
+        return long - usual
 
     def _fuse(self, steps: Steps) -> StageGraph:
         return fuse(rewrite(self._original, self._target.planned(Plan(steps=steps))), self._target)

@@ -1,9 +1,10 @@
 """The second and third level of the search: how stages are split across SMs, and tiles and the ring within one."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
-from mpkc.ir.stages import Attend, Stage, StageGraph
+from mpkc.ir.stages import Attend, Product, Stage, StageGraph
 from mpkc.plan import Plan
 from mpkc.target import Target
 from runtime_loader.layout import ceil_div
@@ -11,17 +12,21 @@ from runtime_loader.layout import ceil_div
 Variation = Callable[[Plan], Plan]
 
 
-def across_sms(graph: StageGraph, target: Target) -> Iterator[Variation]:
+def across_sms(graph: StageGraph, target: Target, position: int) -> Iterator[Variation]:
+    """Splits that caches of this length do not use stay as they are, as a timing would say nothing about them."""
     for key, stage in zip(graph.keys, graph.stages, strict=True):
         options = stage.options(target.sms)
         if "tasks" in options:
             yield from (partial(Plan.with_stage, key=key, tasks=n) for n in _task_counts(stage, target.sms))
         if isinstance(stage, Attend):
             counts = {1 << bit for bit in range(stage.max_splits.bit_length())} - {stage.splits}
+            counts = {n for n in counts if replace(stage, splits=n).variant(position) != stage.variant(position)}
             yield from (partial(Plan.with_stage, key=key, splits=n) for n in sorted(counts, reverse=True))
             sizes = (n for n in reversed(options["group_heads"]) if n != stage.group_heads)
             yield from (partial(Plan.with_stage, key=key, group_heads=n) for n in sizes)
-    if any(isinstance(stage, Attend) for stage in graph.stages):
+    if any(
+        isinstance(stage, Attend) and stage.cache.tokens(position) > stage.cache.piece_tokens for stage in graph.stages
+    ):
         usual = target.max_unsplit_cache_bytes
         yield from (_setting("max_unsplit_cache_bytes", size) for size in (usual // 2, usual * 2, 0))
     if graph.rows.kind == "single" and len(graph.stages) > 1:
@@ -35,7 +40,8 @@ def within_an_sm(graph: StageGraph, target: Target) -> Iterator[Variation]:
         yield from (_setting("copies_in_flight", table) for table in dict.fromkeys(tables) if table != usual)
     yield from (_setting("ring_slots", slots) for slots in (8, 4))
     for key, stage in zip(graph.keys, graph.stages, strict=True):
-        sizes = (n for n in stage.options(target.sms).get("tiles", ()) if n != vars(stage)["tiles"])
+        now = stage.held_strips(target.movable_registers) if isinstance(stage, Product) else vars(stage).get("tiles")
+        sizes = (n for n in stage.options(target.sms).get("tiles", ()) if n != now)
         yield from (partial(Plan.with_stage, key=key, tiles=n) for n in sizes)
 
 

@@ -64,11 +64,13 @@ def time_best(graph: Graph, target: Target, context: int, seconds: float, trials
         began, new = time.monotonic(), [plan for n, plan in enumerate(plans) if plan not in (*tried, *plans[:n])]
         progress(f"{len(tried)} tried, best {1e3 * best.seconds:.4g} ms")
         tried.extend(new)
-        new = [plan for plan in new if _is_equivalent(space, plan)]
         built = [(plan, one) for plan, one in zip(new, trials.build_all(new), strict=True) if one]
         timed = [_Timed(plan, one, trials.seconds(one)) for plan, one in built if _stack(one) <= _stack(compiled)]
+        faster = [one for one in timed if one.seconds < (1 - _LEAST_GAIN) * best.seconds]
+        # Testing a model's candidate takes longer than timing it, so those that are too slow anyway are spared that.
+        winners = [one for one in faster if _is_equivalent(space, one.plan)]
         longest_round = max(longest_round, time.monotonic() - began)
-        return sorted((one for one in timed if one.seconds < (1 - _LEAST_GAIN) * best.seconds), key=lambda x: x.seconds)
+        return sorted(winners, key=lambda one: one.seconds)
 
     def has_time() -> bool:
         return time.monotonic() + longest_round < deadline

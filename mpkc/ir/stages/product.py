@@ -70,6 +70,10 @@ class Product(SingleProductBase):
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding == BF16 else (4, 8, 12)}
 
+    def held_strips(self, movable_registers: bool) -> int:
+        """As `kRoundTurns` in product.cuh."""
+        return self.tiles or (4 if movable_registers or self.encoding.code == "int4" else 2)
+
 
 @dataclass(frozen=True, kw_only=True)
 class WideProductBase(ProductBase):
