@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 import mpkc
+from mpkc.pipeline.tuning import read_tuning, shipped_tunings
+from mpkc.plan import Plan
 from mpkc.target import presets
 from runtime_loader.checkpoint import open_checkpoint
 from tests.devices import GPU, first_split_position
@@ -19,8 +21,10 @@ from tests.matching import (
     assert_same_bits,
     prefilled,
 )
+from tests.other_toys import write_other_toy
+from tests.quantized.toys import quantize_toy
 from tests.ranks import delay_rank
-from tests.toys import toy_tokens, write_toy
+from tests.toys import FAMILIES, toy_tokens, write_toy
 
 pytestmark = pytest.mark.gpu
 
@@ -43,8 +47,11 @@ def assert_prefills_and_batches_match(engine, folder, tokens):
 @contextmanager
 def two_layer_cut(folder, preset, **changes):
     config = json.loads(presets()[preset].read_text()) | {"num_hidden_layers": 2} | changes
+    if (family := config["model_type"]) == "gemma3_text":
+        # One layer of each kind.
+        config |= {"sliding_window_pattern": 2, "rope_scaling": None}
     try:
-        yield write_toy(folder, config["model_type"], **config), config["vocab_size"]
+        yield (write_toy if family in FAMILIES else write_other_toy)(folder, family, **config), config["vocab_size"]
     finally:
         # pytest keeps the folders of its last sessions, and this file takes gigabytes.
         (folder / "model.safetensors").unlink(missing_ok=True)
@@ -63,6 +70,26 @@ def test_a_two_layer_cut_matches_in_prefills_and_batches(tmp_path, preset):
         out = mpkc.build(cut, tmp_path / "out", max_batch=16)
         with GPU.load(out) as engine:
             tokens = toy_tokens(first_split_position(out, "batch") + 70, vocabulary)
+            assert_prefills_and_batches_match(engine, cut, tokens)
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_tunings() if read_tuning(name).plan != Plan()])
+def test_a_two_layer_cut_matches_with_its_shipped_tuning(tmp_path, name):
+    tuning = read_tuning(name)
+    if GPU.target().sms != tuning.subject.sms:
+        pytest.skip("it is for another number of SMs")
+    with two_layer_cut(tmp_path / "cut", name.removesuffix("-h100"), vocab_size=16_001) as (cut, vocabulary):
+        out = GPU.build_model(cut, plan=tuning.plan)
+        with GPU.load(out) as engine:
+            assert_matches(engine, cut, toy_tokens(first_split_position(out) + 70, vocabulary), "cuda")
+
+
+@pytest.mark.parametrize("variant", ["awq", "fp8-block"])
+def test_a_quantized_two_layer_cut_matches(tmp_path, variant):
+    with two_layer_cut(tmp_path / "cut", "qwen3-0.6b", vocab_size=16_001) as (cut, vocabulary):
+        out = mpkc.build(quantize_toy(cut, tmp_path / "quantized", variant), tmp_path / "out", max_batch=16)
+        with GPU.load(out) as engine:
+            assert_matches(engine, cut, tokens := toy_tokens(300, vocabulary), "cuda")
             assert_prefills_and_batches_match(engine, cut, tokens)
 
 

@@ -12,6 +12,7 @@ from mpkc.frontend import lower_model
 from mpkc.ir import builder, ops
 from mpkc.oracle import run_reference
 from mpkc.passes.sharding import shard
+from mpkc.plan import Plan, StagePlan
 from runtime_loader.artifact import open_artifact
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
@@ -109,6 +110,33 @@ def test_the_device_decodes_every_weight_to_the_bit(tmp_path, device):
         np.testing.assert_array_equal(
             np.stack([each[weight.name] for each in outputs], 1), expected[:, columns], weight.name
         )
+
+
+@on("host", "gpu")
+def test_a_round_of_strips_may_lie_in_one_tile_or_span_several(tmp_path, device):
+    """Real widths are multiples of 1,024, where the strips of a round share their addresses as far as they can."""
+    shapes = [("int4", 1, 4), ("int4", 4, 4), ("int4", 6, 4), ("int4", 4, 12), ("fp8", 3, 4), ("fp8", 4, 8)]
+    shapes += [("bf16", 4, 6), ("bf16", 6, 2)]
+    rng, weights, stages = np.random.default_rng(0), [], {}
+    for n, (code, thousands, tiles) in enumerate(shapes):
+        scheme = None if code == "bf16" else Scheme(code, "floats")
+        weights.append(ops.Weight(f"w{n}.weight", (40, 1024 * thousands), scheme=scheme))
+        stages[f"w{n}"] = StagePlan(tiles=tiles, tasks=1)
+    (folder := tmp_path / "weights").mkdir()
+    tensors = {weight.name: rng.normal(size=weight.shape).astype(ml_dtypes.bfloat16) for weight in weights}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+
+    graph = builder.function(
+        **{w.name: builder.matmul(builder.array_input(f"x{w.name}", w.shape[1]), w) for w in weights}
+    )
+    inputs = {f"x{weight.name}": rng.integers(-9, 10, weight.shape[1]) for weight in weights}
+    compiled = device.compile(graph, device.target(sms=1, plan=Plan(stages=stages)))
+    with device.load(write_graph_artifact(folder, compiled)) as function:
+        outputs = function(**inputs)
+    for weight in weights:
+        expected = weight.origin.values(open_checkpoint(folder)).astype(np.float64) @ inputs[f"x{weight.name}"]
+        assert np.linalg.norm(outputs[weight.name] - expected) < 1e-5 * np.linalg.norm(expected), weight.name
 
 
 @pytest.mark.parametrize(("code", "error"), [("fp8", 2**-4), ("int4", 1 / 15)])

@@ -9,8 +9,9 @@ import pytest
 import mpkc
 from mpkc.frontend import lower_model
 from mpkc.ir.stored import read_program
+from mpkc.passes import lower_to_stages
 from mpkc.pipeline.given import read_given
-from mpkc.pipeline.tuning import read_tuning
+from mpkc.pipeline.tuning import read_tuning, with_plans
 from mpkc.plan import Plan, StagePlan
 from mpkc.search import Space
 from mpkc.target import load_target, presets
@@ -171,6 +172,25 @@ def test_a_tuning_that_does_not_fit_is_refused(tuned, tmp_path, changes, flags, 
     before = contents(tmp_path / "out")
     assert_refused(cli("build", tuned, "-o", "out", "--sms", 4, "--tuning", "tuning.json", *flags), status, phrase)
     assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("preset", sorted(presets().keys() - {"llama-3.1-70b"}))
+def test_each_preset_that_fits_an_h100_has_a_timed_tuning_that_applies(preset):
+    tuning, graph = read_tuning(f"{preset}-h100"), preset_graph(preset)
+    (target,) = with_plans([load_target("h100")], graph, [tuning])
+    assert "H100" in tuning.timed_on and tuning.tuned_ms <= tuning.untuned_ms
+    is_usual = lower_to_stages(graph, target).stages == lower_to_stages(graph, load_target("h100")).stages
+    assert is_usual == (tuning.plan == Plan())
+
+
+def test_a_shipped_tuning_goes_by_its_name_unless_a_file_has_that(tmp_path, monkeypatch, gpus):
+    monkeypatch.chdir(tmp_path)
+    build = "build", "smollm2-135m", "--config-only", "--print-key"
+    assert succeeds(*build, "--tuning", "smollm2-135m-h100").out != succeeds(*build).out
+    assert_refused(cli(*build, "--tuning", "qwen3-0.6b-h100"), 2, "the shapes")
+    assert_refused(cli(*build, "--tuning", "smollm2"), 1, "smollm2-135m-h100")
+    read_tuning("smollm2-135m-h100").model_copy(update={"plan": Plan()}).save("smollm2-135m-h100")
+    assert succeeds(*build, "--tuning", "smollm2-135m-h100").out == succeeds(*build).out
 
 
 def test_a_wrong_call_of_tune_is_refused_before_any_work(tuned, tmp_path, gpus):
