@@ -17,6 +17,8 @@ def pytest_configure(config):
     folder, patch = tempfile.TemporaryDirectory(prefix="mpkc-cache-"), pytest.MonkeyPatch()
     patch.setenv("MPKC_CACHE_DIR", f"{folder.name}/kernels")
     patch.setenv(sharing.VARIABLE, folder.name)
+    # CUDA starts before the first load here, which is too late for the loader to make room for ranks that share a GPU.
+    patch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
 

@@ -132,7 +132,6 @@ def test_each_rank_gets_only_its_shard_and_gives_its_memory_back(out, gpus, monk
 
 @needs_host
 def test_ranks_on_one_gpu_share_its_memory_and_its_floor(out, gpus, monkeypatch):
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # The loader would leave it set.
     needed = open_artifact(out).manifest.kernel.device_bytes + (64 << 20)
     devices = plug_in(monkeypatch, gpus, machine_for(out, memory=2 * needed), count=1)
     assert_refused_before_weights(bench(out, "--devices", "0,0,0"), 1, "of GPU memory", "GPU 0")
