@@ -9,6 +9,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from statistics import median
 
 import torch
@@ -17,11 +18,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mpkc
 from mpkc.measure.hardware import read_bandwidth
-from runtime_loader.cuda.cupy_device import CupyDevice
 from runtime_loader.cuda.driver import find_gpus
+from runtime_loader.cuda.launcher import CudaLauncher
 
 _ROTATED_BYTES = 1 << 30
 _REPLAYS = 20
+_FEWEST_CALLS = 16
+"""In one CUDA graph, so that its own launch hardly counts."""
 
 Tensors = dict[str, torch.Tensor]
 
@@ -90,6 +93,7 @@ def gated(both: torch.Tensor) -> torch.Tensor:
 def seconds_each(calls: Sequence[Callable[[], torch.Tensor]]) -> float:
     for call in calls:
         call()
+    calls = [*calls] * ceil(_FEWEST_CALLS / len(calls))
     graph, times = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         for call in calls:
@@ -128,10 +132,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="Superoptimize each row for so long.")
     tune_seconds = parser.parse_args().tune
-    if not (gpus := find_gpus()):
+    if not find_gpus():
         parser.error("there is no GPU here")
-    bandwidth = read_bandwidth(device := CupyDevice(gpus[0]))
-    device.close()
+    # Every cubin has the kernel that measures the bandwidth.
+    with PROGRAMS[0].graph(1, {}).compile(device="cuda") as function:
+        assert isinstance(function.launcher, CudaLauncher)
+        bandwidth = read_bandwidth(device := function.launcher.device)
     print(f"{device.name}, reading {bandwidth / 1e12:.3f} TB/s\n")
     print("| Program | Rows | Context | Floor µs | PyTorch µs | mpkc µs | Speed-up | Efficiency | Difference |")
     print("|---" * 9 + "|")

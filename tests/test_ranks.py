@@ -134,6 +134,8 @@ def test_the_harness_notices_a_missing_system_fence(toy):
 def test_one_rank_that_gives_up_ends_all(device, toy):
     with device.load(UNEVEN.build(device, toy)) as engine:
         expected = list(engine.generate(TOKENS[:1], 3))
+        if device.name == "gpu":
+            delay_rank(engine, 2)  # Otherwise no wait need last from one look of the watchdog to the next.
         patience, engine.backend.patience_us = engine.backend.patience_us, 30_000_000
         engine.backend.ranks[1].bound["patience_us"], received, start = 0, [], time.monotonic()
         with pytest.raises(KernelError, match=r"Rank \d, SM \d+, task .* gave up waiting"):
