@@ -119,7 +119,7 @@ def test_smollm2_answers_matches_and_repeats(smollm2):
     assert answer == engine.logits(prompt + answer[:-1], prefill=len(prompt) - 1).argmax(axis=1).tolist()
 
     logits = assert_matches(engine, folder, prompt + answer, "cuda")
-    for _ in range(10):
+    for _ in range(20):
         assert_same_bits(engine.logits(prompt + answer), logits)
     if len(engine.backend.ranks) > 1:
         delay_rank(engine, 1)
