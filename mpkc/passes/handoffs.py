@@ -13,7 +13,7 @@ def choose_handoffs(tasks: TaskGraph, target: Target) -> TaskGraph:
     deciding = [stage for stage in tasks.graph.stages if isinstance(stage, Decide)]
     ends_step = {slot.buffer for stage in deciding for slot in (stage.candidates, stage.decisions)}
     # Tags double the bytes of a BF16 operand, and every reader polls all of them: too much for many rows.
-    # But each word of a record has one reader.
+    # Records have few readers, so they still pay where the kernel clears its own tags, as a function's does.
     records = {stage.records.buffer for stage in tasks.graph.stages if isinstance(stage, Merge) and stage.cache.given}
 
     def handoff(number: int) -> Handoff:
