@@ -17,6 +17,7 @@ from mpkc.ir.schedule import CONTROL_BYTES, MAX_RING_SLOTS, Schedule
 from mpkc.ir.stages import Product, Stage
 from mpkc.ir.stages.attention import Cache, GivenCache
 from mpkc.ir.stages.base import PAGE_TOKENS, SLOT_BYTES, WARPS
+from mpkc.ir.stages.product import SingleProductBase
 from mpkc.ir.storage import Slot, WeightRef
 from runtime_loader.layout import Encoding
 
@@ -77,7 +78,10 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
 
 
 def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
-    for field, value in stage.constants().items():
+    constants = stage.constants()
+    if isinstance(stage, SingleProductBase):
+        constants["held_strips"] = stage.held_strips(bindings.schedule.features.movable_registers)
+    for field, value in constants.items():
         name = field.title().replace("_", "")
         match value:
             case bool():

@@ -53,7 +53,11 @@ class SingleProductBase(ProductBase):
     """For one row. Every task computes the operand for itself, in shared memory."""
 
     tiles: int = 0
-    """The strips that a warp holds in registers at once. With 0 that follows from the registers that it has."""
+    """The plan's choice for `held_strips`, or 0."""
+
+    def held_strips(self, movable_registers: bool) -> int:
+        """That a warp holds in registers at once. They come in whole slots, and a slot of int4 has 4 for each warp."""
+        return self.tiles or (4 if movable_registers or self.encoding.code == "int4" else 2)
 
     @property
     def scratch_bytes(self) -> int:
@@ -69,10 +73,6 @@ class Product(SingleProductBase):
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding == BF16 else (4, 8, 12)}
-
-    def held_strips(self, movable_registers: bool) -> int:
-        """As `kRoundTurns` in product.cuh."""
-        return self.tiles or (4 if movable_registers or self.encoding.code == "int4" else 2)
 
 
 @dataclass(frozen=True, kw_only=True)

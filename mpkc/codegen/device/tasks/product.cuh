@@ -19,7 +19,7 @@ struct Product : Task {
   static constexpr u32 kBatchTiles = 32;
   // So that no batch but the last leaves part of a slot empty.
   static constexpr u32 kBatchUnits = kBatchTiles / S::kLanes / 8 * 8;
-  static constexpr u32 kRoundTurns = S::kTiles ? S::kTiles : kMovableRegisters ? 4 : larger(2, Strip::kSlotTurns);
+  static constexpr u32 kRoundTurns = S::kHeldStrips;
   static constexpr u32 kSlotStrips = Strip::kSlotTurns * kWarps;
   static_assert(kBatchUnits * kUnitStrips % kSlotStrips == 0 && kRoundTurns % Strip::kSlotTurns == 0);
 
@@ -95,10 +95,9 @@ struct Product : Task {
 
   // A slot that is not full leaves stale bytes in the last strips.
   static MPKC_INLINE void take_slot(RingReader& ring, Strip* strips) {
-    const Held slot = ring.acquire();
+    StripReader<Strip> reader;
 #pragma unroll
-    for (u32 n = 0; n < Strip::kSlotTurns; ++n) strips[n].load(slot.data + n * kWarps * Strip::kStripBytes, warp());
-    ring.release(slot);
+    for (u32 n = 0; n < Strip::kSlotTurns; ++n) reader.take(strips[n], ring, n, false);
   }
 
   // An mma takes 16 rows and a tile has 8. So the even blocks of a strip go into the upper half and meet the operand's
