@@ -9,7 +9,7 @@ from mpkc.frontend import layers, lower_model
 from mpkc.ir import builder, ops
 from mpkc.ir.builder import Weight
 from mpkc.ir.formula import OperandTotal
-from mpkc.ir.rows import Rows
+from mpkc.ir.rows import SHORT_PROMPT_ROWS, Rows
 from mpkc.ir.schedule import Run
 from mpkc.ir.stages import Attend, Map, Merge, Product
 from mpkc.passes import lower, lower_to_stages
@@ -223,3 +223,14 @@ def test_more_layers_add_no_activations_to_a_batch():
         return lower(graph, TARGET, Rows("batch", 8)).schedule.memory.arena_words
 
     assert arena_words(80) == arena_words(3)
+
+
+def test_a_short_prompt_has_an_sm_for_every_two_rows_of_its_formulas():
+    target = load_target("h100")
+    schedule = lower(lower_model(toy_config("qwen3")).graph, target, Rows("prefill", 2048)).schedule
+    by_row = [n for n, stage in enumerate(schedule.graph.stages) if stage.kind in ("map", "append")]
+    assert len(by_row) >= 4
+    for stage in by_row:
+        runs = [[x for x in commands if isinstance(x, Run) and x.stage == stage] for commands in schedule.lists]
+        assert max(sum(x.count for x in own if x.first < SHORT_PROMPT_ROWS) for own in runs) == 2
+        assert max(sum(x.count for x in own) for own in runs) == 16 + 2

@@ -4,7 +4,8 @@ from functools import cache
 
 import pytest
 
-from mpkc.ir.rows import PREFILL_BLOCK_ROWS
+from mpkc.ir.rows import PREFILL_BLOCK_ROWS, SHORT_PROMPT_ROWS
+from runtime_loader.backend import Row, prefill_all
 from tests.devices import first_split_position, on
 from tests.matching import (
     PROMPT_LENGTHS,
@@ -83,6 +84,18 @@ def test_prefills_and_a_batch_match_in_the_harness(engine, texts):
 @pytest.mark.parametrize(("lengths", "chunk"), [([1, 17, 257], None), ([70], 40)], ids=["whole", "in chunks"])
 def test_prefills_match_in_the_harness(engine, texts, lengths, chunk):
     assert_prefill_matches(engine, texts[0], lengths, chunk)
+
+
+@on("host", "gpu")
+@pytest.mark.parametrize("toy", [USUAL], ids=["usual"])
+def test_short_blocks_give_the_bits_of_a_wide_one(engine, texts):
+    tokens, logits = texts[0].tokens[: SHORT_PROMPT_ROWS + 2], []
+    for chunk in (None, SHORT_PROMPT_ROWS):
+        with engine.exclusive(len(tokens)) as pages:
+            row = Row(token_ids=tokens, cached=len(tokens) - 1, pages=pages)
+            prefill_all(engine.backend, row, chunk)
+            logits.append(engine.backend.logits([row], 1))
+    assert_same_bits(*logits)
 
 
 @pytest.mark.parametrize("toy", [USUAL], ids=["usual"])

@@ -8,6 +8,7 @@ BATCH_ROWS = 16
 """The tall side of an `mma` tile."""
 PREFILL_BLOCK_ROWS = 256
 """The wide side of a `wgmma` tile."""
+SHORT_PROMPT_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Rows:
     def grain(self) -> int:
         """The fewest rows that are worth a task of their own."""
         return 16 if self.kind == "prefill" else 1
+
+    @property
+    def short_prompt_cuts(self) -> range:
+        """A prefill's first rows get smaller tasks, so that a short prompt reaches more than a few SMs."""
+        return range(0, SHORT_PROMPT_ROWS if self.kind == "prefill" else 0, 2)
 
     @property
     def all(self) -> tuple[int, int]:

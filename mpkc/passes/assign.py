@@ -55,8 +55,8 @@ def _place_stage(tasks: TaskGraph, siblings: list[int], streamed: Integers) -> l
     for number in sorted(siblings, key=lambda n: -costs[n]):
         of_same_rows = of_rows[stage.rows_of(tasks.tasks[number].first, tasks.tasks[number].count)]
         sm = int(np.lexsort((streamed, of_same_rows, of_stage))[0])
-        # A task that streams nothing still takes time.
-        of_stage[sm] += costs[number] + 1
+        # A task that streams nothing still takes time for each unit.
+        of_stage[sm] += costs[number] + tasks.tasks[number].count
         of_same_rows[sm] += 1
         streamed[sm] += costs[number]
         pairs.append((number, sm))

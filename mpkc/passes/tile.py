@@ -1,4 +1,4 @@
-"""Stages to tasks: each stage is cut into at most one task for each SM, as evenly as its units allow."""
+"""Stages to tasks: each stage is cut into a task for each SM, as evenly as its units allow, and at its extra cuts."""
 
 from itertools import pairwise
 
@@ -15,6 +15,7 @@ def tile(graph: StageGraph, target: Target) -> TaskGraph:
         grains = ceil_div(units, stage.min_units)
         starts = [min(grains * part // parts * stage.min_units, units) for part in range(parts)]
         bounds = [*(section + start for section in range(0, stage.units, units) for start in starts), stage.units]
+        bounds = sorted({*bounds, *stage.extra_cuts})
         variants = sorted({stage.variant(position) for position in stage.telling_positions()})
         for first, stop in pairwise(bounds):
             accesses = [

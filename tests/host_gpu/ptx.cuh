@@ -135,7 +135,8 @@ struct SharedMatrix {
 inline void begin_wide_mmas(float (&)[128]) { sim::exchange(__func__, 0); }
 
 // Shared memory is read only when the instruction is waited for: as late as the hardware may read it.
-inline void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide) {
+template <int kRows>
+void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide) {
   require_shared(wide.start, 16);
   const auto lanes = sim::exchange(__func__, std::array<u32, 4>{tall[0], tall[1], tall[2], tall[3]});
   std::array<std::array<float, 16>, 2> rows;
@@ -144,7 +145,7 @@ inline void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide
     rows[half][k] = as_float(lanes[thread() / 4 * 4 + k % 8 / 2][k / 8 * 2 + half] >> k % 2 * 16 << 16);
   }
   sim::current->started.push_back([=, &sums] {
-    for (u32 n = 0; n < 256; ++n) {
+    for (u32 n = 0; n < kRows; ++n) {
       const u16* b = wide.row(n / 8 * 8 + thread() % 4 * 2 + n / 2 % 2, n % 2);
       for (u32 k = 0; k < 8; ++k) sums[n / 2] += rows[n / 4 % 2][n % 2 * 8 + k] * as_float(b[k] << 16);
     }

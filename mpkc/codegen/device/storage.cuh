@@ -138,15 +138,22 @@ struct ColumnOrder {
   }
 };
 
-// The operand of a product of many rows: BF16, as [block of rows][8 columns][row][column].
+// The operand of a product of many rows: BF16, as [block of rows][panel of columns][8 rows][8 columns][row][column].
+// A prefill's panel fills a slot, and its first rows are one run of bytes. A batch's panel is an operand of an mma.
 template <class Where, u32 kBlockRows, u32 kColumns, class Order = InOrder>
 struct OperandBuffer {
-  static constexpr u32 kEightColumnBytes = 2 * 8 * kBlockRows;
+  static constexpr u32 kPanelColumns = kBlockRows == kPrefillRows ? kPrefillPanelColumns : 8;
 
   static MPKC_INLINE u16* at(const Context& c, u32 column) {
-    u16* row = reinterpret_cast<u16*>(Where::start(c)) + u64(c.row / kBlockRows) * (kBlockRows * kColumns) +
-               c.row % kBlockRows * 8;
-    return row + (column / 8 * (kBlockRows * 8) + column % 8);
+    const u32 row = c.row % kBlockRows;
+    u16* first = reinterpret_cast<u16*>(Where::start(c)) + u64(c.row / kBlockRows) * (kBlockRows * kColumns) +
+                 (row * 8 + row / 8 * (8 * kPanelColumns - 64));
+    return first + offset_of(column);
+  }
+
+  // In elements, from the first column of the same row.
+  static MPKC_INLINE constexpr u32 offset_of(u32 column) {
+    return column / kPanelColumns * (kBlockRows * kPanelColumns) + blocked(0, column % kPanelColumns);
   }
 
   template <int kCount>

@@ -76,6 +76,11 @@ class StageBase(ABC):
         return 1
 
     @property
+    def extra_cuts(self) -> Sequence[int]:
+        """Units at which a task starts, besides those that divide the stage evenly."""
+        return ()
+
+    @property
     def max_units(self) -> int:
         """The most units that one task can run."""
         return self.units

@@ -33,6 +33,10 @@ class Map(StageBase):
             return self.rows.grain
         return THREADS if self.formula.size == 1 else 1
 
+    @property
+    def extra_cuts(self) -> Sequence[int]:
+        return self.rows.short_prompt_cuts
+
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"tasks": range(1, sms + 1)}
 

@@ -1,5 +1,6 @@
 """Attention for successive positions of one sequence: first all keys and values go into the cache, then all attend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,6 +31,10 @@ class Append(StageBase):
     @property
     def min_units(self) -> int:
         return self.rows.grain
+
+    @property
+    def extra_cuts(self) -> Sequence[int]:
+        return self.rows.short_prompt_cuts
 
     def rows_of(self, first: int, count: int) -> tuple[int, int]:
         return first, first + count

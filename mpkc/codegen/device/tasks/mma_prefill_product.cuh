@@ -8,21 +8,16 @@
 template <class S>
 struct MmaPrefillProduct : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kColumnBytes, Tile::kRoundRows, Tile::kTileStrips, Tile::kUnitTiles;
+  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kTileStrips, Tile::kUnitTiles;
   static constexpr u32 kUnitRows = 2 * kRoundRows, kBlocks = S::kRows / kUnitRows;
-  static_assert(2 * 8 * kUnitRows == kStripBytes);
 
   static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kUnitRows;
     if (first_row >= c.rows()) return;
-    const char* operand = reinterpret_cast<const char*>(S::Operand::at(c.at_row(first_row), 0));
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
       Tile::feed_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
-#pragma unroll 1
-      for (u32 half = 0; half < 2; ++half, operand += 64 * kColumnBytes) {
-        ring.gather<8, kStripBytes>(operand, 8, 8 * kColumnBytes, Reuse::kReadAgain);
-      }
+      Tile::template feed_operand<kUnitRows>(ring, c, first_row, strip);
     }
   }
 
@@ -59,14 +54,14 @@ struct MmaPrefillProduct : PrefillTile<S> {
 
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
-      // A strip of this slot is 8 columns of all 128 rows.
+      // The slot has two panels of all 128 rows.
       const Held slot = ring.acquire();
-      const char* row = slot.data + lane() / 8 % 2 * kStripBytes + (own_row() + lane() / 16 * 8 + lane() % 8) * 16;
+      const char* row = slot.data + (own_row() + lane() / 16 * 8) * kPanelRowBytes + lane() % 16 * 16;
 #pragma unroll
       for (u32 n = 0; n < 16; ++n) {
         const u32 k = n / 4, j = n % 4 * 2;
         u32 operand[4];
-        ptx::load_matrices(operand, row + 2 * k * kStripBytes + j * kBlockBytes);
+        ptx::load_matrices(operand, row + (k / 2 * kUnitRows + 8 * j) * kPanelRowBytes + k % 2 * 2 * kBlockBytes);
 #pragma unroll
         for (u32 pair = 0; pair < 2; ++pair) {
           ptx::mma(sums[pair][j], weights[pair][4 * half + k], operand[0], operand[1]);

@@ -65,9 +65,11 @@ class PairOperands {
   }
 
   MPKC_INLINE void fetch(u32 (&fragments)[8][4], u32 strip) const {
-    constexpr u32 kBlockWords = S::Operand::kEightColumnBytes / 4;
+    constexpr u32 kStripWords = S::Operand::offset_of(kStripColumns) / 2;
 #pragma unroll
-    for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = load_word(rows_[n % 2] + (16 * strip + n / 2) * kBlockWords);
+    for (u32 n = 0; n < 32; ++n) {
+      fragments[n / 4][n % 4] = load_word(rows_[n % 2] + (strip * kStripWords + S::Operand::offset_of(n / 2 * 8) / 2));
+    }
   }
 
  private:

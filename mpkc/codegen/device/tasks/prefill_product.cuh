@@ -2,25 +2,28 @@
 //
 // For every 128 columns the ring brings two slots of weights, 8 tiles for each group of four warps, and then four slots
 // of the operand, 32 columns each. Weights are the tall side, so no operand of an instruction spans two slots.
+// A block of at most 64 rows needs only one slot of the operand, and instructions a quarter as wide. Its sums have the
+// same bits.
 #pragma once
 #include "tasks/prefill_tile.cuh"
 
 template <class S>
 struct PrefillProduct : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kColumnBytes, Tile::kRoundRows, Tile::kRoundSums, Tile::kTileStrips, Tile::kUnitTiles;
+  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kRoundSums, Tile::kTileStrips, Tile::kUnitTiles;
   static constexpr u32 kBlocks = S::kRows / kPrefillRows;
 
   static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kPrefillRows;
     if (first_row >= c.rows()) return;
-    const char* operand = reinterpret_cast<const char*>(S::Operand::at(c.at_row(first_row), 0));
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
       Tile::feed_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
-#pragma unroll
-      for (u32 quarter = 0; quarter < 4; ++quarter, operand += kSlotBytes)
-        ring.copy(operand, kSlotBytes, Reuse::kReadAgain);
+      if (is_short(c, first_row)) {
+        Tile::template feed_operand<kRoundRows>(ring, c, first_row, strip);
+      } else {
+        Tile::template feed_operand<kPrefillRows>(ring, c, first_row, strip);
+      }
     }
   }
 
@@ -29,16 +32,20 @@ struct PrefillProduct : PrefillTile<S> {
     if (first_row >= c.rows()) return;
     mark(c, Moment::kStreamReady);
     float sums[kPrefillRows / 2] = {};
-    multiply(ring, sums);
+    is_short(c, first_row) ? multiply<kRoundRows>(ring, sums) : multiply<kPrefillRows>(ring, sums);
     mark(c, Moment::kInputsReady);
     finish(c, first_row, unit / kBlocks * kUnitTiles + 2 * warp(), sums);
     sync_task();
   }
 
  private:
+  static MPKC_INLINE bool is_short(const Context& c, u32 first_row) { return c.rows() <= first_row + kRoundRows; }
+
   // Slots are freed in order, so one that stayed for a whole strip would halve the ring. The weights move to registers
   // at once instead. While one group of warps does that, the other keeps the tensor cores busy.
+  template <u32 kRows>
   static MPKC_INLINE void multiply(RingReader& ring, float (&sums)[kPrefillRows / 2]) {
+    constexpr u32 kPanelMmas = kPrefillPanelColumns / 16, kSlotMmas = kPrefillRows / kRows * kPanelMmas;
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
       u32 weights[kStripColumns / 16][4];
@@ -49,17 +56,18 @@ struct PrefillProduct : PrefillTile<S> {
 
       Held operand;
 #pragma unroll
-      for (u32 quarter = 0; quarter < 4; ++quarter) {
+      for (u32 slot = 0; slot < kStripColumns / 16 / kSlotMmas; ++slot) {
         const Held earlier = operand;
         operand = ring.acquire();
         ptx::begin_wide_mmas(sums);
 #pragma unroll
-        for (u32 n = 0; n < 2; ++n) {
-          ptx::wide_mma(sums, weights[2 * quarter + n],
-                        {operand.data + 16 * n * kColumnBytes, 8 * kColumnBytes, kBlockBytes});
+        for (u32 n = 0; n < kSlotMmas; ++n) {
+          const char* columns =
+              operand.data + n / kPanelMmas * kRows * kPanelRowBytes + n % kPanelMmas * 2 * kBlockBytes;
+          ptx::wide_mma<kRows>(sums, weights[slot * kSlotMmas + n], {columns, kBlockBytes, 8 * kPanelRowBytes});
         }
         ptx::commit_wide_mmas();
-        if (quarter > 0) ptx::wait_for_wide_mmas<1>(sums), ring.release(earlier);
+        if (slot > 0) ptx::wait_for_wide_mmas<1>(sums), ring.release(earlier);
       }
       ptx::wait_for_wide_mmas<0>(sums);
       ring.release(operand);

@@ -13,7 +13,7 @@ struct PrefillTile : Task {
   static constexpr u32 kUnitTiles = 16, kRoundRows = 64, kRoundSums = kRoundRows / 2;
   static constexpr u32 kTileStrips = S::kColumns / kStripColumns;
   static constexpr u32 kTiles = ceil_div(Epilogue::kVectors, kTileRows) * S::kLanes;
-  static constexpr u32 kColumnBytes = 2 * kPrefillRows;
+  static constexpr u32 kStripPanels = kStripColumns / kPrefillPanelColumns, kPanelRowBytes = 2 * kPrefillPanelColumns;
 
   // Two slots, each with one strip of 8 tiles.
   static MPKC_INLINE void feed_weights(RingFeeder& ring, const Context& c, u32 first_tile, u32 strip) {
@@ -24,6 +24,18 @@ struct PrefillTile : Task {
       const char* strips = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
       const u32 tiles = kTiles % kUnitTiles ? smaller(kWarps, kTiles - tile) : kWarps;
       ring.gather<kWarps, Strip::kStripBytes>(strips, tiles, kTileStrips * Strip::kStripBytes, Reuse::kReadAgain);
+    }
+  }
+
+  // One strip of kRows rows of the operand, with as many panels in a slot as fit.
+  template <u32 kRows>
+  static MPKC_INLINE void feed_operand(RingFeeder& ring, const Context& c, u32 first_row, u32 strip) {
+    constexpr u32 kSlotPanels = kPrefillRows / kRows;
+    const char* panels = reinterpret_cast<const char*>(S::Operand::at(c.at_row(first_row), strip * kStripColumns));
+#pragma unroll
+    for (u32 panel = 0; panel < kStripPanels; panel += kSlotPanels) {
+      ring.gather<kSlotPanels, kRows * kPanelRowBytes>(panels + panel * kSlotBytes, kSlotPanels, kSlotBytes,
+                                                       Reuse::kReadAgain);
     }
   }
 
