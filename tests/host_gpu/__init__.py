@@ -25,9 +25,8 @@ HERE = Path(__file__).parent
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = [
     "-std=c++20",
-    "-O1",
     "-fPIC",
-    "-shared",
+    "-fno-semantic-interposition",
     "-fno-strict-aliasing",
     "-fno-gnu-unique",
     "-fcf-protection=none",
@@ -41,25 +40,31 @@ _libc.malloc.restype, _libc.malloc.argtypes, _libc.free.argtypes = ctypes.c_void
 
 def compile_for_host(source, flags=(), edit=None):
     """`edit` is (header, old text, new text): a planted fault."""
-    with exclusive_folder(hashlib.sha256(repr((source, flags, edit)).encode()).hexdigest()) as folder:
-        if not (folder / "kernel.so").exists():
-            _compile_in(folder, source, flags, edit)
-    library = ctypes.CDLL(str(folder / "kernel.so"))
+    # The simulator takes most of the time that a kernel runs, and the kernel most of the time to compile.
+    simulator = _compile("", ("-O2", *flags, "-c", "launch.cpp"))
+    library = ctypes.CDLL(_compile(source, ("-Og", *flags, "-shared", "kernels.cpp", simulator), edit))
     library.launch.restype = ctypes.c_char_p
     return library
 
 
-def _compile_in(folder, source, flags, edit):
+def _compile(source, arguments, edit=None):
+    """Once in a session."""
+    with exclusive_folder(hashlib.sha256(repr((source, arguments, edit)).encode()).hexdigest()) as folder:
+        if not (folder / "compiled").exists():
+            _write_sources(folder, source, edit)
+            subprocess.run([COMPILER, *FLAGS, "-I.", *arguments, "-o", "compiled"], cwd=folder, check=True)
+    return str(folder / "compiled")
+
+
+def _write_sources(folder, source, edit):
     shutil.copytree(DEVICE_FOLDER, folder, dirs_exist_ok=True)
-    for name in ("ptx.cuh", "fibers.h", "launch.cpp"):
-        shutil.copy(HERE / name, folder)
+    shutil.copytree(HERE, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
     (folder / "kernel.cu").write_text(source)
     if edit:
-        header, old, new = edit
-        text = (folder / header).read_text()
-        assert text.count(old) == 1, f"{header} has changed: plant another fault"
-        (folder / header).write_text(text.replace(old, new))
-    subprocess.run([COMPILER, *FLAGS, *flags, "-I.", "launch.cpp", "-o", "kernel.so"], cwd=folder, check=True)
+        name, old, new = edit
+        text = (folder / name).read_text()
+        assert text.count(old) == 1, f"{name} has changed: plant another fault"
+        (folder / name).write_text(text.replace(old, new))
 
 
 class HostMachine:

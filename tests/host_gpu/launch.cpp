@@ -1,31 +1,13 @@
-// Builds an artifact's generated source into a library that Python can launch.
-#include "kernel.cu"
-
-template <class Argument>
-static std::function<void()> bind(void (*kernel)(Argument), const char* bytes, u32 size) {
-  Argument argument;
-  if (size != sizeof argument) return nullptr;
-  std::memcpy(&argument, bytes, size);
-  return [=] { kernel(argument); };
-}
-
-// Weak, because not every artifact has them.
-[[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch);
+// The simulator: all of the library that Python launches, but for the artifact's own kernels.
+#include "kernels.h"
+#include "ptx.cpp"
 
 static std::function<void()> find(const std::string& name, const char* argument, u32 size) {
-  if (name == "mpkc_single") return bind(mpkc_single, argument, size);
-  if (name == "mpkc_batch") return bind(mpkc_batch, argument, size);
-  if (name == "mpkc_prefill") return bind(mpkc_prefill, argument, size);
-  if (name == "mpkc_pack") return bind(mpkc_pack, argument, size);
-  if (name == "mpkc_random") return bind(mpkc_random, argument, size);
-  if (name == "mpkc_read") return bind(mpkc_read, argument, size);
-#if MPKC_QUANTIZED
-  if (name == "mpkc_quantize") return bind(mpkc_quantize, argument, size);
-  if (name == "mpkc_pack_codes") return bind(mpkc_pack_codes, argument, size);
-#endif
-#if MPKC_RANKS > 1
-  if (name == "mpkc_random_columns") return bind(mpkc_random_columns, argument, size);
-#endif
+  for (const Kernel* kernel = kKernels; kernel->name; ++kernel) {
+    if (kernel->name != name || kernel->argument_bytes != size) continue;
+    // The copy is aligned for any type.
+    return [run = kernel->run, copy = std::vector<char>(argument, argument + size)] { run(copy.data()); };
+  }
   return nullptr;
 }
 

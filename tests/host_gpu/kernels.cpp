@@ -1,0 +1,32 @@
+// An artifact's generated source, and the list of its kernels.
+#include "kernels.h"
+
+#include "kernel.cu"
+
+template <class Argument, void (*kFunction)(Argument)>
+static void run(const void* argument) {
+  kFunction(*static_cast<const Argument*>(argument));
+}
+
+template <class Argument>
+static Argument argument_of(void (*)(Argument));
+
+#define KERNEL(name) {#name, sizeof argument_of(name), run<decltype(argument_of(name)), name>}
+
+// Weak, because not every artifact has them.
+[[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch);
+
+const Kernel kKernels[] = {KERNEL(mpkc_single),
+                           KERNEL(mpkc_batch),
+                           KERNEL(mpkc_prefill),
+                           KERNEL(mpkc_pack),
+                           KERNEL(mpkc_random),
+                           KERNEL(mpkc_read),
+#if MPKC_QUANTIZED
+                           KERNEL(mpkc_quantize),
+                           KERNEL(mpkc_pack_codes),
+#endif
+#if MPKC_RANKS > 1
+                           KERNEL(mpkc_random_columns),
+#endif
+                           {}};
