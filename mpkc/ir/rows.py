@@ -9,6 +9,7 @@ BATCH_ROWS = 16
 PREFILL_BLOCK_ROWS = 256
 """The wide side of a `wgmma` tile."""
 SHORT_PROMPT_ROWS = 64
+"""The most rows for which prefill_product.cuh uses its narrow `wgmma`."""
 
 
 @dataclass(frozen=True)
