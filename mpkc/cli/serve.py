@@ -32,6 +32,7 @@ _EXTRA_MODULES = ("fastapi", "prometheus_client", "uvicorn")
     default=Settings.drain_seconds,
     help="How long requests may go on after SIGTERM.",
 )
+@click.option("--allow-special-tokens", is_flag=True, help="Let text in messages spell special tokens.")
 @scheduling_options
 @template_options
 def serve(**options: Any) -> None:

@@ -16,3 +16,4 @@ class Settings:
     drain_seconds: float = 60.0
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    allow_special_tokens: bool = False
