@@ -20,7 +20,7 @@ from mpkc.cli.targets import targets
 from mpkc.cli.tune import tune
 from mpkc.cli.verify import verify
 from mpkc.version import VERSION
-from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.errors import MpkcError, UsageError, as_flag
 
 _INTERRUPTED = 130
 
@@ -56,7 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, MpkcError | OSError):
+    if isinstance(error, MpkcError):
+        return error.spelled(as_flag)
+    if isinstance(error, OSError):
         return str(error)
     if isinstance(error, MemoryError):
         return "This machine ran out of memory. Free some, or use a smaller model or context."

@@ -11,6 +11,7 @@ _LIBRARY = "libcuda.so.1"
 # From cuda.h.
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 16, 75, 76, 97
+_KERNEL_EXEC_TIMEOUT = 17
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Gpu:
     shared_bytes: int
     driver_cuda: tuple[int, int]
     pci_bus_id: str = ""
+    limits_launch_time: bool = False
+    """Whether the driver kills a kernel that runs for seconds, as it does on a GPU that drives a display."""
 
     def likeness(self, device_name: str, sms: int) -> tuple[int, int]:
         """Ranks the targets that this GPU could run: by how much of its name they have, then by their SMs."""
@@ -65,7 +68,9 @@ def find_gpus() -> list[Gpu]:
             )
         )
         name, bus = text("cuDeviceGetName", device), text("cuDeviceGetPCIBusId", device)
-        return Gpu(index, name, (major, minor), sms, shared_bytes, (version // 1000, version % 1000 // 10), bus)
+        driver_cuda = version // 1000, version % 1000 // 10
+        limits_launch_time = bool(ask("cuDeviceGetAttribute", _KERNEL_EXEC_TIMEOUT, device))
+        return Gpu(index, name, (major, minor), sms, shared_bytes, driver_cuda, bus, limits_launch_time)
 
     return [describe(index) for index in range(ask("cuDeviceGetCount"))]
 
