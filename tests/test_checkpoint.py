@@ -159,6 +159,15 @@ class TestConfig:
         assert checkpoint.config() == json.loads(checkpoint.read_bytes("config.json")) == CONFIG
         assert checkpoint.read_bytes("tokenizer.json") is None
 
+    def test_a_subfolder(self, folder, open_anywhere):
+        for name in ("more/b.jinja", "more/a.jinja", "more/deeper/c.jinja", "more_still/d.jinja"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(name)
+        checkpoint = open_anywhere(folder)
+        assert checkpoint.list_folder("more") == ["more/a.jinja", "more/b.jinja"]
+        assert checkpoint.read_bytes("more/a.jinja") == b"more/a.jinja"
+        assert checkpoint.list_folder("none") == checkpoint.list_folder("config.json") == []
+
 
 class TestWeights:
     def test_a_single_file_beats_a_stale_index(self, folder, open_anywhere):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from runtime_loader.checkpoint.hub_cache import HubCache
 from runtime_loader.checkpoint.hub_errors import HubUnreachableError, explained_hub_errors
 from runtime_loader.checkpoint.source import Source
-from runtime_loader.checkpoint.store import FileStart, read_local_start
+from runtime_loader.checkpoint.store import FileStart, FolderStore, read_local_start
 from runtime_loader.errors import MpkcError
 
 logger = logging.getLogger("mpkc")
@@ -34,6 +34,12 @@ class HubStore:
 
     def names(self) -> frozenset[str]:
         return self._list(self._commit).names
+
+    def list_folder(self, folder: str) -> list[str]:
+        try:
+            return [name for name in self.names() if name.rpartition("/")[0] == folder]
+        except HubUnreachableError:
+            return FolderStore(self._cache.snapshot(self._commit)).list_folder(folder)
 
     def has(self, name: str) -> bool:
         if self.is_local(name):

@@ -22,8 +22,11 @@ class HubCache:
         except OSError:
             return None
 
+    def snapshot(self, commit: str) -> Path:
+        return self._folder / "snapshots" / commit
+
     def has_snapshot(self, commit: str) -> bool:
-        return (self._folder / "snapshots" / commit).is_dir()
+        return self.snapshot(commit).is_dir()
 
     def file(self, commit: str, name: str) -> Path | None:
         path = self._folder / "snapshots" / commit / name

@@ -35,6 +35,10 @@ class Checkpoint:
             return None
         return read_whole(self._store, name)
 
+    def list_folder(self, name: str) -> list[str]:
+        """The files directly in a subfolder, if there is one. They are sorted, and named as `read_bytes` takes them."""
+        return sorted(self._store.list_folder(checked_relative_path(name, f"A request to {self.source}")))
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         data = self.read_bytes(name)
         return None if data is None else parse_json(data, self.source.describe_file(name))

@@ -22,6 +22,9 @@ class Store(Protocol):
     def names(self) -> frozenset[str]:
         """The files at the top level, and possibly deeper ones. Fails if they can't be known for certain."""
 
+    def list_folder(self, folder: str) -> list[str]:
+        """The files directly in a subfolder, by their paths in the store."""
+
     def has(self, name: str) -> bool:
         """Whether the file exists, as far as can be known."""
 
@@ -43,6 +46,12 @@ class FolderStore:
     def names(self) -> frozenset[str]:
         with explained_os_errors(self._folder):
             return frozenset(path.name for path in self._folder.iterdir())
+
+    def list_folder(self, folder: str) -> list[str]:
+        path = self._folder / folder
+        with explained_os_errors(path):
+            names = [f"{folder}/{entry.name}" for entry in path.iterdir()] if path.is_dir() else []
+        return list(filter(self.has, names))
 
     def has(self, name: str) -> bool:
         path = self._folder / name
