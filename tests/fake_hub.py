@@ -11,12 +11,14 @@ import json
 import os
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 MODEL_INFO = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/revision/(?P<revision>[^/]+))?")
+TREE = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)")
 FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 
 
@@ -35,8 +37,28 @@ class Repo:
     files: dict[str, dict[str, bytes]] = field(default_factory=dict)
 
 
+class Clock:
+    """Stands in for the module `time`, so that the waits between retries are counted and take no time."""
+
+    def __init__(self):
+        self.waited = 0
+
+    def sleep(self, seconds):
+        self.waited += seconds
+
+    def monotonic(self):
+        return time.monotonic() + self.waited
+
+    def __getattr__(self, name):
+        return getattr(time, name)
+
+
 class FakeHub:
-    """Set `status` to answer every request with it, or clear `honours_ranges` to send whole files."""
+    """Set `status` to answer every request with it, or clear `honours_ranges` to send whole files.
+
+    `fault` takes each request, and may give a status to answer with, "drop" to close the connection with no answer,
+    "cut" to close it half way through the body, or "portal" to answer with a web page.
+    """
 
     TOKEN = "hf_fake_token_for_gated_repos"
 
@@ -45,7 +67,9 @@ class FakeHub:
         self.repos = {}
         self.requests = []
         self.status = None
+        self.fault = lambda request: None
         self.honours_ranges = True
+        self.clock = Clock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._server.hub = self
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
@@ -98,6 +122,9 @@ class FakeHub:
         }
         for name, value in patches.items():
             monkeypatch.setattr(constants, name, value)
+        for module in ("huggingface_hub.utils._http", "huggingface_hub.file_download"):
+            monkeypatch.setattr(f"{module}.time", self.clock)
+        monkeypatch.setattr("runtime_loader.checkpoint.hub_requests.time", self.clock)
 
     def _variables(self):
         return {
@@ -114,9 +141,14 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, urlsplit(self.path).path
         self.record = Request(self.command, path)
         hub.requests.append(self.record)
-        route = MODEL_INFO.fullmatch(path) or FILE.fullmatch(path)
-        if hub.status or not route:
-            return self.answer(hub.status or 404)
+        route = MODEL_INFO.fullmatch(path) or TREE.fullmatch(path) or FILE.fullmatch(path)
+        self.fault = hub.status or hub.fault(self.record)
+        if self.fault == "drop":
+            return None
+        if self.fault == "portal":
+            return self.answer(200, body=b"<html>Log in to use this network</html>")
+        if isinstance(self.fault, int) or not route:
+            return self.answer(self.fault or 404)
         repo = hub.repos.get(route["repo"])
         if repo is None:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
@@ -128,6 +160,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(
                 200, body=json.dumps({"id": route["repo"], "sha": commit, "siblings": siblings}).encode()
             )
+        if route.re is TREE:
+            files = repo.files[commit].items()
+            entries = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files]
+            return self.answer(200, body=json.dumps(entries).encode())
         if repo.gated and self.headers["Authorization"] != f"Bearer {hub.TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         self.record.file = unquote(route["file"])
@@ -158,7 +194,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
 
     def log_message(self, *arguments):
         pass

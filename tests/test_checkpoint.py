@@ -288,7 +288,7 @@ class TestHub:
         for shard in (FIRST, SECOND):
             assert hub.furthest_byte(shard) == 8 + int.from_bytes((sharded / shard).read_bytes()[:8], "little")
         checkpoint.weight_files()
-        assert {request.file for request in hub.requests} == {None, INDEX, FIRST, SECOND}
+        assert {request.file for request in hub.requests} == {None, "config.json", INDEX, FIRST, SECOND}
 
     def test_a_server_that_ignores_ranges(self, hub, sharded):
         hub.add("org/toy", sharded)
@@ -330,14 +330,14 @@ class TestHub:
             hub.status = 503
         else:
             monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        cause = "HF_HUB_OFFLINE is set" if outage == "offline" else "can't be reached"
+        cause = {"refused": "can't be reached", "down": "HTTP 503", "offline": "HF_HUB_OFFLINE is set"}[outage]
 
         with caplog.at_level(logging.INFO, "mpkc"):
             checkpoint = open_checkpoint("org/toy")
         assert checkpoint.source.revision == commit
         assert "from the cache" in caplog.text
         assert FIRST.encode() in checkpoint.read_bytes(INDEX)
-        for needs_the_hub in (checkpoint.config, checkpoint.tensor_infos, lambda: open_checkpoint("org/other")):
+        for needs_the_hub in (checkpoint.tensor_infos, lambda: open_checkpoint("org/other")):
             with pytest.raises(MpkcError, match=cause):
                 needs_the_hub()
 
@@ -353,8 +353,7 @@ class TestHub:
 
     def test_a_gated_model_needs_a_token(self, hub, folder, monkeypatch):
         save_file(TENSORS, folder / SINGLE)
-        hub.add("org/toy", folder, gated=True)
-        checkpoint = open_checkpoint("org/toy")
+        checkpoint = open_checkpoint("org/toy", hub.add("org/toy", folder, gated=True))
         for read in (checkpoint.config, checkpoint.tensor_infos):
             with pytest.raises(MpkcError, match=r"gated.*HF_TOKEN"):
                 read()

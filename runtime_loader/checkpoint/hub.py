@@ -1,129 +1,136 @@
 """The files of one commit of a Hub model. The cache answers first, and the network only what the cache can't."""
 
+import json
 import logging
-import re
-from http import HTTPStatus
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from runtime_loader.checkpoint.hub_cache import HubCache
-from runtime_loader.checkpoint.hub_errors import HubUnreachableError, explained_hub_errors
+from runtime_loader.checkpoint.hub_requests import (
+    COMMIT_HASH,
+    RETRIES,
+    HubUnavailableError,
+    Listing,
+    download_file,
+    download_listing,
+    download_start,
+    explained_hub_errors,
+)
 from runtime_loader.checkpoint.source import Source
-from runtime_loader.checkpoint.store import FileStart, FolderStore, read_local_start
+from runtime_loader.checkpoint.store import CONFIG_FILE, FileStart, read_local_start
 from runtime_loader.errors import MpkcError
+from runtime_loader.jsonfile import parse_json
 
 logger = logging.getLogger("mpkc")
 
-_COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
-
-
-class _Listing(NamedTuple):
-    commit: str
-    names: frozenset[str]
-
 
 class HubStore:
-    """Existence is decided by the commit's file list, as mirrors don't all answer 404 for a file that is absent."""
+    """Only the commit's file list shows that a file is absent: a cache may be partial, and not all mirrors say 404."""
 
     def __init__(self, repo_id: str, revision: str) -> None:
         self._repo_id = repo_id
-        self._cache = HubCache(repo_id)
-        self._listing: _Listing | HubUnreachableError | None = None
+        self._names: frozenset[str] | None = None
         self._commit = self._pin(revision)
         self.source = Source(kind="hub", location=repo_id, revision=self._commit)
 
     def names(self) -> frozenset[str]:
-        return self._list(self._commit).names
+        if self._names is None:
+            self._names = _recall_names(self._repo_id, self._commit) or self._ask_for_names()
+        return self._names
 
     def list_folder(self, folder: str) -> list[str]:
-        try:
-            return [name for name in self.names() if name.rpartition("/")[0] == folder]
-        except HubUnreachableError:
-            return FolderStore(self._cache.snapshot(self._commit)).list_folder(folder)
+        return [name for name in self.names() if name.rpartition("/")[0] == folder]
 
     def has(self, name: str) -> bool:
-        if self.is_local(name):
-            return True
-        if self._cache.is_known_absent(self._commit, name):
-            return False
-        try:
-            exists = name in self.names()
-        except HubUnreachableError:
-            logger.info("%r is not in the Hub cache and the Hub can't be asked, so it is taken to be absent.", name)
-            return False
-        if not exists:
-            self._cache.record_absent(self._commit, name)
-        return exists
+        return self.is_local(name) or name in self.names()
 
     def is_local(self, name: str) -> bool:
-        return self._cache.file(self._commit, name) is not None
+        return self._cached(name, self._commit) is not None
 
     def fetch(self, name: str) -> Path:
-        if cached := self._cache.file(self._commit, name):
-            return cached
-        from huggingface_hub import hf_hub_download
-
-        with explained_hub_errors(self._repo_id, self._commit):
-            return Path(hf_hub_download(self._repo_id, name, revision=self._commit))
+        return self._cached(name, self._commit) or download_file(self._repo_id, self._commit, name)
 
     def read_start(self, name: str, length: int) -> FileStart:
-        if cached := self._cache.file(self._commit, name):
+        if cached := self._cached(name, self._commit):
             return read_local_start(cached, length)
-        with explained_hub_errors(self._repo_id, self._commit):
-            return _download_start(self._repo_id, self._commit, name, length)
+        return download_start(self._repo_id, self._commit, name, length)
 
     def _pin(self, revision: str) -> str:
-        if _COMMIT_HASH.fullmatch(revision) and self._cache.has_snapshot(revision):
+        snapshot = self._snapshot(revision)
+        cached_commit = snapshot.name if snapshot else None
+        if cached_commit == revision:
             return revision
         try:
-            commit = self._list(revision).commit
-        except HubUnreachableError:
-            cached = self._cache.commit_of(revision)
-            if not cached or not self._cache.has_snapshot(cached):
+            # A retry waits for as long as the Hub asks, which is not worth it when the cache can stand in.
+            listing = download_listing(self._repo_id, revision, retries=0 if cached_commit else RETRIES)
+        except HubUnavailableError as error:
+            if cached_commit is None:
                 raise
-            logger.info("The Hub can't be asked, so %r is taken from the cache, at %s.", self._repo_id, cached[:12])
-            return cached
-        if commit != revision:
-            self._cache.record_commit(revision, commit)
-        return commit
+            logger.info("%r is taken from the cache, at %s, as %s.", self._repo_id, cached_commit[:12], error.reason)
+            return cached_commit
+        self._names = listing.names
+        _remember_names(self._repo_id, listing)
+        if listing.commit != cached_commit and CONFIG_FILE in listing.names and not COMMIT_HASH.fullmatch(revision):
+            download_file(self._repo_id, revision, CONFIG_FILE)  # This is how the cache learns a branch's commit.
+        return listing.commit
 
-    def _list(self, revision: str) -> _Listing:
-        """A failure is kept too, so that a dead network costs one timeout and not one a file."""
-        if self._listing is None:
-            try:
-                self._listing = _download_listing(self._repo_id, revision)
-            except HubUnreachableError as error:
-                self._listing = error
-        if isinstance(self._listing, HubUnreachableError):
-            raise self._listing
-        return self._listing
+    def _ask_for_names(self) -> frozenset[str]:
+        """Offline mode is the user's word that the cache is the whole model, as it is to transformers."""
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE and (snapshot := self._snapshot(self._commit)):
+            logger.warning(
+                "HF_HUB_OFFLINE is set and the cache has no list of the files of %r, so those in %r count as all.",
+                self._repo_id,
+                str(snapshot),
+            )
+            return frozenset(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if not path.is_dir())
+        try:
+            listing = download_listing(self._repo_id, self._commit)
+        except HubUnavailableError as error:
+            raise MpkcError(
+                f"{error.message}\nThe cache does not show whether its files are all of the model's. "
+                "If you know that they are, set HF_HUB_OFFLINE=1."
+            ) from error
+        _remember_names(self._repo_id, listing)
+        return listing.names
+
+    def _snapshot(self, revision: str) -> Path | None:
+        """The cache's folder for a revision, which is named after the commit."""
+        config = self._cached(CONFIG_FILE, revision)
+        return config.parent if config else None
+
+    def _cached(self, name: str, revision: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        with explained_hub_errors(self._repo_id, revision):
+            path = try_to_load_from_cache(self._repo_id, name, revision=revision)
+        return Path(path) if isinstance(path, str) else None
 
 
-def _download_listing(repo_id: str, revision: str) -> _Listing:
-    from huggingface_hub import HfApi, constants
+def _recall_names(repo_id: str, commit: str) -> frozenset[str] | None:
+    """The file list that mpkc kept, or else the one that `snapshot_download` keeps in newer huggingface_hub."""
+    import huggingface_hub
 
-    with explained_hub_errors(repo_id, revision):
-        info = HfApi().model_info(repo_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    if info.sha is None or not _COMMIT_HASH.fullmatch(info.sha):
-        raise MpkcError(f"{constants.ENDPOINT} gave no commit for {repo_id!r}. Check that HF_ENDPOINT names a Hub.")
-    return _Listing(info.sha, frozenset(sibling.rfilename for sibling in info.siblings or ()))
+    with suppress(OSError, MpkcError):
+        return frozenset(parse_json(_names_file(repo_id, commit).read_bytes(), "The file list")) or None
+    if hasattr(huggingface_hub, "get_cached_repo_tree"):
+        with suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
+            return frozenset(file.path for file in huggingface_hub.get_cached_repo_tree(repo_id, revision=commit))
+    return None
 
 
-def _download_start(repo_id: str, commit: str, name: str, length: int) -> FileStart:
-    """Streams the answer, so that a server that ignores the range is cut off and doesn't send the whole file."""
-    from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+def _remember_names(repo_id: str, listing: Listing) -> None:
+    """A record that is cut short is no JSON, and so counts as none. A read-only cache goes without."""
+    if _recall_names(repo_id, listing.commit) != listing.names:
+        path = _names_file(repo_id, listing.commit)
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(dict.fromkeys(sorted(listing.names))))
 
-    url = hf_hub_url(repo_id, name, revision=commit)
-    headers = {**build_hf_headers(), "Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
-    with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
-        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return FileStart(b"", 0)
-        hf_raise_for_status(response)
-        data = bytearray()
-        for chunk in response.iter_bytes():
-            data += chunk
-            if len(data) > length:
-                break
-        size = response.headers.get("Content-Range", "").rpartition("/")[2] or response.headers["Content-Length"]
-        return FileStart(bytes(data[:length]), int(size))
+
+def _names_file(repo_id: str, commit: str) -> Path:
+    """The record lies in the model's folder of the cache, so that it is copied and deleted with the model."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"), "mpkc", f"{commit}.json")

@@ -32,7 +32,6 @@ def missing_weights(store: Store) -> MpkcError:
 
 
 def missing_shard(store: Store, shard: str) -> MpkcError:
-    store.names()  # If the Hub can't be reached then that is the cause, and this raises it.
     return MpkcError(
         f"{store.source.describe_file(shard)} is missing, though the index names it. Download or copy the model again."
     )

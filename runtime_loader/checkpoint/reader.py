@@ -12,12 +12,11 @@ import numpy as np
 from runtime_loader.checkpoint.header import TensorInfo, require_size
 from runtime_loader.checkpoint.layout import PARALLEL_FILES, WeightLayout, read_layout
 from runtime_loader.checkpoint.missing import missing_config
-from runtime_loader.checkpoint.store import Store, explained_os_errors, read_whole
+from runtime_loader.checkpoint.store import CONFIG_FILE, Store, explained_os_errors, read_whole
 from runtime_loader.errors import MpkcError
 from runtime_loader.jsonfile import parse_json
 from runtime_loader.paths import checked_relative_path
 
-_CONFIG_FILE = "config.json"
 _MAX_CONFIG_BYTES = 16 * 2**20
 
 
@@ -44,10 +43,10 @@ class Checkpoint:
         return None if data is None else parse_json(data, self.source.describe_file(name))
 
     def config(self) -> dict[str, Any]:
-        if not self._store.has(_CONFIG_FILE):
+        if not self._store.has(CONFIG_FILE):
             raise missing_config(self._store)
-        data = read_whole(self._store, _CONFIG_FILE, _MAX_CONFIG_BYTES)
-        return parse_json(data, self.source.describe_file(_CONFIG_FILE))
+        data = read_whole(self._store, CONFIG_FILE, _MAX_CONFIG_BYTES)
+        return parse_json(data, self.source.describe_file(CONFIG_FILE))
 
     def tensor_infos(self) -> Mapping[str, TensorInfo]:
         """Reads only the files' headers, and checks that each file is as long as its header says."""

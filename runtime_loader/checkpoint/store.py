@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from runtime_loader.checkpoint.source import Source
 from runtime_loader.errors import MpkcError
 
+CONFIG_FILE = "config.json"
 MAX_SMALL_FILE_BYTES = 256 * 2**20
 
 
