@@ -1,9 +1,12 @@
-"""Rewrites the op graph by algebraic identities: first by the plan's steps, then by those that pay at once."""
+"""Rewrites the op graph by algebraic identities: first by the plan's steps, then by those that pay at once.
+
+The second part does not ask the cost model, so a plan fixes the whole rewrite, and with it the stages that it names.
+"""
 
 from dataclasses import replace
 from itertools import islice
 
-from mpkc.cost import predict_step_seconds
+from mpkc.cost.yardstick import Yardstick
 from mpkc.ir.graph import Graph
 from mpkc.ir.rows import SINGLE
 from mpkc.passes.fusion import fuse
@@ -50,7 +53,7 @@ def apply_step(graph: Graph, step: Step) -> Graph | None:
 
 
 def descend(graph: Graph, target: Target) -> Graph:
-    """The search's shortest form, which every build runs: it keeps each rewrite that lowers the predicted time."""
+    """The search's shortest form, which every build runs: it keeps each rewrite that the yardstick finds faster."""
     graph = select_ops(graph)
     for rule in _DESCENT:
         # Merging repacks the weights, which a model's entry points share. So one of them decides for all.
@@ -67,4 +70,4 @@ def descend(graph: Graph, target: Target) -> Graph:
 
 
 def _seconds(graph: Graph, target: Target) -> float:
-    return predict_step_seconds(split_attention(fuse(graph, target), target), target)
+    return Yardstick(target).step_seconds(split_attention(fuse(graph, target), target))
