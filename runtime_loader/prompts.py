@@ -1,15 +1,29 @@
 """Checks a prompt against the model that it is for."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
+from itertools import islice
 
-from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.manifest import ModelInfo
 
 
+class PromptTooLong(MpkcError):
+    @classmethod
+    def of(cls, tokens: int | None, positions: int) -> "PromptTooLong":
+        """`tokens` is None if they were not counted to the end."""
+        room = ", which leaves no room for a new one" if tokens == positions else ""
+        return cls(
+            f"The prompt has {tokens or f'more than {positions}'} tokens and the artifact is built for {positions} "
+            f"positions{room}. Shorten it, or build with a larger {option('max_seq_len')}."
+        )
+
+
 def check_prompt(model: ModelInfo, prompt: Iterable[int], new_tokens: int) -> list[int]:
+    """Reads no further than the context reaches."""
     try:
-        tokens = None if isinstance(prompt, bytes) else [operator.index(token) for token in prompt]
+        head = islice(prompt, model.max_seq_len + 1)
+        tokens = None if isinstance(prompt, bytes) else [operator.index(token) for token in head]
     except TypeError:
         tokens = None
     if tokens is None:
@@ -17,11 +31,8 @@ def check_prompt(model: ModelInfo, prompt: Iterable[int], new_tokens: int) -> li
     if not tokens:
         raise UsageError("The prompt has no tokens. Give at least one.")
     if len(tokens) + new_tokens > model.max_seq_len:
-        room = ", which leaves no room for a new one" if len(tokens) == model.max_seq_len else ""
-        raise MpkcError(
-            f"The prompt has {len(tokens)} tokens and the artifact is built for {model.max_seq_len} positions{room}. "
-            "Shorten it, or build with a larger --max-seq-len."
-        )
+        counted = len(tokens) if len(tokens) <= model.max_seq_len else None
+        raise PromptTooLong.of(len(prompt) if isinstance(prompt, Sized) else counted, model.max_seq_len)
     if strays := [token for token in tokens if not 0 <= token < model.vocab_size]:
         raise UsageError(f"Token {strays[0]} is not in the model's vocabulary of {model.vocab_size}.")
     return tokens

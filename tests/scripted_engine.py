@@ -15,7 +15,7 @@ import tokenizers
 
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import KernelError
-from runtime_loader.server.markup import TAGS
+from runtime_loader.text.control_tokens import TAGS
 from tests.fake_backend import VOCAB, FakeBackend, fake_artifact, fake_engine, wait_until
 from tests.servers import HOST
 from tests.toys import END_ID, write_toy

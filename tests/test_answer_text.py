@@ -1,15 +1,17 @@
-"""Stop strings, the bytes of tokens, and a checkpoint's sampling defaults."""
+"""The text of an answer: how it continues a prompt, where it stops, and the bytes and places of its tokens."""
 
 import random
 from itertools import pairwise
 
 import pytest
+from transformers import AutoTokenizer
 
-from runtime_loader import MpkcError, Sampling, UsageError
-from runtime_loader.checkpoint import open_checkpoint
-from runtime_loader.sampling_defaults import default_sampling
-from runtime_loader.text import StopStrings
-from tests.test_text import TEMPLATE, byte_fallback, byte_level, load, save, write_json
+from runtime_loader import UsageError
+from runtime_loader.text import AnswerText, StopStrings
+from tests.test_text import TEMPLATE
+from tests.toy_tokenizers import KINDS, byte_fallback, byte_level, load, metaspace, save
+
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 def test_text_ends_at_the_first_stop_however_it_is_cut():
@@ -47,22 +49,97 @@ def test_another_template_leaves_the_tokenizer_as_it_was(tmp_path):
     assert tokenizer.render_chat(chat) == "<s>[user] a</s>[assistant]"
 
 
-@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def read(tokenizer, ids, stops=(), end_tokens=(), **options):
+    """The text, the offset of each token that was read, and whether a stop string ended it."""
+    answer, chunks, offsets = AnswerText(tokenizer, stops, end_tokens, **options), [], []
+    for token in ids:
+        chunks.append(answer.push(token))
+        offsets.append(answer.offset)
+        if answer.has_stopped:
+            break
+    return "".join(chunks) + answer.finish(), offsets, answer.has_stopped
+
+
+def random_ids(rng, phrases):
+    chosen = rng.choices(phrases, k=rng.randrange(1, 9))
+    return [token for phrase in chosen for token in phrase]
+
+
+def phrases_of(oracle, *extras):
+    texts = ("🙂", "龘", "éé", " ", "  ", "a", " a", "ab", " .", " n't", "</s>", *extras)
+    phrases = [oracle(text, add_special_tokens=False).input_ids for text in texts]
+    return phrases + [phrase[1:] for phrase in phrases]  # Without the space that SentencePiece adds.
+
+
+@pytest.mark.parametrize("backend", KINDS)
+def test_a_prompt_and_its_continuation_join_to_one_decode(tmp_path, backend):
+    """Text is cut between any two tokens. A character that the cut splits belongs to the continuation."""
+    tokenizer, oracle = load(save(tmp_path, backend())), AutoTokenizer.from_pretrained(tmp_path)
+    rng, phrases = random.Random(0), phrases_of(oracle)
+    phrases = [phrase for phrase in phrases if REPLACEMENT not in oracle.decode(phrase)]
+    for _ in range(150):
+        ids = random_ids(rng, phrases)
+        whole, settled = oracle.decode(ids, skip_special_tokens=True), ""
+        for cut in range(len(ids) + 1):
+            prompt = oracle.decode(ids[:cut], skip_special_tokens=True)
+            if whole.startswith(prompt.removesuffix(REPLACEMENT)):
+                settled = max(settled, prompt.removesuffix(REPLACEMENT), key=len)
+            assert settled + read(tokenizer, ids[cut:], after=ids[:cut])[0] == whole, (ids, cut)
+
+
+@pytest.mark.parametrize("backend", KINDS)
+def test_they_join_whatever_the_model_writes(tmp_path, backend):
+    """Only invalid bytes can change the prompt's own text, and then the continuation does not repeat it."""
+    tokenizer, oracle = load(save(tmp_path, backend())), AutoTokenizer.from_pretrained(tmp_path)
+    rng, phrases = random.Random(1), phrases_of(oracle, REPLACEMENT)
+    for _ in range(1000):
+        ids = [token if rng.random() < 0.8 else rng.randrange(len(oracle)) for token in random_ids(rng, phrases)]
+        cut = rng.randint(0, len(ids))
+        prompt, whole = (oracle.decode(part, skip_special_tokens=True) for part in (ids[:cut], ids))
+        text, offsets, _ = read(tokenizer, ids[cut:], after=ids[:cut])
+        assert prompt + text == whole if whole.startswith(prompt) else whole.endswith(text), (ids, cut)
+        assert offsets == sorted(offsets), (ids, cut)
+
+
+@pytest.mark.parametrize("backend", [byte_fallback, metaspace])
+def test_only_a_continuation_keeps_its_first_space(tmp_path, backend):
+    tokenizer = load(save(tmp_path, backend()))
+    bos, word = tokenizer.encode_raw("a")
+    assert read(tokenizer, [word], after=[bos, word, bos])[0] == " a"
+    assert read(tokenizer, [word])[0] == read(tokenizer, [word], after=[bos])[0] == "a"
+    assert read(tokenizer, [word, bos, word], shown_tags=["<s>"])[0] == "a<s> a"
+
+
+@pytest.mark.parametrize("backend", [byte_level, byte_fallback])
 @pytest.mark.parametrize(
-    ("config", "sampling"),
+    ("written", "stops", "text", "has_stopped"),
     [
-        ({}, Sampling()),
-        ({"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.1}, Sampling(repetition_penalty=1.1)),
-        ({"do_sample": True, "top_k": None}, Sampling(temperature=1, top_k=50)),
-        ({"do_sample": True, "temperature": 0.6, "top_k": 0, "min_p": 0.1}, Sampling(temperature=0.6, min_p=0.1)),
+        ("é🙂</s>b", ["</s>"], "é🙂", True),
+        ("ab</s>ba", ["b</s>b"], "a", True),
+        ("ab<s></s>ba", ["<s></s>"], "ab", True),
+        ("ab</s>a</s>", ["b</s>b"], "aba", False),
+        ("ab</s>ba", ["s", "</", "<s>"], "abba", False),
+        ("ab</s>ba", ["bb"], "a", True),
+        ("ab</s>ba", ["</s>b", "ab"], "", True),
     ],
 )
-def test_sampling_defaults(tmp_path, file, config, sampling):
-    write_json(save(tmp_path) / file, config)
-    assert default_sampling(open_checkpoint(tmp_path)) == sampling
+def test_a_stop_string_may_contain_special_tokens(tmp_path, backend, written, stops, text, has_stopped):
+    save(tmp_path, backend(), tokenizer_class="LlamaTokenizer", add_prefix_space=False)
+    tokenizer = load(tmp_path)
+    assert read(tokenizer, tokenizer.encode_raw(written)[1:], stops)[::2] == (text, has_stopped)
 
 
-def test_a_malformed_default_names_its_file(tmp_path):
-    write_json(save(tmp_path) / "generation_config.json", {"do_sample": True, "top_p": "0.9"})
-    with pytest.raises(MpkcError, match=r"generation_config.json.*top_p must be a number"):
-        default_sampling(open_checkpoint(tmp_path))
+def test_such_a_stop_string_also_matches_plain_text_and_end_tokens(tmp_path):
+    tokenizer = load(save(tmp_path))
+    plain = [token for character in "ab</s>b" for token in tokenizer.encode_raw(character)[1:]]
+    assert read(tokenizer, plain, ["b</s>"])[::2] == ("a", True)
+    assert read(tokenizer, tokenizer.encode_raw("ab</s>"), ["b</s>"], end_tokens=[2])[::2] == ("a", True)
+
+
+@pytest.mark.parametrize("backend", [byte_level, byte_fallback])
+def test_offsets_count_characters(tmp_path, backend):
+    save(tmp_path, backend(), tokenizer_class="LlamaTokenizer", add_prefix_space=False)
+    tokenizer = load(tmp_path)
+    text, offsets, _ = read(tokenizer, tokenizer.encode_raw("ok 🦉龘x</s> b")[1:])
+    assert (text, offsets) == ("ok 🦉龘x b", [0, 1, 2, 3, 3, 3, 3, 4, 4, 4, 5, 6, 6, 7])
+    assert read(None, [7, 12, 2], end_tokens=[2])[:2] == ("<7><12>", [0, 3, 7])

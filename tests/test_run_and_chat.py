@@ -6,10 +6,12 @@ import json
 import pytest
 
 from mpkc.cli.answers import Answerer
-from runtime_loader import Sampling
+from runtime_loader import Sampling, UsageError
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.text import Tokenizer
 from tests.fake_backend import Decode, FakeBackend, expected_answer, fake_artifact, fake_engine
+from tests.toy_tokenizers import byte_fallback, load, save
+from tests.toys import END, END_ID, TURN
 from tests.user import assert_refused, cli, edit_json, toy
 
 CONTEXT = 200
@@ -59,6 +61,7 @@ class Commands:
 def commands(tmp_path, monkeypatch):
     model = toy(tmp_path / "model")
     edit_json(model / "generation_config.json", eos_token_id=None)
+    edit_json(model / "tokenizer_config.json", eos_token=None)
     return Commands(model, monkeypatch)
 
 
@@ -92,8 +95,11 @@ def test_a_file_of_prompts_is_one_batch_printed_in_order(commands, tmp_path, nam
     [
         ("p.txt", b"\n \n", 2, "no prompts"),
         ("p.txt", b"caf\xe9", 2, "UTF-8"),
+        ("p.txt", b"a\n\n" + b"7" * CONTEXT, 1, "--max-seq-len"),
         ("p.txt", b"a\n\n" + b"7" * CONTEXT, 1, "line 3: The prompt has"),
         ("p.jsonl", b'"a"\nb\n', 2, "line 2"),
+        pytest.param("p.json", b'"a"\n' + b"[" * 100_000, 2, "line 2", id="nested"),
+        pytest.param("p.json", b"7" * 100_000, 2, "line 1", id="long number"),
         ("p.jsonl", b'"a"\n7\n', 2, "prompt 2"),
         ("p.jsonl", b'{"prompt": "a", "temperature": 1}', 2, "'temperature'"),
     ],
@@ -112,7 +118,6 @@ def test_a_bad_file_of_prompts_is_refused_before_loading(commands, tmp_path, nam
         ("run --prompt a --raw --system b", ["--raw", "--system"]),
         ("run --prompt a --raw --chat-template FILE", ["--raw", "--chat-template"]),
         ("run --prompt a --top-p 0.9", ["--top-p", "--temperature"]),
-        ("run --prompt a --seed 0", ["--seed", "--temperature"]),
         ("run --prompt a --temperature 1 --min-p 2", ["min_p", "0 to 1"]),
         ("run --prompt a --logprobs 2", ["--logprobs", "--json"]),
         ("run --prompt a --stop=", ["--stop", "empty"]),
@@ -121,6 +126,7 @@ def test_a_bad_file_of_prompts_is_refused_before_loading(commands, tmp_path, nam
         ("chat --top-k 5", ["--top-k", "--temperature"]),
         ("chat --chat-template absent", ["--chat-template", "absent"]),
         ("chat --chat-template-kwargs [1]", ["--chat-template-kwargs", "JSON object"]),
+        pytest.param("chat --chat-template-kwargs " + "[" * 100_000, ["--chat-template-kwargs"], id="nested"),
         ('chat --chat-template-kwargs {"messages":[]}', ["messages"]),
     ],
 )
@@ -200,3 +206,65 @@ def test_ctrl_c_cancels_an_answer_and_the_chat_goes_on(commands, monkeypatch):
     outcome = commands("chat", "--max-new-tokens", 50, stdin=b"one\ntwo\n")
     assert outcome[:2] == (0, "\n" + commands.reply(commands.encode("one", "", "two"), 50) + "\n")
     assert interrupted[0].finish_reason == "cancelled"
+
+
+def say(monkeypatch, script):
+    monkeypatch.setattr(FakeBackend, "choose", lambda self, context, row, generated: script[generated % len(script)])
+
+
+def test_a_raw_answer_continues_its_prompt_and_a_chat_answer_starts_anew(commands, monkeypatch):
+    save(commands.model, byte_fallback(), chat_template="{{ messages[0].content }}")
+    say(monkeypatch, load(commands.model).encode_raw("a b</s>")[1:])
+    assert commands("run", "--raw", "--prompt", "b").out == " a b\n"
+    assert commands.results("--raw", "--prompt", "b")[0]["text"] == " a b"
+    assert commands("run", "--prompt", "b").out == commands("chat", stdin=b"b").out == "a b\n"
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+@pytest.mark.parametrize("source", ["flag", "stop_strings", "eos_token"])
+def test_a_special_token_that_is_no_end_token_of_the_configs_can_end_an_answer(commands, monkeypatch, command, source):
+    say(monkeypatch, commands.tokenizer.encode_raw(f"one{TURN}two")[1:])
+    if source != "flag":
+        file = "tokenizer_config.json" if source == "eos_token" else "generation_config.json"
+        edit_json(commands.model / file, **{source: TURN})
+    assert commands(command, *["--stop", TURN] * (source == "flag"), stdin=b"a")[:2] == (0, "one\n")
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+@pytest.mark.parametrize(("flags", "count"), [([], 2), (["--allow-special-tokens"], 4)])
+def test_only_the_template_makes_special_tokens(commands, command, flags, count):
+    commands(command, "--system", END, "--max-new-tokens", 1, *flags, stdin=END.encode())
+    assert commands.requests[0][0].count(END_ID) == count
+
+
+def test_each_command_names_the_settings_that_it_does_not_apply(commands):
+    edit_json(commands.model / "generation_config.json", do_sample=True, top_p=0.9, min_new_tokens=4, stop_strings="x")
+    for call, names in (
+        (["chat"], "min_new_tokens=4"),
+        (["run"], "do_sample=True, top_p=0.9, min_new_tokens=4"),
+        (["run", "--temperature", 1, "--top-p", 0.5], "min_new_tokens=4"),
+    ):
+        outcome = commands(*call, "--max-new-tokens", 1, stdin=b"a")
+        assert outcome.status == 0 and outcome.err.count("not applied") == 1 and f"applied: {names}." in outcome.err
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_malformed_setting_is_refused_before_loading(commands, command):
+    edit_json(commands.model / "generation_config.json", do_sample="false")
+    assert_refused(commands(command, stdin=b"a"), 1, "do_sample", "generation_config.json")
+    assert commands.engine is None
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_prompt_far_past_the_context_or_the_limit_of_a_pipe(commands, command, monkeypatch):
+    assert_refused(commands(command, stdin=b"a " * 500_000), 1, f"more than {CONTEXT} tokens", "--max-seq-len")
+    monkeypatch.setattr("mpkc.cli.reading.MAX_PIPED_BYTES", 1 << 20)
+    assert_refused(commands(command, stdin=bytes(10 << 20)), 1, "standard input", "1 MiB")
+
+
+def test_a_seed_is_accepted_at_temperature_0_and_a_filter_is_refused_by_its_keyword(commands):
+    assert commands.results("--prompt", "a", "--seed", 1)[0]["finish_reason"] == "length"
+    with fake_engine() as engine:
+        assert list(engine.generate([1], 3, seed=1)) == expected_answer([1], 3, Sampling(seed=1))
+        with pytest.raises(UsageError, match=r"^top_k=5 has no effect at temperature=0,"):
+            engine.generate([1], top_k=5)

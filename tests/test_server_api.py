@@ -157,8 +157,8 @@ def test_what_ordinary_clients_send_is_accepted(server):
         ("completions", {"prompt": ["a", "b"]}, "prompt"),
         ("completions", {"echo": True}, "echo"),
         ("completions", {"logprobs": 21}, "logprobs"),
-        ("completions", {"prompt": []}, None),
-        ("completions", {"prompt": [10**30]}, None),
+        ("completions", {"prompt": []}, "prompt"),
+        ("completions", {"prompt": [10**30]}, "prompt"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,9 +11,9 @@ CALLED = ("weather", {"city": "Zürich"})
 QUOTING = {"text": 'a \\" </tool_call> \\'}
 
 
-def parse(chunks, **options):
+def parse(chunks, is_cut_off=False, **options):
     parser = MarkupParser(**{"in_reasoning": False, "tools": True} | options)
-    parts = [*map(parser.push, chunks), parser.push("", last=True)]
+    parts = [*map(parser.push, chunks), parser.finish("", is_cut_off)]
     calls = [call for part in parts for call in part.tool_calls]
     assert [call.index for call in calls] == list(range(len(calls)))
     return (
@@ -65,6 +65,27 @@ def test_markup_is_taken_out(text, expected):
 )
 def test_anything_else_stays_content(text):
     assert_parses(text, ("", text, []))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"I need it.\n{WEATHER}", ("I need it.", "", [CALLED])),
+        (f"Use <tool_call> tags.\n{WEATHER}\n{WEATHER}\n", ("Use <tool_call> tags.", "", [CALLED, CALLED])),
+        ("Say <tool_call>{oops}</tool_call> or not.", ("Say <tool_call>{oops}</tool_call> or not.", "", [])),
+    ],
+)
+def test_calls_count_if_the_turn_ends_within_the_reasoning(text, expected):
+    assert_parses("<think>" + text, expected)
+    assert_parses(text, expected, in_reasoning=True)
+    assert_parses(text, (text, "", []), in_reasoning=True, is_cut_off=True)
+    assert_parses(text, (text, "", []), in_reasoning=True, tools=False)
+
+
+def test_reasoning_that_only_mentions_the_tag_is_not_held_back():
+    assert (
+        MarkupParser(in_reasoning=True, tools=True).push("Use <tool_call> tags.").reasoning == "Use <tool_call> tags."
+    )
 
 
 def test_the_template_may_open_the_reasoning():

@@ -1,18 +1,15 @@
-import json
 import random
 
 import numpy as np
 import pytest
-import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, Qwen2Tokenizer
+from tokenizers import Regex, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.text import Tokenizer, collect_text_files, end_token_ids
+from runtime_loader.text import collect_text_files, end_token_ids
+from tests.toy_tokenizers import SMOLLM2, byte_fallback, byte_level, load, metaspace, qwen, save, unigram, write_json
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SPECIAL = ["<unk>", "<s>", "</s>"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}[assistant]{% endif %}"
 TEXTS = ["", "a 🙂 龘 é", " a  12\n\n3. ", "<s>a</s> b<s> <x>c", "a , b n't �", "ab " * 50]
@@ -24,61 +21,19 @@ CHAT = [
 ]
 
 
-def bpe(pieces, merges, **options):
-    vocabulary = [*SPECIAL, *pieces, *(left + right for left, right in merges)]
-    backend = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(vocabulary)}, merges, **options))
-    backend.add_special_tokens(SPECIAL)
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+def gpt2():
+    backend = byte_level()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return backend
-
-
-def byte_level():
-    """The last merge is the end of one 'é' and the start of the next, so it never ends on a character."""
-    backend = bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), [("Ġ", "a"), ("Ġ", "Ġ"), ("1", "2"), ("©", "Ã")])
-    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def qwen():
-    """Qwen's published tokenizer.json has the same steps as its class."""
-    backend, steps = byte_level(), Qwen2Tokenizer().backend_tokenizer
-    backend.normalizer, backend.pre_tokenizer = steps.normalizer, steps.pre_tokenizer
-    return backend
-
-
-def byte_fallback():
-    backend = bpe([*(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab�"], [("▁", "a"), ("▁", "▁")], byte_fallback=True)
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    backend.decoder = decoders.Sequence(steps)
-    return backend
-
-
-def write_json(path, value):
-    path.write_text(json.dumps(value))
-
-
-def save(folder, backend=None, model_type="llama", **config):
-    (backend or byte_level()).save(str(folder / "tokenizer.json"))
-    defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
-    write_json(folder / "tokenizer_config.json", defaults | config)
-    write_json(folder / "config.json", {"model_type": model_type})
-    return folder
-
-
-def load(model):
-    return Tokenizer.from_checkpoint(open_checkpoint(model))
 
 
 def streamed(tokenizer, ids):
     stream = tokenizer.stream()
-    return [*map(stream.push, ids), stream.finish()]
+    return [*map(stream.push, ids), stream.flush()]
 
 
-def assert_matches_transformers(model, **template_kwargs):
-    ours, oracle = load(model), AutoTokenizer.from_pretrained(model)
+def assert_matches_transformers(model, oracle_class=AutoTokenizer, **template_kwargs):
+    ours, oracle = load(model), oracle_class.from_pretrained(model)
     for text in TEXTS:
         ids = oracle(text).input_ids
         assert ours.encode_raw(text) == ids
@@ -97,8 +52,9 @@ class TestEncoding:
             (byte_level, {"add_bos_token": False, "add_eos_token": True}),
             (byte_level, {"clean_up_tokenization_spaces": True}),
             (byte_level, {"split_special_tokens": True}),
-            (byte_level, {"tokenizer_class": "GPT2Tokenizer"}),
-            (byte_level, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+            (gpt2, {"tokenizer_class": "GPT2Tokenizer"}),
+            (gpt2, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+            (gpt2, {"tokenizer_class": None, "model_type": "gpt2", "add_prefix_space": True}),
             (byte_level, {"tokenizer_class": "GPT2Tokenizer", "model_type": "granite"}),
             (byte_level, {"tokenizer_class": "LlamaTokenizerFast"}),
             (qwen, {"tokenizer_class": "Qwen2Tokenizer", "model_type": "qwen3", "bos_token": None}),
@@ -117,6 +73,37 @@ class TestEncoding:
     )
     def test_ids_match_transformers(self, tmp_path, backend, config):
         assert_matches_transformers(save(tmp_path, backend(), chat_template=TEMPLATE + "{{ image_token }}", **config))
+
+    @pytest.mark.parametrize(
+        ("backend", "tokenizer_class"),
+        [(byte_level, "GPT2Tokenizer"), (byte_level, "GPT2TokenizerFast"), (metaspace, "LlamaTokenizer")],
+    )
+    @pytest.mark.parametrize("step", ["split", "normalizer"])
+    def test_a_class_does_not_replace_the_files_own_steps(self, tmp_path, backend, tokenizer_class, step):
+        backend = backend()
+        if step == "split":
+            split = pre_tokenizers.Split(Regex(r"\d| a"), "isolated")
+            backend.pre_tokenizer = pre_tokenizers.Sequence(
+                [backend.pre_tokenizer, split, pre_tokenizers.Split("a", "isolated")]
+            )
+        else:
+            backend.normalizer = normalizers.NFD()
+        save(tmp_path, backend, tokenizer_class=tokenizer_class, chat_template=TEMPLATE)
+        assert_matches_transformers(tmp_path, PreTrainedTokenizerFast)
+        assert any(
+            load(tmp_path).encode_raw(text) != AutoTokenizer.from_pretrained(tmp_path)(text).input_ids for text in TEXTS
+        )
+
+    @pytest.mark.parametrize(
+        "model_type", ["gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text"]
+    )
+    def test_with_no_class_the_model_type_gives_the_special_tokens(self, tmp_path, model_type):
+        template = "{{ [bos_token, eos_token, unk_token, pad_token] | join(',') }}"
+        write_json(save(tmp_path, gpt2(), model_type) / "tokenizer_config.json", {"chat_template": template})
+        oracle = AutoTokenizer.from_pretrained(tmp_path)
+        assert load(tmp_path).render_chat(CHAT) == oracle.apply_chat_template(CHAT, tokenize=False)
+        if model_type == "gpt2":
+            assert_matches_transformers(tmp_path)
 
     @pytest.mark.parametrize("config", [{}, {"added_tokens_decoder": {}}])
     def test_the_special_tokens_map(self, tmp_path, config):
@@ -144,7 +131,7 @@ class TestEncoding:
 
     @pytest.mark.hub
     def test_smollm2(self):
-        assert_matches_transformers(SMOLLM2)
+        assert_matches_transformers(SMOLLM2, PreTrainedTokenizerFast)
         assert end_token_ids(open_checkpoint(SMOLLM2)) == (2,)
 
 
@@ -165,6 +152,16 @@ class TestTemplates:
     def test_named_templates(self, tmp_path, tools):
         named = [{"name": "tool_use", "template": "{{ tools | tojson }}"}, {"name": "default", "template": TEMPLATE}]
         assert_matches_transformers(save(tmp_path, chat_template=named), tools=tools)
+
+    @pytest.mark.parametrize("tools", [None, [{"name": "f"}]])
+    def test_named_templates_in_their_folder(self, tmp_path, tools):
+        oracle = AutoTokenizer.from_pretrained(save(tmp_path))
+        oracle.chat_template = {"default": TEMPLATE, "tool_use": "{{ tools | tojson }}", "rag": "{% broken"}
+        oracle.save_pretrained(tmp_path)
+        (tmp_path / "additional_chat_templates/notes.txt").write_text("left behind")
+        assert_matches_transformers(tmp_path, tools=tools)
+        nested = {name for name in collect_text_files(open_checkpoint(tmp_path)) if "/" in name}
+        assert nested == {"additional_chat_templates/rag.jinja", "additional_chat_templates/tool_use.jinja"}
 
     @pytest.mark.parametrize(
         "template",
@@ -234,7 +231,7 @@ class TestStreaming:
     def test_the_work_is_linear(self, tmp_path, backend, monkeypatch):
         tokenizer = load(save(tmp_path, backend()))
         decode, lengths = tokenizer.decode, []
-        monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+        monkeypatch.setattr(type(tokenizer), "decode", lambda self, ids: lengths.append(len(ids)) or decode(ids))
         for token_id in (2, 3 + 0x80, 3 + 0xE9, 259, 262, 5000):
             lengths.clear()
             assert "".join(streamed(tokenizer, [token_id] * 500)) == decode([token_id] * 500)
@@ -262,6 +259,19 @@ class TestFiles:
         if generation is not None:
             write_json(tmp_path / "generation_config.json", {"eos_token_id": generation})
         assert end_token_ids(open_checkpoint(tmp_path)) == expected
+
+    @pytest.mark.parametrize("backend", [byte_level, unigram])
+    @pytest.mark.parametrize("named_in", ["config", "saved config", "map", "vocabulary"])
+    def test_the_tokenizers_end_token_ends_answers_too(self, tmp_path, backend, named_in):
+        (backend := backend()).add_special_tokens(["<turn_end>"])
+        save(tmp_path, backend, eos_token={"map": "</s>", "vocabulary": "b"}.get(named_in, "<turn_end>"))
+        write_json(tmp_path / "generation_config.json", {"eos_token_id": 1})
+        if named_in == "map":
+            write_json(tmp_path / "special_tokens_map.json", {"eos_token": {"content": "<turn_end>"}})
+        if named_in == "saved config":
+            added = {backend.token_to_id("<turn_end>"): {"content": "<turn_end>", "special": True}}
+            save(tmp_path, backend, eos_token="<turn_end>", added_tokens_decoder=added)
+        assert end_token_ids(open_checkpoint(tmp_path)) == (1, AutoTokenizer.from_pretrained(tmp_path).eos_token_id)
 
     @pytest.mark.parametrize("value", ["</s>", True, [1, [2]]])
     def test_malformed_end_tokens(self, tmp_path, value):

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from mpkc.cli.prompting import Numbers
 from runtime_loader.backend import Choice
 from runtime_loader.engine import Engine
 from runtime_loader.sampling import Sampling
-from runtime_loader.text import StopStrings, Tokenizer
+from runtime_loader.text import AnswerText, Tokenizer
 
 
 @dataclass
@@ -17,7 +16,9 @@ class Answerer:
     """Asks an engine any number of prompts with the same settings."""
 
     engine: Engine
-    tokenizer: Tokenizer | Numbers
+    tokenizer: Tokenizer | None
+    is_raw: bool
+    """Whether an answer continues the prompt's text, and is not a turn of its own."""
     max_new_tokens: int | None
     sampling: Sampling
     stops: Sequence[str]
@@ -43,8 +44,8 @@ class Answer:
         self.choices: list[Choice] = []
         self.chunks: list[str] = []
         self.finish_reason: str | None = None
-        self._end_tokens, self._stream = asker.engine.end_tokens, asker.tokenizer.stream()
-        self._stops = StopStrings(asker.stops)
+        after = prompt_ids if asker.is_raw else ()
+        self._text = AnswerText(asker.tokenizer, asker.stops, asker.engine.end_tokens, after=after)
         self._generation = asker.engine.submit(
             prompt_ids, max_new_tokens=asker.max_new_tokens, sampling=asker.sampling, notify=lambda: on_change(self)
         )
@@ -59,13 +60,12 @@ class Answer:
             return
         for choice in self._generation.poll():
             self.choices.append(choice)
-            if choice.token not in self._end_tokens:
-                self.chunks.append(self._stops.push(self._stream.push(choice.token)))
-            if self._stops.hit:
+            self.chunks.append(self._text.push(choice.token))
+            if self._text.has_stopped:
                 break
-        if self._stops.hit or self._generation.done:
-            self.chunks.append(self._stops.push(self._stream.finish()) + self._stops.finish())
-            self.finish_reason = "stop" if self._stops.hit else self._generation.finish_reason
+        if self._text.has_stopped or self._generation.done:
+            self.chunks.append(self._text.finish())
+            self.finish_reason = "stop" if self._text.has_stopped else self._generation.finish_reason
             self._generation.cancel()
 
     def cancel(self) -> None:

@@ -16,11 +16,10 @@ from mpkc.cli.options import (
     template_options,
 )
 from mpkc.cli.prompting import Prompting
-from mpkc.cli.reading import decode_text
-from runtime_loader.errors import MpkcError
-from runtime_loader.sampling_defaults import default_sampling, with_options
-from runtime_loader.text.template import Message
-from runtime_loader.weights import find_text
+from mpkc.cli.reading import read_standard_input
+from runtime_loader.errors import MpkcError, as_flag
+from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig, with_options
+from runtime_loader.text.template import Message, TemplateError
 
 logger = logging.getLogger("mpkc")
 
@@ -39,20 +38,25 @@ def chat(
     stops: tuple[str, ...],
     chat_template: str | None,
     chat_template_kwargs: dict[str, Any],
+    allow_special_tokens: bool,
     **options: Any,
 ) -> None:
     """Talk to the artifact in OUT, one message a line. Sampling follows the checkpoint unless you say otherwise."""
     # All that can be refused without the weights is refused before they load.
-    prompting = Prompting(options["out"], options["weights"], system, chat_template, chat_template_kwargs)
-    defaults = default_sampling(find_text(prompting.artifact, options["weights"]))
-    sampling = with_options(defaults, pop_sampling(options))
+    prompting = Prompting(
+        options["out"], options["weights"], system, chat_template, chat_template_kwargs, allow_special_tokens
+    )
+    config = GenerationConfig(prompting.text_files)
+    sampling = with_options(config.sampling(), pop_sampling(options))
+    stops += config.stop_strings()
     prompting.encode_chat([{"role": "user", "content": "Hello"}])
 
     if options["max_batch"] is None:
         options["max_batch"] = 1
     with api.load(**options) as engine:
         engine.reserve_for_serving()  # A pool that grew would lose the turns so far.
-        _converse(prompting, Answerer(engine, prompting.tokenizer, max_new_tokens, sampling, stops))
+        config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), prompting.model.max_seq_len)
+        _converse(prompting, Answerer(engine, prompting.tokenizer, False, max_new_tokens, sampling, stops))
 
 
 def _converse(prompting: Prompting, answerer: Answerer) -> None:
@@ -62,11 +66,12 @@ def _converse(prompting: Prompting, answerer: Answerer) -> None:
             turns.clear()
             continue
         question = {"role": "user", "content": line}
-        prompt_ids = prompting.encode_chat([*turns, question])
         try:
-            answer = answerer.ask(prompt_ids)
+            answer = answerer.ask(prompting.encode_chat([*turns, question]))
+        except TemplateError:
+            raise
         except MpkcError as error:
-            refusal = f"The conversation does not fit. {error} {_CLEAR} starts a new one."
+            refusal = f"The conversation does not fit. {error.spelled(as_flag)} {_CLEAR} starts a new one."
             if not sys.stdin.isatty():
                 raise MpkcError(refusal) from None
             logger.warning(refusal)
@@ -81,9 +86,9 @@ def _lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             click.echo("> ", nl=False, err=True)
-        if not (data := sys.stdin.buffer.readline()):
+        if not (text := read_standard_input(sys.stdin.buffer.readline)):
             return
-        if line := decode_text(data, "Standard input").strip():
+        if line := text.strip():
             yield line
 
 

@@ -1,6 +1,7 @@
 """The arguments that several commands share."""
 
 import json
+import reprlib
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -112,6 +113,7 @@ def answer_options(command: Command) -> Command:
             callback=_stop_strings,
             help="End an answer before this text. Repeatable.",
         ),
+        click.option("--allow-special-tokens", is_flag=True, help="Let text in messages spell special tokens."),
     )
 
 
@@ -145,7 +147,7 @@ def _template_variables(context: click.Context, parameter: click.Parameter, text
     except (ValueError, RecursionError):
         variables = None
     if not isinstance(variables, dict):
-        raise click.BadParameter(f"{text!r} is not a JSON object. Write it like {_EXAMPLE_KWARGS}.")
+        raise click.BadParameter(f"{reprlib.repr(text)} is not a JSON object. Write it like {_EXAMPLE_KWARGS}.")
     if "messages" in variables:
         raise click.BadParameter("`messages` is the conversation itself. Leave it out.")
     return variables

@@ -3,12 +3,14 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from runtime_loader.errors import MpkcError, UsageError
+
+MAX_PIPED_BYTES = 64 << 20
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _WHITESPACE = re.compile(r"\s*")
@@ -28,7 +30,7 @@ class Prompt:
         except MpkcError as error:
             if self.where is None:
                 raise
-            raise type(error)(f"{self.where}: {error}") from None
+            raise type(error)(f"{self.where}: {error.message}") from None
 
 
 def decode_text(data: bytes, where: str) -> str:
@@ -41,6 +43,15 @@ def decode_text(data: bytes, where: str) -> str:
     if text is None or "\0" in text:
         raise UsageError(f"{where} is not UTF-8 text. Save or convert it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_standard_input(read: Callable[[int], bytes]) -> str:
+    """One prompt. A pipe may never end, so it is read only up to a limit."""
+    if len(data := read(MAX_PIPED_BYTES + 1)) > MAX_PIPED_BYTES:
+        raise MpkcError(
+            f"The prompt on standard input is longer than the limit of {MAX_PIPED_BYTES >> 20} MiB. Shorten it."
+        )
+    return decode_text(data, "Standard input")
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -66,6 +77,9 @@ def _json_prompts(text: str, where: str) -> list[Prompt]:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise UsageError(f"{where}, line {error.lineno}, is not valid JSON: {error.msg}. {_JSON_FORMS}") from None
+        except (ValueError, RecursionError):  # Python refuses a number of thousands of digits, and deep nesting.
+            line = text.count("\n", 0, position) + 1
+            raise UsageError(f"{where}, line {line}, starts a value that is not a prompt. {_JSON_FORMS}") from None
         values += value if isinstance(value, list) else [value]
     return [_json_prompt(value, f"{where}, prompt {number}") for number, value in enumerate(values, 1)]
 

@@ -16,10 +16,10 @@ from mpkc.cli.options import (
     template_options,
 )
 from mpkc.cli.prompting import Prompting
-from mpkc.cli.reading import Prompt, decode_text, read_prompts
+from mpkc.cli.reading import Prompt, read_prompts, read_standard_input
 from runtime_loader.errors import UsageError
 from runtime_loader.prompts import check_prompt
-from runtime_loader.sampling_defaults import GREEDY, with_options
+from runtime_loader.sampling_defaults import GREEDY, STOP_STRINGS, GenerationConfig, with_options
 
 
 @click.command()
@@ -46,23 +46,32 @@ def run(
     stops: tuple[str, ...],
     chat_template: str | None,
     chat_template_kwargs: dict[str, Any],
+    allow_special_tokens: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Generate text with the artifact in OUT. It is greedy unless you give a temperature."""
     # All that can be refused without the weights is refused before they load.
-    sampling = with_options(GREEDY, pop_sampling(options))
+    flags = pop_sampling(options)
+    sampling = with_options(GREEDY, flags)
     if sampling.logprobs is not None and not as_json:
         raise UsageError("--logprobs are printed only with --json. Add it, or drop --logprobs.")
-    prompting = Prompting(options["out"], options["weights"], system, chat_template, chat_template_kwargs)
-    tokenizer, encode = prompting.for_single_prompts(raw)
+    prompting = Prompting(
+        options["out"], options["weights"], system, chat_template, chat_template_kwargs, allow_special_tokens
+    )
+    encode, tokenizer, is_raw = prompting.for_single_prompts(raw)
+    config = GenerationConfig(prompting.text_files)
+    config.sampling()  # `run` takes none of it, but a malformed value is refused by every command.
+    stops += config.stop_strings()
     prompts, encoded = _gather_prompts(prompt, prompts_file), []
     for each in prompts:
         with each.named_in_errors():
             encoded.append(check_prompt(prompting.model, encode(each.text), new_tokens=1))
 
     with api.load(**options) as engine:
-        answerer, answers = Answerer(engine, tokenizer, max_new_tokens, sampling, stops), []
+        overridden = [name for name, value in {**flags, "do_sample": flags["temperature"]}.items() if value is not None]
+        config.warn_of_unapplied([*overridden, STOP_STRINGS], prompting.model.max_seq_len)
+        answerer, answers = Answerer(engine, tokenizer, is_raw, max_new_tokens, sampling, stops), []
         with engine.exclusive(0):  # They start together, so the pool is sized once and the batches repeat.
             for each, prompt_ids in zip(prompts, encoded, strict=True):
                 with each.named_in_errors():
@@ -81,8 +90,8 @@ def _gather_prompts(prompt: str | None, prompts_file: Path | None) -> list[Promp
         return [Prompt(prompt)]
     if prompts_file is not None:
         return read_prompts(prompts_file)
-    piped = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
-    if not (text := decode_text(piped, "Standard input").removesuffix("\n")):
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_standard_input(sys.stdin.buffer.read)
+    if not (text := piped.removesuffix("\n")):
         raise UsageError(
             "There is no prompt. Give --prompt TEXT or --prompts-file FILE, or pipe one to standard input."
         )

@@ -2,9 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from bisect import bisect_right
 from dataclasses import replace
-from itertools import accumulate
 from typing import ClassVar
 
 from runtime_loader.backend import Choice
@@ -13,7 +12,7 @@ from runtime_loader.server.job import Job
 from runtime_loader.server.markup import ToolCall
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.parameters import Parameters
-from runtime_loader.server.reading import Piece
+from runtime_loader.server.reading import Piece, PlacedChoice
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity, and this is what OpenAI sends in its place."""
@@ -51,13 +50,13 @@ class Format(ABC):
     def _delta(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, choices: Sequence[Choice]) -> Json: ...
+    def _logprobs(self, piece: Piece) -> Json: ...
 
     def _choice(self, piece: Piece, text: Json) -> Json:
-        logprobs = None if self._parameters.alternatives is None else self._logprobs(piece.choices)
+        logprobs = None if self._parameters.alternatives is None else self._logprobs(piece)
         choice = {"index": 0, **text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
         if self._parameters.return_token_ids:
-            choice["token_ids"] = [chosen.token for chosen in piece.choices]
+            choice["token_ids"] = [chosen.token for chosen, _ in piece.choices]
         self._is_first = False
         return choice
 
@@ -92,11 +91,11 @@ class ChatFormat(Format):
             delta["tool_calls"] = [{"index": call.index, **_tool_call(call)} for call in piece.tool_calls]
         return {"delta": delta | _reasoning(piece)}
 
-    def _logprobs(self, choices: Sequence[Choice]) -> Json:
+    def _logprobs(self, piece: Piece) -> Json:
         entries = [
             self._entry(choice.token, choice.logprob)
             | {"top_logprobs": [self._entry(*alternative) for alternative in choice.top_logprobs]}
-            for choice in choices
+            for choice, _ in piece.choices
         ]
         return {"content": entries}
 
@@ -107,25 +106,38 @@ class ChatFormat(Format):
 
 class CompletionFormat(Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    _text_offset = 0
+
+    def __init__(self, job: Job, model: ServedModel, parameters: Parameters) -> None:
+        super().__init__(job, model, parameters)
+        self._text_length = 0
+        self._waiting: list[PlacedChoice] = []
 
     def _message(self, piece: Piece) -> Json:
         return {"text": piece.content}
 
     _delta = _message
 
-    def _logprobs(self, choices: Sequence[Choice]) -> Json:
-        tokens = [self._token_text(choice.token) for choice in choices]
-        *offsets, self._text_offset = accumulate(map(len, tokens), initial=self._text_offset)
+    def _logprobs(self, piece: Piece) -> Json:
+        """A token that starts past the text so far waits for it. One whose text a stop string took is at the end."""
+        self._text_length += len(piece.content)
+        waiting = self._waiting + piece.choices
+        due = (
+            len(waiting) if piece.finish_reason else bisect_right(waiting, self._text_length, key=lambda item: item[1])
+        )
+        placed, self._waiting = waiting[:due], waiting[due:]
         return {
-            "tokens": tokens,
-            "token_logprobs": [_finite(choice.logprob) for choice in choices],
-            "top_logprobs": [
-                {self._token_text(token): _finite(logprob) for token, logprob in choice.top_logprobs}
-                for choice in choices
-            ],
-            "text_offset": offsets,
+            "tokens": [self._token_text(choice.token) for choice, _ in placed],
+            "token_logprobs": [_finite(choice.logprob) for choice, _ in placed],
+            "top_logprobs": [self._top_logprobs(choice) for choice, _ in placed],
+            "text_offset": [min(offset, self._text_length) for _, offset in placed],
         }
+
+    def _top_logprobs(self, choice: Choice) -> dict[str, float]:
+        """The chosen token is among them. Tokens with the same text share a key, which keeps the likeliest's figure."""
+        by_text: dict[str, float] = {}
+        for token, logprob in (*choice.top_logprobs, (choice.token, choice.logprob)):
+            by_text.setdefault(self._token_text(token), _finite(logprob))
+        return by_text
 
 
 def _reasoning(piece: Piece) -> Json:

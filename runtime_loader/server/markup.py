@@ -1,13 +1,14 @@
 """Takes a model's reasoning and its tool calls (Hermes format) out of its text, wherever that is cut into chunks."""
 
 import json
+import re
 import uuid
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-TAGS = (THINK, END_THINK, CALL, END_CALL)
+from runtime_loader.text.control_tokens import CALL, END_CALL, END_THINK, THINK
+
+_POSSIBLE_CALL = re.compile(rf"{CALL}\s*(?:\{{|\Z)")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def extend(self, parts: "Parts") -> None:
+        self.reasoning += parts.reasoning
+        self.content += parts.content
+        self.tool_calls += parts.tool_calls
 
 
 class _Section(Enum):
@@ -50,8 +56,26 @@ class MarkupParser:
         """Whether further text would be ignored."""
         return self._one_call and self.calls > 0
 
-    def push(self, text: str, last: bool = False) -> Parts:
-        """What this text settles. After the `last` text, nothing is held back."""
+    def push(self, text: str) -> Parts:
+        """What this text settles."""
+        return self._read(text, last=False)
+
+    def finish(self, text: str, is_cut_off: bool) -> Parts:
+        """With the last text, nothing is held back.
+
+        Calls within reasoning are drafts, unless the model ends its turn there. What surrounds them is still reasoning.
+        """
+        parts = self._read(text, last=False)
+        if self._section is _Section.REASONING and not is_cut_off:
+            self._section = _Section.CONTENT
+            rest = self._read("", last=True)
+            rest.reasoning, rest.content = rest.content, ""
+        else:
+            rest = self._read("", last=True)
+        parts.extend(rest)
+        return parts
+
+    def _read(self, text: str, last: bool) -> Parts:
         readers = {
             _Section.START: self._read_start,
             _Section.REASONING: self._read_reasoning,
@@ -80,8 +104,16 @@ class MarkupParser:
         if tag:
             parts.reasoning += reasoning.rstrip()
             self._enter(_Section.CONTENT, rest)
+        elif last:
+            parts.reasoning += self._take()
+        elif not self._tools:
+            parts.reasoning += self._take(END_THINK)
+        elif call := _POSSIBLE_CALL.search(self._unread):
+            reasoning = self._unread[: call.start()].rstrip()
+            parts.reasoning += reasoning
+            self._unread = self._unread[len(reasoning) :]
         else:
-            parts.reasoning += self._take(None if last else END_THINK)
+            parts.reasoning += self._take(END_THINK, CALL)
 
     def _read_content(self, parts: Parts, last: bool) -> None:
         content, tag, rest = self._unread.partition(CALL)
@@ -89,7 +121,7 @@ class MarkupParser:
             parts.content += content.rstrip()
             self._section, self._gap, self._unread = _Section.TOOL_CALL, content[len(content.rstrip()) :], rest
         else:
-            parts.content += self._take(CALL if self._tools and not last else None)
+            parts.content += self._take(CALL) if self._tools and not last else self._take()
 
     def _read_tool_call(self, parts: Parts, last: bool) -> None:
         end = _find_end_of_call(self._unread)
@@ -107,11 +139,11 @@ class MarkupParser:
     def _enter(self, section: _Section, unread: str) -> None:
         self._section, self._unread, self._after_tag = section, unread, True
 
-    def _take(self, awaited_tag: str | None) -> str:
-        """The unread text, short of an ending that may turn out to be white space and the tag."""
+    def _take(self, *awaited_tags: str) -> str:
+        """The unread text, short of an ending that may turn out to be white space and one of the tags."""
         text, end = self._unread, len(self._unread)
-        if awaited_tag:
-            begun = max(size for size in range(len(awaited_tag)) if text.endswith(awaited_tag[:size]))
+        if awaited_tags:
+            begun = max(size for tag in awaited_tags for size in range(len(tag)) if text.endswith(tag[:size]))
             end = len(text[: end - begun].rstrip())
         self._unread = text[end:]
         return text[:end]

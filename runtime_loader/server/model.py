@@ -4,14 +4,17 @@ import logging
 import time
 
 from runtime_loader.engine import Engine
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.prompts import PromptTooLong, check_prompt
+from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig
 from runtime_loader.server.errors import ApiError, Json
 from runtime_loader.server.markup import MarkupParser
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
 from runtime_loader.server.prompts import Prompt, chat_prompt, completion_prompt
-from runtime_loader.server.reading import Reader, find_hidden_tags
+from runtime_loader.server.reading import Reader
 from runtime_loader.server.settings import Settings
-from runtime_loader.text import Tokenizer
+from runtime_loader.text import AnswerText, Tokenizer
+from runtime_loader.text.control_tokens import TAGS
 from runtime_loader.text.files import TOKENIZER
 
 logger = logging.getLogger("mpkc")
@@ -23,13 +26,15 @@ class ServedModel:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         info = engine.artifact.manifest.model
         assert info is not None, "only a model can generate"
-        self.engine = engine
+        self.engine, self._info = engine, info
         self.name = settings.served_model_name or info.name
         self.max_seq_len = info.max_seq_len
         self._created = int(time.time())
-        self._tokenizer = _choose_tokenizer(engine, settings)
+        self._tokenizer = _choose_tokenizer(engine, info.max_seq_len, settings)
         self._template_defaults = settings.chat_template_kwargs
-        self._hidden_tags = find_hidden_tags(self._tokenizer) if self._tokenizer else {}
+        config = GenerationConfig(engine.weights.text)
+        self._stop_strings = config.stop_strings()
+        config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), info.max_seq_len)
 
     def describe(self) -> Json:
         return {
@@ -46,42 +51,54 @@ class ServedModel:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def prompt(self, parameters: AnyParameters) -> Prompt:
-        if isinstance(parameters, ChatParameters):
-            param, prompt = "messages", chat_prompt(parameters, self._tokenizer, self._template_defaults)
-        else:
-            param, prompt = "prompt", completion_prompt(parameters, self._tokenizer)
-        if len(prompt.token_ids) >= self.max_seq_len:
-            message = (
-                f"This model's maximum context length is {self.max_seq_len} tokens, the answer included, "
-                f"and the prompt has {len(prompt.token_ids)}. Shorten it."
-            )
-            raise ApiError(400, message, param=param, code="context_length_exceeded")
+        param = "messages" if isinstance(parameters, ChatParameters) else "prompt"
+        try:
+            if isinstance(parameters, ChatParameters):
+                prompt = chat_prompt(parameters, self._tokenizer, self._template_defaults)
+            else:
+                prompt = completion_prompt(parameters, self._tokenizer)
+            if len(prompt.token_ids) >= self.max_seq_len:
+                raise self._too_long(param, str(len(prompt.token_ids)))
+            check_prompt(self._info, prompt.token_ids, new_tokens=1)
+        except PromptTooLong:
+            raise self._too_long(param, "more") from None
+        except MpkcError as error:
+            raise ApiError(400, str(error), param=param, code="invalid_value") from None
         return prompt
 
     def reader(self, parameters: AnyParameters, prompt: Prompt) -> Reader:
-        markup = None
-        if isinstance(parameters, ChatParameters):
-            markup = MarkupParser(
-                in_reasoning=prompt.opens_reasoning,
-                tools=bool(parameters.offered_tools),
-                one_call=not parameters.parallel_tool_calls,
-            )
-        end_tokens = () if parameters.ignore_eos else self.engine.end_tokens
-        return Reader(self._tokenizer, parameters.stop, end_tokens, markup, self._hidden_tags)
+        end_tokens, own_stops = ((), ()) if parameters.ignore_eos else (self.engine.end_tokens, self._stop_strings)
+        stops = [*parameters.stop, *own_stops]
+        if not isinstance(parameters, ChatParameters):
+            return Reader(AnswerText(self._tokenizer, stops, end_tokens, after=prompt.token_ids), None)
+        markup = MarkupParser(
+            in_reasoning=prompt.opens_reasoning,
+            tools=bool(parameters.offered_tools),
+            one_call=not parameters.parallel_tool_calls,
+        )
+        return Reader(AnswerText(self._tokenizer, stops, end_tokens, shown_tags=TAGS), markup)
 
     def token_bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else f"<{token}>".encode()
 
+    def _too_long(self, param: str, tokens: str) -> ApiError:
+        message = (
+            f"This model's maximum context length is {self.max_seq_len} tokens, the answer included, "
+            f"and the prompt has {tokens}. Shorten it."
+        )
+        return ApiError(400, message, param=param, code="context_length_exceeded")
 
-def _choose_tokenizer(engine: Engine, settings: Settings) -> Tokenizer | None:
+
+def _choose_tokenizer(engine: Engine, max_seq_len: int, settings: Settings) -> Tokenizer | None:
     if engine.weights.tensors is None and TOKENIZER not in engine.artifact.manifest.files:
         if settings.chat_template is not None:
             raise UsageError("--chat-template needs a tokenizer, and --weights random brings none. Drop one of them.")
         logger.info("There is no tokenizer: prompts must be token ids, and the output is token ids.")
         return None
+    tokenizer = engine.tokenizer.for_prompts(max_seq_len, settings.allow_special_tokens)
     if settings.chat_template is None:
-        return engine.tokenizer
-    tokenizer = engine.tokenizer.with_chat_template(settings.chat_template)
+        return tokenizer
+    tokenizer = tokenizer.with_chat_template(settings.chat_template)
     # A broken template is to stop the server now, and not to be blamed on every client later.
     tokenizer.render_chat([{"role": "user", "content": "Hello"}], **settings.chat_template_kwargs)
     return tokenizer

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_loader.errors import MpkcError
 from runtime_loader.server.errors import ApiError, unsupported
-from runtime_loader.server.markup import THINK
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
 from runtime_loader.text import Tokenizer
+from runtime_loader.text.control_tokens import THINK
+from runtime_loader.text.template import TemplateError
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ def chat_prompt(parameters: ChatParameters, tokenizer: Tokenizer | None, default
     try:
         text = tokenizer.render_chat(messages, **variables)
         ignores_tools = parameters.offered_tools and text == tokenizer.render_chat(messages, **without_tools)
-    except MpkcError as error:  # Its own message is for the command line, and names the server's files.
-        message = f"The chat template failed on these messages: {error.__cause__ or error}"
+    except TemplateError as error:
+        message = f"The chat template {error.reason}"
         raise ApiError(400, message, param="messages", code="invalid_value") from None
     if ignores_tools:
         raise unsupported("tools", "The chat template ignores them. Start the server with another --chat-template.")
-    return Prompt(tokenizer.encode_chat(messages, **variables), opens_reasoning=text.rstrip().endswith(THINK))
+    return Prompt(tokenizer.encode_rendered(text), opens_reasoning=text.rstrip().endswith(THINK))

@@ -1,7 +1,7 @@
-"""What transformers 5 takes from a tokenizer's class, whatever the files say.
+"""What a tokenizer's class adds to its files: default special tokens, and the settings for a leading space.
 
-It keeps the vocabulary of tokenizer.json but builds the steps around it from the class. For the classes here that
-changes the ids of published models: SmolLM2 loses its splitting of digits, and Llama 2 its space after special tokens.
+transformers 5 goes further, and replaces all the steps of tokenizer.json with those of the class. A model was trained
+on the ids that its own steps give, so they stay wherever they are more than the class's.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,6 +14,12 @@ Json = dict[str, Any]
 
 # For other model types, either transformers ignores the declared class or the class agrees with tokenizer.json.
 _MODEL_TYPES_WITH_CLASS_STEPS = (None, "llama", "gpt2")
+_CLASS_OF_MODEL_TYPE = {
+    "gpt2": "GPT2Tokenizer",
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+}
+"""The class that transformers takes if the checkpoint declares none."""
 _END_OF_TEXT = "<|endoftext|>"
 
 
@@ -26,21 +32,26 @@ class Convention:
 
 
 def convention_for(model_config: Json, tokenizer_config: Json) -> Convention:
+    model_type = model_config.get("model_type")
     declared_class = tokenizer_config.get("tokenizer_class") or model_config.get("tokenizer_class")
-    convention = _CONVENTIONS.get(str(declared_class).removesuffix("Fast"), Convention())
-    if model_config.get("model_type") in _MODEL_TYPES_WITH_CLASS_STEPS:
+    tokenizer_class = str(declared_class or _CLASS_OF_MODEL_TYPE.get(str(model_type)))
+    convention = _CONVENTIONS.get(tokenizer_class.removesuffix("Fast"), Convention())
+    if model_type in _MODEL_TYPES_WITH_CLASS_STEPS:
         return convention
     return Convention() if convention.steps else convention
 
 
 def _gpt2_steps(definition: Json, config: Json) -> Json:
-    byte_level = {"type": "ByteLevel", "add_prefix_space": bool(config.get("add_prefix_space")), "trim_offsets": True}
-    return {"normalizer": None, "pre_tokenizer": byte_level, "decoder": byte_level}
+    match definition.get("pre_tokenizer"):
+        case {"type": "ByteLevel", **step} if config.get("add_prefix_space"):
+            return {"pre_tokenizer": {"type": "ByteLevel", **step, "add_prefix_space": True}}
+    return {}
 
 
 def _llama_steps(definition: Json, config: Json) -> Json:
-    if has_byte_level(definition.get("pre_tokenizer")) or has_byte_level(definition.get("decoder")):
-        return {}  # Models in the style of Llama 3 that declare the class of Llama 2.
+    steps = _step_types(definition.get("normalizer")) | _step_types(definition.get("pre_tokenizer"))
+    if not steps <= {"Prepend", "Replace", "Metaspace"} or has_byte_level(definition.get("decoder")):
+        return {}  # It is not Llama 2's tokenizer, though it declares that class.
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
         {"type": "ByteFallback"},
@@ -59,12 +70,16 @@ def _llama_steps(definition: Json, config: Json) -> Json:
 
 
 def has_byte_level(step: object) -> bool:
+    return "ByteLevel" in _step_types(step)
+
+
+def _step_types(step: object) -> set[str]:
     match step:
-        case {"pretokenizers": [*parts]} | {"decoders": [*parts]}:
-            return any(map(has_byte_level, parts))
-        case {"type": "ByteLevel"}:
-            return True
-    return False
+        case {"normalizers": [*parts]} | {"pretokenizers": [*parts]} | {"decoders": [*parts]}:
+            return set().union(*map(_step_types, parts))
+        case {"type": str(name)}:
+            return {name}
+    return set()
 
 
 _CONVENTIONS = {

@@ -1,7 +1,6 @@
-"""The small files that travel with an artifact, and the end tokens that they name."""
+"""The small files that travel with an artifact."""
 
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.errors import MpkcError
 
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -10,27 +9,15 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 TEXT_FILES = (MODEL_CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE)
+TEMPLATE_FOLDER, TEMPLATE_SUFFIX = "additional_chat_templates", ".jinja"
 
 
 def collect_text_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """A folder that holds these files tokenizes and stops as the checkpoint does."""
-    return {name: data for name in TEXT_FILES if (data := checkpoint.read_bytes(name)) is not None}
+    names = (*TEXT_FILES, *additional_templates(checkpoint))
+    return {name: data for name in names if (data := checkpoint.read_bytes(name)) is not None}
 
 
-def end_token_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
-    """Every id that either config calls an end token, the generation config's first."""
-    ids = [*_end_tokens_in(checkpoint, GENERATION_CONFIG), *_end_tokens_in(checkpoint, MODEL_CONFIG)]
-    return tuple(dict.fromkeys(ids))
-
-
-def _end_tokens_in(checkpoint: Checkpoint, name: str) -> list[int]:
-    value = (checkpoint.read_json(name) or {}).get("eos_token_id")
-    if value is None:
-        return []
-    ids = value if isinstance(value, list) else [value]
-    if not all(type(token_id) is int for token_id in ids):
-        raise MpkcError(
-            f"eos_token_id is {value!r} in {checkpoint.source.describe_file(name)}. "
-            "Make it a token id or a list of token ids."
-        )
-    return [token_id for token_id in ids if token_id >= 0]  # Some checkpoints write -1 for none.
+def additional_templates(checkpoint: Checkpoint) -> list[str]:
+    """The files in which transformers saves each named template but the default."""
+    return [name for name in checkpoint.list_folder(TEMPLATE_FOLDER) if name.endswith(TEMPLATE_SUFFIX)]

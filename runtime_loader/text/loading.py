@@ -4,10 +4,10 @@ import json
 from typing import TYPE_CHECKING, NamedTuple
 
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.errors import MpkcError
+from runtime_loader.errors import MpkcError, option
 from runtime_loader.jsonfile import parse_json, refuse_lfs_pointer
 from runtime_loader.text.conventions import Convention, Json, convention_for
-from runtime_loader.text.files import MODEL_CONFIG, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG
+from runtime_loader.text.files import MODEL_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from runtime_loader.text.special_tokens import DeclaredTokens
 from runtime_loader.text.template import ChatTemplate, find_chat_template
 
@@ -29,16 +29,8 @@ def load_parts(checkpoint: Checkpoint) -> TokenizerParts:
     backend.no_padding()
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
 
-    # transformers reads the older file only if the config doesn't list the added tokens itself.
-    older = None if "added_tokens_decoder" in config else checkpoint.read_json(SPECIAL_TOKENS_MAP)
-    try:
-        declared = DeclaredTokens.from_config({**convention.default_tokens, **config, **(older or {})})
-        declared.register(backend)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise MpkcError(
-            f"The special tokens of {checkpoint.source} are malformed ({error}). "
-            f"Correct {TOKENIZER_CONFIG} and {SPECIAL_TOKENS_MAP}, or fetch them again."
-        ) from error
+    declared = DeclaredTokens.from_checkpoint(checkpoint)
+    declared.register(backend)
     special_tokens = declared.template_variables()
     return TokenizerParts(backend, find_chat_template(checkpoint, config, special_tokens), special_tokens)
 
@@ -50,7 +42,7 @@ def _load_backend(checkpoint: Checkpoint, convention: Convention, config: Json) 
     if data is None:
         raise MpkcError(
             f"There is no {TOKENIZER} in {checkpoint.source}, so text can't be turned into tokens. Use a checkpoint "
-            "that has one (--weights), or make it with transformers: "
+            f"that has one ({option('weights')}), or make it with transformers: "
             "AutoTokenizer.from_pretrained(MODEL).save_pretrained(MODEL)."
         )
     where = checkpoint.source.describe_file(TOKENIZER)

@@ -1,18 +1,47 @@
 """The Jinja environment that chat templates are written for. A template is code from a stranger."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from runtime_loader.text.control_tokens import Marker, first_word
 
-def chat_environment() -> ImmutableSandboxedEnvironment:
+
+class Compiled(NamedTuple):
+    template: Template
+    words: frozenset[str]
+    """The first word of each of its literals."""
+
+
+def compile_template(source: str, marker: Marker) -> Compiled:
+    """With the control tokens in its text and in its string literals marked."""
+    environment = _chat_environment()
+    tree = environment.parse(source)
+    calls: Iterable[Any] = tree.find_all((nodes.Call, nodes.Filter, nodes.Test))
+    # A lone "<" that is compared or searched for opens no token, and a mark would keep it from matching.
+    searches = [
+        *(compare.expr for compare in tree.find_all(nodes.Compare)),
+        *(operand.expr for operand in tree.find_all(nodes.Operand)),
+        *(argument for call in calls for argument in call.args),
+    ]
+    sought, words = set(map(id, searches)), set()
+    for node in tree.find_all((nodes.Const, nodes.TemplateData)):
+        attribute = "value" if isinstance(node, nodes.Const) else "data"
+        if isinstance(text := getattr(node, attribute), str):
+            words.add(first_word(text))
+            setattr(node, attribute, marker.tokens(text if id(node) in sought else marker.openings(text)))
+    return Compiled(environment.from_string(tree), frozenset(words))
+
+
+def _chat_environment() -> ImmutableSandboxedEnvironment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )

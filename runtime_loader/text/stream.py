@@ -1,6 +1,7 @@
 """Decodes tokens as they arrive, in chunks that join to the text of decoding them all at once."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from runtime_loader.text.token_bytes import FALLBACK_BYTE
 
@@ -16,32 +17,63 @@ class TextStream:
 
     - A replacement character at the end, which may be the start of a character.
     - A run of fallback bytes, because one invalid byte turns the whole run into replacement characters.
+
+    The earlier tokens are at first the prompt's. A character that it only begins is part of the first chunk.
     """
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], visible_token: Callable[[int], str | None]) -> None:
+    _context: list[int]
+    _pending: list[int]
+    _sent: list[str]
+    """The context's text that the reader has. If that may end inside a character, the texts without it follow."""
+
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], visible_token: Callable[[int], str | None], prompt: Sequence[int]
+    ) -> None:
         self._decode = decode
         self._visible_token = visible_token
-        self._context: list[int] = []
-        self._pending: list[int] = []
+        self._continue_after(prompt)
 
     def push(self, token_id: int) -> str:
         """The text that this token settles, which may be none."""
-        token = self._visible_token(token_id)
-        if not token:
+        if not self._visible_token(token_id):
             return ""
         self._pending.append(token_id)
-        if FALLBACK_BYTE.fullmatch(token):
+        if self._is_fallback_byte(token_id):
             return ""
-        chunk = self._unsent_text().removesuffix(_REPLACEMENT)
+        text = self._decode(self._context + self._pending)
+        if text == self._sent[0] and len(self._pending) < _CONTEXT_TOKENS:
+            return ""  # The prompt's last character may still be open.
+        chunk = self._unsent_part(text).removesuffix(_REPLACEMENT)
         self._context, self._pending = (self._context + self._pending)[-_CONTEXT_TOKENS:], []
+        self._sent = [self._decode(self._context).removesuffix(_REPLACEMENT)]
         return chunk
 
-    def finish(self) -> str:
-        """The text that was held back. The stream then starts afresh."""
-        chunk = self._unsent_text()
-        self._context, self._pending = [], []
+    def flush(self) -> str:
+        """The text that was held back. Further tokens continue it."""
+        tokens = self._context + self._pending
+        chunk = self._unsent_part(self._decode(tokens))
+        self._continue_after(tokens)
         return chunk
 
-    def _unsent_text(self) -> str:
-        sent = self._decode(self._context).removesuffix(_REPLACEMENT)
-        return self._decode(self._context + self._pending)[len(sent) :]
+    def _continue_after(self, tokens: Sequence[int]) -> None:
+        """The context is the whole run of fallback bytes that they end with, and a few tokens before it."""
+        backwards, context = filter(self._visible_token, reversed(tokens)), []
+        for token_id in backwards:
+            if not self._is_fallback_byte(token_id):
+                context += [token_id, *islice(backwards, _CONTEXT_TOKENS - 1)]
+                break
+            context.append(token_id)
+        self._context, self._pending = context[::-1], []
+        self._sent = [self._decode(self._context)]
+        if self._sent[0].endswith(_REPLACEMENT):
+            shorter = (self._decode(self._context[:-count]) for count in range(1, _CONTEXT_TOKENS))
+            self._sent += [self._sent[0][:-1], *shorter]
+
+    def _unsent_part(self, text: str) -> str:
+        for sent in self._sent:
+            if text.startswith(sent):
+                return text[len(sent) :]
+        return self._decode(self._pending)  # An invalid byte spoilt a run that the prompt began. Its text stays.
+
+    def _is_fallback_byte(self, token_id: int) -> bool:
+        return bool(FALLBACK_BYTE.fullmatch(self._visible_token(token_id) or ""))

@@ -1,65 +1,114 @@
 """Finds a checkpoint's chat template and renders conversations with it."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.text.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from runtime_loader.prompts import PromptTooLong
+from runtime_loader.text.control_tokens import ChatText, Marker, first_word, without_marks
+from runtime_loader.text.files import CHAT_TEMPLATE, TEMPLATE_SUFFIX, TOKENIZER_CONFIG, additional_templates
 
 if TYPE_CHECKING:
-    import jinja2
+    from runtime_loader.text.sandbox import Compiled
 
 Message = Mapping[str, Any]
 
-_CURE = "Correct the template, or send the prompt without it (--raw)."
+_CHARACTERS_PER_TOKEN = 256
+"""The longest tokens of published vocabularies, which are runs of one character, have about half as many."""
+_SPARE_CHARACTERS = 4 << 20
+"""Room for text that a tokenizer drops, such as white space beside a special token."""
 
 
+class TemplateError(MpkcError):
+    """`reason` names no file and no flag, so a server may tell it to a client."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, where: str, reason: str, cure: str = "Correct the template") -> Self:
+        error = cls(f"The chat template, {where}, {reason}. {cure}, or send the prompt without the template (--raw).")
+        error.reason = reason
+        return error
+
+
+@dataclass(frozen=True)
 class ChatTemplate:
     """Compiles on first use, so that a broken template doesn't stand in the way of raw prompts."""
 
-    def __init__(self, variants: Mapping[str, str], special_tokens: Mapping[str, str], where: str) -> None:
-        self._variants = variants
-        self._special_tokens = special_tokens
-        self._where = where
+    variants: Mapping[str, str]
+    special_tokens: Mapping[str, str]
+    where: str
+    marker: Marker = field(default_factory=lambda: Marker(()))
+    max_tokens: int | None = None
+    _compiled: "dict[str, Compiled]" = field(default_factory=dict, init=False)
 
-    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> ChatText:
         if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise UsageError("A chat needs a list of one or more messages, each with a role and content.")
-        template = self._compile(has_tools=variables.get("tools") is not None)
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
-        # Templates test for an absent key, where clients of chat APIs send None.
-        chat = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        template, words = self._compile(has_tools=variables.get("tools") is not None)
+        own_tokens = {role: self.marker.tokens(token) for role, token in self.special_tokens.items()}
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **own_tokens}
         try:
-            return template.render(defaults | variables, messages=chat)
+            marked = self._join(template.generate(defaults | variables, messages=list(map(self._prepare, messages))))
+        except PromptTooLong:
+            raise
         except Exception as error:  # A template's expressions can raise anything.
-            raise MpkcError(
-                f"The chat template, {self._where}, failed on these messages: {error}. "
-                "Change the messages, or send the prompt without the template (--raw)."
-            ) from error
+            reason = f"failed on these messages: {without_marks(str(error))}"
+            raise TemplateError.of(self.where, reason, "Change the messages") from error
+        return ChatText.from_marked(marked, words | {first_word(str(message.get("role"))) for message in messages})
 
-    def _compile(self, has_tools: bool) -> "jinja2.Template":
-        from jinja2 import TemplateError
+    def _prepare(self, message: Message) -> Message:
+        # Templates test for an absent key, where clients of chat APIs send None.
+        prepared = {key: value for key, value in message.items() if value is not None}
+        if isinstance(role := prepared.get("role"), str) and role.isalnum():
+            prepared["role"] = self.marker.tokens(role)  # Some vocabularies have a special token for each role's name.
+        if role == "assistant" and isinstance(prepared.get("content"), str):
+            prepared["content"] = self.marker.tags(prepared["content"])
+        return prepared
 
-        name = "tool_use" if has_tools and "tool_use" in self._variants else "default"
-        if name not in self._variants:
-            raise MpkcError(f"{self._where} has the chat templates {list(self._variants)} but no 'default'. {_CURE}")
-        try:
-            return _compile_source(self._variants[name])
-        except (TemplateError, SyntaxError, RecursionError) as error:
-            raise MpkcError(f"The chat template, {self._where}, is not valid Jinja: {error}. {_CURE}") from error
+    def _join(self, parts: Iterable[str]) -> str:
+        """A template multiplies its input where it repeats a variable for each message."""
+        joined, length = [], 0
+        for part in parts:
+            joined.append(part)
+            length += len(part)
+            if self.max_tokens is not None and length > _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * self.max_tokens:
+                raise PromptTooLong.of(None, self.max_tokens)
+        return "".join(joined)
+
+    def _compile(self, has_tools: bool) -> "Compiled":
+        import jinja2
+
+        from runtime_loader.text.sandbox import compile_template
+
+        name = "tool_use" if has_tools and "tool_use" in self.variants else "default"
+        if name not in self.variants:
+            raise TemplateError.of(self.where, f"has the variants {list(self.variants)} but no 'default'")
+        if name not in self._compiled:
+            try:
+                self._compiled[name] = compile_template(self.variants[name], self.marker)
+            except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+                variant = "" if name == "default" else f" in its variant {name!r}"
+                raise TemplateError.of(self.where, f"is not valid Jinja{variant}: {error}") from error
+        return self._compiled[name]
 
 
 def find_chat_template(
     checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
 ) -> ChatTemplate | None:
-    """A template in a file of its own beats one in the tokenizer's config."""
-    if (data := checkpoint.read_bytes(CHAT_TEMPLATE)) is not None:
-        where = checkpoint.source.describe_file(CHAT_TEMPLATE)
-        variants = _variants(_decode(data, where), where)
+    """Templates in files of their own replace all those in the tokenizer's config, as in transformers."""
+    describe = checkpoint.source.describe_file
+    names = {"default": CHAT_TEMPLATE} | {
+        name.rpartition("/")[2].removesuffix(TEMPLATE_SUFFIX): name for name in additional_templates(checkpoint)
+    }
+    files = {variant: data for variant, name in names.items() if (data := checkpoint.read_bytes(name)) is not None}
+    if files:
+        where = describe(names[next(iter(files))])
+        variants = {variant: _decode(data, describe(names[variant])) for variant, data in files.items() if data}
     else:
-        where = checkpoint.source.describe_file(TOKENIZER_CONFIG)
+        where = describe(TOKENIZER_CONFIG)
         variants = _variants(tokenizer_config.get("chat_template"), where)
     return ChatTemplate(variants, special_tokens, where) if variants else None
 
@@ -82,10 +131,3 @@ def _variants(stored: object, where: str) -> dict[str, str]:
         case dict() if all(isinstance(source, str) for source in stored.values()):
             return stored
     raise MpkcError(f"chat_template in {where} is neither text nor a list of named templates. Correct or remove it.")
-
-
-@lru_cache(maxsize=8)
-def _compile_source(source: str) -> "jinja2.Template":
-    from runtime_loader.text.sandbox import chat_environment
-
-    return chat_environment().from_string(source)

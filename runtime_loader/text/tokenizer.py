@@ -1,16 +1,21 @@
 """Prompts and conversations to token ids, and token ids to text."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.errors import MpkcError
+from runtime_loader.text.control_tokens import TAGS, ChatText, Marker
 from runtime_loader.text.conventions import has_byte_level
+from runtime_loader.text.encoding import ChatEncoder, Encoder
 from runtime_loader.text.loading import load_parts
 from runtime_loader.text.stream import TextStream
-from runtime_loader.text.template import ChatTemplate, Message
+from runtime_loader.text.template import ChatTemplate, Message, TemplateError
 from runtime_loader.text.token_bytes import piece_bytes
 
 if TYPE_CHECKING:
@@ -18,17 +23,16 @@ if TYPE_CHECKING:
 
 
 _ID_LIMIT = 2**32  # The tokenizers library holds ids in 32 bits.
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
+@dataclass(frozen=True, eq=False)
 class Tokenizer:
-    def __init__(
-        self, backend: "tokenizers.Tokenizer", template: ChatTemplate | None, special_tokens: Mapping[str, str]
-    ) -> None:
-        self._backend = backend
-        self._template = template
-        self._special_tokens = special_tokens
-        self._added_tokens = backend.get_added_tokens_decoder()
-        self._special_ids = frozenset(token_id for token_id, token in self._added_tokens.items() if token.special)
+    _backend: "tokenizers.Tokenizer"
+    _template: ChatTemplate | None
+    _special_tokens: Mapping[str, str]
+    _max_tokens: int | None = None
+    _allow_special_tokens: bool = False
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -36,29 +40,35 @@ class Tokenizer:
 
     def with_chat_template(self, text: str) -> Self:
         """A tokenizer that renders conversations with this Jinja source."""
-        template = ChatTemplate({"default": text}, self._special_tokens, "--chat-template")
-        return type(self)(self._backend, template, self._special_tokens)
+        return replace(self, _template=ChatTemplate({"default": text}, self._special_tokens, "--chat-template"))
+
+    def for_prompts(self, max_tokens: int, allow_special_tokens: bool) -> Self:
+        """A tokenizer that gives up on text far past `max_tokens`, and that may let messages spell special tokens."""
+        return replace(self, _max_tokens=max_tokens, _allow_special_tokens=allow_special_tokens)
 
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
-    def encode_raw(self, text: str) -> list[int]:
-        """With the tokens that the tokenizer adds by itself, such as a BOS."""
-        return self._encode(text, add_special_tokens=True)
+    @cached_property
+    def special_names(self) -> dict[int, str]:
+        """The tokens that decoding leaves out."""
+        return {token_id: token.content for token_id, token in self._added_tokens.items() if token.special}
 
-    def render_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> str:
+    def encode_raw(self, text: str) -> list[int]:
+        """With the tokens that the tokenizer adds by itself, such as a BOS. The text may spell special tokens."""
+        return list(self._encoder.encode(text, add_special_tokens=True).ids)
+
+    def render_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> ChatText:
         """The conversation and the opening of the assistant's turn. The keywords, such as `tools`, go to Jinja."""
-        if self._template is None:
-            raise MpkcError(
-                "The model has no chat template. Send a raw prompt, give --chat-template FILE, "
-                "or use an instruction-tuned model."
-            )
-        return self._template.render(messages, **template_kwargs)
+        return self._marking_template.render(messages, **template_kwargs)
+
+    def encode_rendered(self, chat: ChatText) -> list[int]:
+        """Only the template adds a BOS, or any other special token."""
+        return self._chat_encoder.encode(chat)
 
     def encode_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> list[int]:
-        """The tokens of `render_chat`. Only the template may add a BOS."""
-        return self._encode(self.render_chat(messages, **template_kwargs), add_special_tokens=False)
+        return self.encode_rendered(self.render_chat(messages, **template_kwargs))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens, and ids that the tokenizer lacks: a model's vocabulary is often padded."""
@@ -72,8 +82,52 @@ class Tokenizer:
             return str(self._added_tokens[token_id].content).encode()
         return piece_bytes(self._visible_token(token_id) or "", self._is_byte_level)
 
-    def stream(self) -> TextStream:
-        return TextStream(self.decode, self._visible_token)
+    def stream(self, after: Sequence[int] = ()) -> TextStream:
+        """Its text continues that of the tokens in `after`."""
+        return TextStream(self.decode, self._visible_token, after)
+
+    @cached_property
+    def _added_tokens(self) -> "dict[int, tokenizers.AddedToken]":
+        return dict(self._backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._backend, self._max_tokens)
+
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._encoder, self._control_tokens)
+
+    @cached_property
+    def _marking_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise MpkcError(
+                "The model has no chat template. Send a raw prompt, give --chat-template FILE, "
+                "or use an instruction-tuned model."
+            )
+        marker = Marker({token.content for token in self._control_tokens.values()})
+        return replace(self._template, marker=marker, max_tokens=self._max_tokens)
+
+    @cached_property
+    def _control_tokens(self) -> "dict[int, tokenizers.AddedToken]":
+        """The tokens that only the template may write.
+
+        Some checkpoints don't mark as special the tokens that frame turns, so those of a plain conversation count too.
+        Other added tokens are vocabulary: runs of white space, and tags that system messages tell the model to use.
+        """
+        if self._allow_special_tokens or self._template is None:
+            return {}
+        frame = ""
+        for roles in (["user", "assistant", "user"], ["system", "user"]):
+            with suppress(TemplateError):
+                frame += self._template.render([{"role": role, "content": "a"} for role in roles])
+        return {
+            token_id: token
+            for token_id, token in self._added_tokens.items()
+            if token.special
+            or token.content in self._special_tokens.values()
+            or (token.content in frame and token.content not in TAGS and _PUNCTUATION.search(token.content))
+        }
 
     @cached_property
     def _is_byte_level(self) -> bool:
@@ -81,25 +135,7 @@ class Tokenizer:
         return decoder is not None and has_byte_level(json.loads(decoder.__getstate__()))
 
     def _visible_token(self, token_id: int) -> str | None:
-        if token_id in self._special_ids or not 0 <= token_id < _ID_LIMIT:
+        if token_id in self.special_names or not 0 <= token_id < _ID_LIMIT:
             return None
         token: str | None = self._backend.id_to_token(token_id)
         return token
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        _require_unicode(text)
-        try:
-            # Unlike `encode`, this lets other threads run, so a long prompt does not freeze a server.
-            return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
-        except Exception as error:  # The library raises the base class.
-            raise MpkcError(f"The tokenizer can't encode the prompt ({error}). Check its tokenizer.json.") from error
-
-
-def _require_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(
-            f"The prompt is not valid Unicode: it has the lone surrogate {text[error.start]!r}. "
-            "Give it in UTF-8, and check the encoding of the terminal or file that it came from."
-        ) from error

@@ -1,0 +1,86 @@
+"""The text of one answer, for the commands and the server alike: decoding, then stop strings."""
+
+from collections.abc import Collection, Sequence
+
+from runtime_loader.text.stops import StopStrings
+from runtime_loader.text.tokenizer import Tokenizer
+
+_FIRST_SURROGATE = 0xD800
+
+
+class AnswerText:
+    """Without a tokenizer, the text of token 7 is `<7>`.
+
+    The text continues that of the tokens in `after`: a raw prompt, or none for an assistant's turn, which starts anew.
+    It leaves out end tokens and all special tokens but `shown_tags`. Those that a stop string contains reach the
+    matcher as lone surrogates, which no text holds, and are dropped behind it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        stops: Sequence[str],
+        end_tokens: Collection[int],
+        *,
+        after: Sequence[int] = (),
+        shown_tags: Collection[str] = (),
+    ) -> None:
+        self.offset = 0
+        """Where the last token starts in the text, in characters. The tokens of one character all start with it."""
+        self._tokenizer, self._end_tokens = tokenizer, end_tokens
+        self._stream = tokenizer.stream(after) if tokenizer else None
+        self._decoded_characters = self._held_characters = 0
+
+        names = tokenizer.special_names if tokenizer else {}
+        self._tags = {token: name for token, name in names.items() if name in shown_tags}
+        all_stops = "\n".join(stops)
+        awaited = [token for token, name in names.items() if name in all_stops and token not in self._tags]
+        self._stand_ins = {token: chr(_FIRST_SURROGATE + index) for index, token in enumerate(awaited)}
+        self._drop_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
+        with_stand_ins = list(stops)
+        for token in sorted(awaited, key=lambda token: -len(names[token])):
+            with_stand_ins = [stop.replace(names[token], self._stand_ins[token]) for stop in with_stand_ins]
+        self._stops = StopStrings({*stops, *with_stand_ins})
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stops.hit
+
+    def push(self, token: int) -> str:
+        """The text that this token settles, which may be none."""
+        decoded = self._decode(token)
+        self._place(token, decoded)
+        return self._stops.push(decoded + self._stand_ins.get(token, "")).translate(self._drop_stand_ins)
+
+    def finish(self) -> str:
+        """The text that was held back."""
+        text = self._stops.push(self._stream.flush() if self._stream else "") + self._stops.finish()
+        return text.translate(self._drop_stand_ins)
+
+    def _decode(self, token: int) -> str:
+        if self._stream is None:
+            return self._spelling(token).decode()
+        if token in self._end_tokens or token in self._stand_ins:
+            return self._stream.flush()
+        if token in self._tags:
+            return self._stream.flush() + self._tags[token]
+        return self._stream.push(token)
+
+    def _place(self, token: int, decoded: str) -> None:
+        """The stream may hold back many characters, which are counted by their first bytes."""
+        spelling = self._spelling(token)
+        starts = [byte & 0xC0 != 0x80 for byte in spelling]
+        offset = self._decoded_characters + max(0, self._held_characters - (starts[:1] == [False]))
+        self._decoded_characters += len(decoded)
+        self._held_characters = 0 if decoded else self._held_characters + sum(starts)
+        if decoded and decoded.endswith(own := spelling.decode(errors="replace")):
+            offset = self._decoded_characters - len(own)
+        self.offset = max(self.offset, offset)
+
+    def _spelling(self, token: int) -> bytes:
+        if token in self._end_tokens:
+            return b""
+        if self._tokenizer is None:
+            return f"<{token}>".encode()
+        is_hidden = token in self._tokenizer.special_names and token not in self._tags
+        return b"" if is_hidden else self._tokenizer.token_bytes(token)
