@@ -7,8 +7,10 @@ import pytest
 
 from mpkc.frontend import layers, lower_model
 from mpkc.ir import builder, tables
+from mpkc.ir.ops import Window
 from mpkc.ir.rows import Rows
 from mpkc.ir.schedule import Run, Signal
+from mpkc.ir.stages import Attend, Merge, PrefillAttend, RoutedProduct
 from mpkc.ir.stored import read_schedule, read_tables
 from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
@@ -19,6 +21,7 @@ from runtime_loader.errors import KernelError, MpkcError
 from runtime_loader.manifest import CUBIN_FILE
 from tests.damage import drop, find, find_tasks, splice
 from tests.devices import COUNTERS_ONLY, EARLY_SPLIT, EMULATOR, read_model, write_model_artifact
+from tests.other_toys import MIXTURES
 from tests.toys import toy_config, write_toy
 
 GRAPH = lower_model(toy_config("qwen3", num_hidden_layers=5)).graph
@@ -165,7 +168,7 @@ def test_tags_cannot_end_a_step(tagged):
     unordered = with_placement(tagged, "decisions", handoff="tagged")
     for sm, n in find_tasks(tagged, "advance"):
         unordered = without_waits_before(unordered, sm, n)
-    assert_refused(unordered, "while the step or iteration before may still use it|before the KV cache")
+    assert_refused(unordered, "while the step or iteration before may still use it|may read the KV cache")
 
 
 @pytest.mark.parametrize("name", ["q_proj+k_proj+v_proj", "attention", "o_proj", "gate_proj+up_proj", "down_proj"])
@@ -177,6 +180,60 @@ def test_a_prefill_that_attends_before_the_keys_are_appended(prefill):
     appended = {prefill.lists[sm][n + 1].event for sm, n in find_tasks(prefill, "append")}
     lists = tuple(tuple(c for c in cs if not (isinstance(c, Wait) and c.event in appended)) for cs in prefill.lists)
     assert_refused(replace(prefill, lists=lists), "'attention' on SM . reads")
+
+
+def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_last_step(decoding, monkeypatch):
+    monkeypatch.setattr(Attend, "waits_for_last_step", False)
+    assert_refused(decoding, "the producer warp of 'attention' on SM . may read the KV cache before it is written")
+
+
+def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_appends(prefill, monkeypatch):
+    monkeypatch.setattr(PrefillAttend, "streamed_slots", ())
+    assert_refused(prefill, "the producer warp of 'attention' on SM . may read the KV cache before it is written")
+
+
+def test_a_cache_that_nothing_appends_to(decoding, monkeypatch):
+    declared = Attend.cache_accesses
+    monkeypatch.setattr(Attend, "cache_accesses", lambda *task: [x for x in declared(*task) if x.kind != "append"])
+    assert_refused(decoding, "to which a step appends nothing")
+
+
+def test_a_producer_warp_that_polls_tags_without_waiting_for_the_last_step(monkeypatch):
+    schedule = lower(lower_model(MIXTURES["mixtral"]).graph, TARGET).schedule
+    for stage in (RoutedProduct, Attend):
+        monkeypatch.setattr(stage, "waits_for_last_step", False)
+    assert_refused(schedule, "the producer warp of 'gate_proj.up_proj' on SM . may take a tag .* steps old")
+
+
+def test_a_wait_of_an_earlier_task_does_not_order_the_producer_warp():
+    """With one SM, the list alone orders every task after the others. The producer warp runs ahead of it."""
+    schedule = lower(GRAPH, EMULATOR.target(sms=1), Rows("prefill", 256)).schedule
+    verify_schedule(without_waits_before(schedule, *find_tasks(schedule, "append")[0]), TARGET.shared_bytes)
+    assert_refused(without_waits_before(schedule, *find_tasks(schedule, "o_proj")[0]), "'o_proj' on SM 0 reads")
+
+
+def test_splits_that_fall_as_a_window_moves_leave_old_tags(monkeypatch):
+    """The pieces that a window touches go up and down as it moves, so the splits must not follow those."""
+
+    def by_pieces(stage, position, iteration):
+        size = stage.cache.piece_tokens
+        return stage.variant(position - stage.window.first_visible(position, iteration) // size * size)
+
+    schedule = lower(GRAPH, EMULATOR.target(sms=16, **EARLY_SPLIT)).schedule
+    window = Window(100, exceptions=(0, 1, 2, 3))
+    stages = tuple(replace(x, window=window) if isinstance(x, Attend | Merge) else x for x in schedule.graph.stages)
+    schedule = replace(schedule, graph=replace(schedule.graph, stages=stages))
+    verify_schedule(schedule, TARGET.shared_bytes)
+    for stage in (Attend, Merge):
+        monkeypatch.setattr(stage, "variant_at", by_pieces)
+    assert_refused(schedule, r"words of b\d+.current keep an old tag from position 163 on")
+
+
+def test_a_merge_that_expects_more_splits_than_were_written(monkeypatch):
+    """Unsplit and fully split they agree, so only the positions in between show it."""
+    schedule = lower(GRAPH, EMULATOR.target(sms=16, **EARLY_SPLIT)).schedule
+    monkeypatch.setattr(Merge, "variant", lambda *at: {2: 3}.get(Attend.variant(*at), Attend.variant(*at)))
+    assert_refused(schedule, r"at position 65, words of b\d+.current are read and never written")
 
 
 def test_buffers_of_many_rows_that_overlap(wide):

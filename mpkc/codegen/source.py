@@ -62,6 +62,7 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
             "template": type(stage).__name__,
             # Names come from checkpoints and users, and must not be able to end the comment.
             "comment": re.sub(r"[^A-Za-z0-9_+]", "_", stage.name),
+            "streams_inputs": bool(stage.streamed_slots),
             "members": "\n".join(_members(stage, bindings)),
         }
         for stage in schedule.graph.stages

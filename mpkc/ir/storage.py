@@ -73,6 +73,16 @@ class Access:
 
 
 @dataclass(frozen=True)
+class CacheAccess:
+    """A task's use of some heads of the KV cache that lies at `offset`. The producer warp does all reads."""
+
+    offset: int
+    heads: range
+    kind: Literal["append", "read_past", "read_all"]
+    """The past is what earlier steps appended. `read_all` takes what this step appends too."""
+
+
+@dataclass(frozen=True)
 class PackedWeight:
     """Checkpoint tensors as they lie on the device; `runtime_loader.layout` describes the two layouts."""
 

@@ -3,13 +3,18 @@
 Order is derived only from an SM's own list and from events, as the memory model allows: a tag makes its reader wait,
 and vouches for its own word, but orders nothing else. Waits only ever become true, so if one interleaving completes,
 all do. Commands refer to the current, the previous or the last iteration, and a buffer that is reused alternates
-between at most two places. Three iterations and two steps therefore contain every case.
+between at most two places. Three iterations and two steps therefore contain every case. Two steps are played at each
+telling position in one launch, which takes in the step at which attention starts to split.
+
+An SM's producer warp runs ahead of its tasks, so it has a clock of its own, which knows only what that warp has waited
+for. Its reads end before their task does, as the task takes what they bring.
 
 All ranks run the same lists, and a collective event treats all alike, so what one rank knows of itself and of any other
 holds for each of them. One rank is played, and its clocks have two rows: its own SMs, and those of another rank.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,8 +22,8 @@ import numpy as np
 from mpkc.ir.cells import CellIndex, Cells
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Run, Schedule, Signal, split_segments
-from mpkc.ir.stages import Advance, Attend
-from mpkc.ir.storage import Access
+from mpkc.ir.stages import Advance
+from mpkc.ir.storage import Access, CacheAccess
 from mpkc.ir.tasks import Wait
 from runtime_loader.errors import MpkcError
 
@@ -32,8 +37,12 @@ class ScheduleError(MpkcError):
 
 
 def verify_order(schedule: Schedule) -> None:
-    for position in schedule.graph.telling_positions():
-        _Player(schedule, position).play()
+    positions = schedule.graph.telling_positions()
+    if schedule.graph.has_token_loop:
+        _Player(schedule, [position for position in positions for _ in range(_STEPS)]).play()
+    else:
+        for position in positions:
+            _Player(schedule, [position]).play()
 
 
 @dataclass
@@ -48,23 +57,59 @@ class _Memory:
     """For each epoch: the time at which each SM last touched each row of cells."""
 
 
+@dataclass
+class _Clocks:
+    """What one SM's task warps and its producer warp know to have happened, as [own or other rank, SM]."""
+
+    tasks: Integers
+    producer: Integers
+    last_step: Integers
+    """What the task warps knew when they ended the step before."""
+
+
+class _CacheLog:
+    """Appends never overwrite, so the KV cache is safe if every read is ordered after the appends that it takes."""
+
+    def __init__(self, steps: int, sms: int) -> None:
+        self._appends: dict[tuple[int, int, int], Integers] = defaultdict(lambda: np.zeros((steps, sms), np.int64))
+        """By cache, iteration and head: the time of each SM's last append in each step."""
+        self._reads: list[tuple[str, tuple[int, int, int], int, Integers]] = []
+
+    def note(self, access: CacheAccess, task: str, sm: int, clocks: _Clocks, step: int, iteration: int) -> None:
+        for head in access.heads:
+            key = access.offset, iteration, head
+            if access.kind == "append":
+                self._appends[key][step, sm] = clocks.tasks[_OWN_RANK, sm]
+            else:
+                self._reads.append((task, key, step + (access.kind == "read_all"), clocks.producer[_OWN_RANK].copy()))
+
+    def check(self) -> None:
+        """It comes last, because an append that nothing orders may be played after the read."""
+        for task, key, steps, known in self._reads:
+            appends = self._appends[key][:steps]
+            if not appends.any(axis=1).all():
+                raise ScheduleError(f"{task} reads head {key[2]} of a KV cache to which a step appends nothing")
+            if (known < appends).any():
+                raise ScheduleError(f"the producer warp of {task} may read the KV cache before it is written")
+
+
 class _Player:
-    def __init__(self, schedule: Schedule, position: int) -> None:
+    def __init__(self, schedule: Schedule, positions: Sequence[int]) -> None:
+        """Plays a step at each position."""
         self._schedule, self._graph, self._sms = schedule, schedule.graph, len(schedule.lists)
         self._trips = [min(trips, _ITERATIONS) for trips in self._graph.trips]
-        self._steps = _STEPS if self._graph.has_token_loop else 1
+        self._variants = [[stage.variant(position) for stage in self._graph.stages] for position in positions]
+        runs = {run for commands in schedule.lists for run in commands if isinstance(run, Run)}
         accesses = {
-            run: self._graph.accesses(run.stage, run.first, run.count, self._graph.stages[run.stage].variant(position))
-            for commands in schedule.lists
-            for run in commands
-            if isinstance(run, Run)
+            (run, variant): self._graph.accesses(run.stage, run.first, run.count, variant)
+            for run in runs
+            for variant in {of_step[run.stage] for of_step in self._variants}
         }
         self._cells = Cells(self._graph, (access for some in accesses.values() for access in some))
-        self._accesses = {run: [(a, self._cells.of(a)) for a in some] for run, some in accesses.items()}
+        self._accesses = {key: [(a, self._cells.of(a)) for a in some] for key, some in accesses.items()}
         self._memories: dict[tuple[int, int], _Memory] = {}
         self._signals: dict[tuple[int, int, int], tuple[int, Integers]] = {}
-        self._cache_users = np.zeros((self._steps, self._sms), np.int64)
-        self._step_ends: list[tuple[int, int, Integers]] = []
+        self._cache = _CacheLog(len(positions), self._sms)
         self._commands_done = 0
 
     def play(self) -> None:
@@ -80,40 +125,53 @@ class _Player:
 
     def _play_list(self, sm: int) -> Iterator[str]:
         """Yields what it waits for, as long as it cannot go on."""
-        clock = np.zeros((min(2, self._graph.ranks), self._sms), np.int64)
+        clocks = _Clocks(*np.zeros((3, min(2, self._graph.ranks), self._sms), np.int64))
         bodies = split_segments(self._schedule.lists[sm])
-        for step in range(self._steps):
+        for step in range(len(self._variants)):
             for body, trips in zip(bodies, self._trips, strict=True):
                 for iteration in range(trips):
+                    acquired: list[Integers] = []
                     for command in body:
                         if isinstance(command, Run):
-                            yield from self._run(command, sm, clock, step, iteration)
+                            yield from self._run(command, sm, clocks, acquired, step, iteration)
+                            acquired = []
                         elif isinstance(command, Wait):
-                            yield from self._wait(command, clock, step, iteration)
+                            yield from self._wait(command, acquired, step, iteration)
                         elif isinstance(command, Signal):
-                            arrivals, released = self._signals.get((command.event, step, iteration), (0, clock))
-                            self._signals[command.event, step, iteration] = arrivals + 1, np.maximum(released, clock)
+                            key = command.event, step, iteration
+                            arrivals, released = self._signals.get(key, (0, clocks.tasks))
+                            self._signals[key] = arrivals + 1, np.maximum(released, clocks.tasks)
                         self._commands_done += 1
 
-    def _wait(self, wait: Wait, clock: Integers, step: int, iteration: int) -> Iterator[str]:
+    def _wait(self, wait: Wait, acquired: list[Integers], step: int, iteration: int) -> Iterator[str]:
+        """Adds what the event releases to `acquired`, for the next task."""
         event = self._schedule.events[wait.event]
         instances = {"current": iteration, "previous": iteration - 1, "last": self._trips[event.segment] - 1}
         if (instance := instances[wait.instance]) < 0:
             return
-        while self._signals.get((wait.event, step, instance), (0, clock))[0] < event.arrivals:
+        while self._signals.get((wait.event, step, instance), (0,))[0] < event.arrivals:
             yield f"e{wait.event}"
         released = self._signals[wait.event, step, instance][1]
-        np.maximum(clock, released.max(axis=0) if event.collective else released, out=clock)
+        acquired.append(released.max(axis=0) if event.collective else released)
 
-    def _run(self, run: Run, sm: int, clock: Integers, step: int, iteration: int) -> Iterator[str]:
-        clock[_OWN_RANK, sm] = now = clock[_OWN_RANK, sm] + 1
-        stage = self._graph.stages[run.stage]
-        task = f"{stage.name!r} on SM {sm}"
-        if isinstance(stage, Attend):
-            self._cache_users[step, sm] = now
-        elif isinstance(stage, Advance):
-            self._step_ends.append((step, sm, clock[_OWN_RANK].copy()))
-        for access, cells in self._accesses[run]:
+    def _run(
+        self, run: Run, sm: int, clocks: _Clocks, acquired: list[Integers], step: int, iteration: int
+    ) -> Iterator[str]:
+        stage, variant = self._graph.stages[run.stage], self._variants[step][run.stage]
+        task, streamed = f"{stage.name!r} on SM {sm}", stage.streamed_slots
+        for clock in (clocks.tasks, clocks.producer) if streamed else (clocks.tasks,):
+            for released in acquired:
+                np.maximum(clock, released, out=clock)
+        clocks.tasks[_OWN_RANK, sm] = now = clocks.tasks[_OWN_RANK, sm] + 1
+        cache_accesses = stage.cache_accesses(run.first, run.count, variant)
+        if stage.waits_for_last_step and (streamed or cache_accesses):
+            np.maximum(clocks.producer, clocks.last_step, out=clocks.producer)
+        if isinstance(stage, Advance):
+            clocks.last_step = clocks.tasks.copy()
+        for cache_access in cache_accesses:
+            self._cache.note(cache_access, task, sm, clocks, step, iteration)
+        for access, cells in self._accesses[run, variant]:
+            clock = clocks.producer if access.slot in streamed and not access.writes else clocks.tasks
             handoff = self._schedule.memory.placements[access.slot.buffer].handoff
             memory, epoch = self._memory(access, step, iteration)
             # Every rank writes to an exchanged buffer and every rank reads it, so all must be known to have done so.
@@ -125,6 +183,10 @@ class _Player:
             else:
                 while handoff == "tagged" and memory.epoch[cells].min() < epoch:
                     yield f"the tags of {access.slot}"
+                if handoff == "tagged" and clock is clocks.producer and (clock < clocks.last_step).any():
+                    raise ScheduleError(
+                        f"the producer warp of {task} may take a tag of {access.slot} that is steps old"
+                    )
                 ordered = handoff == "tagged" or (known[memory.writer[cells]] >= memory.time[cells]).all()
                 if not ordered or (memory.epoch[cells] != epoch).any():
                     raise ScheduleError(f"{task} reads {access.slot} with nothing to order it after the write")
@@ -152,10 +214,7 @@ class _Player:
         return self._memories[key], step * (_ITERATIONS + 1) + version
 
     def _check_complete(self) -> None:
-        # The ring runs ahead of the tasks: it may fetch from the cache as soon as its SM has ended the step before.
-        for step, sm, clock in self._step_ends:
-            if (clock < self._cache_users[step]).any():
-                raise ScheduleError(f"SM {sm} may start a step before the KV cache of the last one is written")
+        self._cache.check()
         for number, buffer in enumerate(self._graph.buffers):
             memory = self._memories.get((number, 0))
             if buffer.role == "output" and (memory is None or memory.epoch.min() < 0):

@@ -7,6 +7,7 @@ from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, EndSegment, Run, Sc
 from mpkc.ir.stages import Advance
 from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_order import ScheduleError, verify_order
+from mpkc.ir.verify_tags import verify_tags
 
 __all__ = ["ScheduleError", "verify_schedule"]
 
@@ -16,6 +17,7 @@ def verify_schedule(schedule: Schedule, shared_bytes: int) -> None:
     _check_arena(schedule)
     _check_lists(schedule)
     verify_order(schedule)
+    verify_tags(schedule)
 
 
 def _check_shared_memory(schedule: Schedule, shared_bytes: int) -> None:

@@ -10,7 +10,7 @@ from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Window
 from mpkc.ir.stages.base import PAGE_TOKENS, SLOT_BYTES, WARPS, StageBase
-from mpkc.ir.storage import Access, Slot
+from mpkc.ir.storage import Access, CacheAccess, Slot
 from runtime_loader.layout import ceil_div, round_up
 
 CHUNK_TOKENS = 16
@@ -98,7 +98,7 @@ class _SplitStage(StageBase):
         return (head * self.splits + split) * self.record_size
 
     def variant(self, position: int) -> int:
-        """The splits. They never fall as the position grows, so a record, once written, is written in every step."""
+        """The splits. They must never fall as the position grows, which `verify_tags` proves."""
         pieces = ceil_div(self.cache.tokens(position), self.cache.piece_tokens)
         return 1 if pieces <= self.max_unsplit_pieces else min(pieces, self.splits)
 
@@ -108,6 +108,14 @@ class _SplitStage(StageBase):
 
     def telling_positions(self) -> tuple[int, ...]:
         return 0, max(self.max_unsplit_pieces + 1, self.max_splits) * self.cache.piece_tokens
+
+    def changing_positions(self) -> Sequence[int]:
+        """Until it is fully split, and the first pieces over which the window moves."""
+        moving = range(self.window.size, self.window.size + 2 * self.cache.piece_tokens)
+        return sorted({*range(max(self.telling_positions()) + 1), *moving})
+
+    def telling_iterations(self, iterations: int) -> Sequence[int]:
+        return list({self.window.size_at(iteration): iteration for iteration in range(iterations)}.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +138,7 @@ class Attend(_SplitStage):
     kind: Literal["attend"] = "attend"
 
     header = "attend.cuh"
+    waits_for_last_step = True
 
     @property
     def groups(self) -> int:
@@ -178,6 +187,14 @@ class Attend(_SplitStage):
         splits = {row: split for row in range(self.rows.count) if (split := self.split_of(first, row)) < variant}
         writes = [replace(self._write(first, split, variant), rows=(row, row + 1)) for row, split in splits.items()]
         return super().accesses(first, count, variant) + writes if writes else []
+
+    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+        """The first group of a cache head's queries appends to it, in whichever split is the last."""
+        if self.cache.given or all(self.split_of(first, row) >= variant for row in range(self.rows.count)):
+            return []
+        head, cache_head = self.heads_of(first)
+        read = CacheAccess(self.cache.offset, range(cache_head, cache_head + 1), "read_past")
+        return [read] if head % (self.queries.vectors // self.cache.heads) else [read, replace(read, kind="append")]
 
     def _write(self, unit: int, split: int, splits: int) -> Access:
         head, size = self.heads_of(unit)[0], self.cache.head_size

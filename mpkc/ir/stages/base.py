@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.rows import Rows
-from mpkc.ir.storage import Access
+from mpkc.ir.storage import Access, CacheAccess, Slot
 from runtime_loader.layout import ceil_div
 
 # These mirror `codegen/device/geometry.cuh`; the generated source asserts that they agree.
@@ -33,6 +33,8 @@ class StageBase(ABC):
     header: ClassVar[str]
     on_every_sm: ClassVar[bool] = False
     """Whether unit n must run on SM n."""
+    waits_for_last_step: ClassVar[bool] = False
+    """Whether the producer warp, which runs ahead of the tasks, first waits for its SM to end the step before."""
 
     @property
     @abstractmethod
@@ -48,6 +50,14 @@ class StageBase(ABC):
     def accesses(self, first: int, count: int, variant: int) -> list[Access]:
         rows = self.rows_of(first, count)
         return [replace(access, rows=rows) for access in self.touches(first, count, variant)]
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        """The buffers that the producer warp reads. If there are any, it also does the task's waits."""
+        return ()
+
+    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+        return []
 
     def constants(self) -> dict[str, object]:
         own = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -109,6 +119,14 @@ class StageBase(ABC):
 
     def telling_positions(self) -> tuple[int, ...]:
         """Positions whose variants bound all the others."""
+        return (0,)
+
+    def changing_positions(self) -> Sequence[int]:
+        """Positions in rising order, among them all at which `variant_at` may change."""
+        return (0,)
+
+    def telling_iterations(self, iterations: int) -> Sequence[int]:
+        """One iteration for each way in which `variant_at` follows the position."""
         return (0,)
 
 

@@ -106,6 +106,11 @@ class RoutedProduct(_OfExperts, SingleProductBase):
     kind: Literal["routed_product"] = "routed_product"
 
     header = "routed_product.cuh"
+    waits_for_last_step = True
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.routes,)
 
     @property
     def section_units(self) -> int:
@@ -139,6 +144,10 @@ class GroupedProductBase(_OfExperts, WideProductBase):
     @property
     def item_units(self) -> int:
         return self.item_tiles // self.lanes
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.plan,)
 
     def output_of(self, choice: int, unit: int) -> int:
         weight, within = divmod(unit * TILE_ROWS, self.section_outputs)

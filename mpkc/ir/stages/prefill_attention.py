@@ -8,7 +8,7 @@ from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
 from mpkc.ir.stages.attention import Cache
 from mpkc.ir.stages.base import WARPS, StageBase
-from mpkc.ir.storage import Access, Slot
+from mpkc.ir.storage import Access, CacheAccess, Slot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,9 @@ class Append(StageBase):
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [*self.keys.all_reads, *self.values.all_reads, Access(self.appended, ((0, 1),), writes=True)]
+
+    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+        return [CacheAccess(self.cache.offset, range(self.cache.heads), "append")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +96,14 @@ class PrefillAttend(StageBase):
     def accesses(self, first: int, count: int, variant: int) -> list[Access]:
         # Later rows are masked, not read. Claiming them makes one event for all tasks out of one for each block.
         return [Access(self.appended, ((0, 1),), rows=self.rows.all), *super().accesses(first, count, variant)]
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.appended,)
+
+    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+        head = self.locate(first)[0] * self.cache.heads // self.heads
+        return [CacheAccess(self.cache.offset, range(head, head + 1), "read_all")]
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         return (position + self.rows_of(first, count)[1]) * self.cache.token_bytes

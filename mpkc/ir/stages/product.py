@@ -139,6 +139,10 @@ class _PrefillTile(WideProductBase):
         start = first // self._blocks * self._unit_outputs
         return start, min(start + self._unit_outputs, self.epilogue.vectors)
 
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.source,)
+
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         columns = self.operand.size
         return 16 * self.encoding.tile_bytes(columns) + self.unit_rows // TILE_ROWS * BF16.tile_bytes(columns)

@@ -1,0 +1,82 @@
+"""Proves that a stale word never carries the current step's tag.
+
+Tags cycle through three values, and the arena is zero at launch. A word that was last written three steps ago would
+therefore pass for new. That cannot happen if a tagged word, once written, is written in every later step. Positions
+rise by one in each step, so it is enough that the written words never shrink from one position to the next.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpkc.ir.schedule import Run, Schedule
+from mpkc.ir.storage import Slot, elements_of
+from mpkc.ir.verify_order import ScheduleError
+
+_Words = dict[Slot, NDArray[np.bool_]]
+
+
+def verify_tags(schedule: Schedule) -> None:
+    """Only stages with several variants matter here: the others touch the same words in every step."""
+    graph = schedule.graph
+    if not graph.has_token_loop or all(place.handoff != "tagged" for place in schedule.memory.placements):
+        return
+    varying = [number for number, stage in enumerate(graph.stages) if len(stage.telling_positions()) > 1]
+    for group in _sharing_buffers(schedule, varying):
+        runs = [run for commands in schedule.lists for run in commands if isinstance(run, Run) and run.stage in group]
+        for history in _histories(schedule, group):
+            written_before: _Words = {}
+            for position, variants in history:
+                read, written = _tagged_words(schedule, runs, variants)
+                for slot, words in written_before.items():
+                    if (words & ~written[slot]).any():
+                        raise ScheduleError(f"words of {slot} keep an old tag from position {position} on")
+                for slot in written.keys() & read.keys():
+                    if (read[slot] & ~written[slot]).any():
+                        raise ScheduleError(f"at position {position}, words of {slot} are read and never written")
+                written_before = written
+
+
+def _sharing_buffers(schedule: Schedule, stages: list[int]) -> list[set[int]]:
+    """Groups the stages that write the same buffer in any of their variants, such as attention and its merge."""
+    groups: list[tuple[set[int], set[int]]] = []
+    for number in stages:
+        stage = schedule.graph.stages[number]
+        accesses = (x for at in stage.telling_positions() for x in stage.accesses(0, 1, stage.variant(at)))
+        members, buffers = {number}, {access.slot.buffer for access in accesses if access.writes}
+        for joined in [group for group in groups if group[1] & buffers]:
+            groups.remove(joined)
+            members, buffers = members | joined[0], buffers | joined[1]
+        groups.append((members, buffers))
+    return [members for members, _ in groups]
+
+
+def _histories(schedule: Schedule, group: set[int]) -> Iterator[list[tuple[int, dict[int, int]]]]:
+    """For each iteration that differs from the others: the positions at which the stages' variants change."""
+    stages = {number: schedule.graph.stages[number] for number in group}
+    positions = sorted({position for stage in stages.values() for position in stage.changing_positions()})
+    iterations = max(schedule.graph.trips[stage.segment] for stage in stages.values())
+    for iteration in sorted({n for stage in stages.values() for n in stage.telling_iterations(iterations)}):
+        variants = ({n: stage.variant_at(at, iteration) for n, stage in stages.items()} for at in positions)
+        yield [next(same) for _, same in groupby(zip(positions, variants, strict=True), key=lambda pair: pair[1])]
+
+
+def _tagged_words(schedule: Schedule, runs: list[Run], variants: dict[int, int]) -> tuple[_Words, _Words]:
+    """Those that the tasks read, and those that they write."""
+    graph = schedule.graph
+    words: dict[bool, _Words] = {False: _NoWords(schedule), True: _NoWords(schedule)}
+    for run in runs:
+        for access in graph.accesses(run.stage, run.first, run.count, variants[run.stage]):
+            if schedule.memory.placements[access.slot.buffer].handoff == "tagged":
+                words[access.writes][access.slot][slice(*access.rows), elements_of(access.region)] = True
+    return words[False], words[True]
+
+
+class _NoWords(_Words):
+    def __init__(self, schedule: Schedule) -> None:
+        self._graph = schedule.graph
+
+    def __missing__(self, slot: Slot) -> NDArray[np.bool_]:
+        return self.setdefault(slot, np.zeros((self._graph.rows.count, self._graph.buffers[slot.buffer].size), bool))
