@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mpkc.ir.schedule import Run, Signal
+from mpkc.ir.tasks import Wait
 from mpkc.pipeline.compiler import lower_entry_points
 from tests.devices import read_model, write_model_artifact
 
@@ -44,6 +45,18 @@ def drop_an_early_signal(schedule):
 
 def drop_a_task(schedule):
     return drop(schedule, *find_tasks(schedule, "o_proj")[0])
+
+
+def drop_the_waits_of(*names):
+    """Those tasks then read their inputs while they are written, as they do after the watchdog has fired."""
+
+    def damage(schedule):
+        for sm, n in sorted((place for name in names for place in find_tasks(schedule, name)), reverse=True):
+            while isinstance(schedule.lists[sm][n - 1], Wait):
+                schedule, n = drop(schedule, sm, n - 1), n - 1
+        return schedule
+
+    return damage
 
 
 def build_damaged(device, folder, damage, kinds=("single",), **target_changes):

@@ -68,6 +68,17 @@ def seven_levels(tensors):
     tensors["head.bias"][:] = np.arange(len(tensors["head.bias"])) % 7
 
 
+def mostly_masked(tensors):
+    """Only 30 tokens in the middle are left, so the shares of all SMs but one or two have nothing but -inf."""
+    same_at_every_step(tensors)
+    middle = len(tensors["head.bias"]) // 2
+    tensors["head.bias"][:middle] = tensors["head.bias"][middle + 30 :] = -np.inf
+
+
+def three_left(tensors):
+    tensors["head.bias"][3:] = -np.inf
+
+
 @pytest.fixture
 def load(tmp_path, device):
     @contextmanager
@@ -136,10 +147,13 @@ def chi_square_p_value(tokens, probabilities):
     return torch.special.gammaincc(torch.tensor((len(starts) - 1) / 2), torch.tensor(statistic / 2)).item()
 
 
-@pytest.mark.parametrize("sampling", FILTERS.values(), ids=FILTERS)
-def test_tokens_are_distributed_as_in_transformers(load, device, sampling):
+@pytest.mark.parametrize(
+    ("weights", "name"), [*((same_at_every_step, name) for name in FILTERS), (mostly_masked, "wide top-p")]
+)
+def test_tokens_are_distributed_as_in_transformers(load, device, weights, name):
+    sampling = (FILTERS | {"wide top-p": Sampling(temperature=1.0, top_p=0.9)})[name]
     steps = {"emulator": 150, "host": 20, "gpu": 500}[device.name]
-    with load(same_at_every_step) as engine:
+    with load(weights) as engine:
         logits = engine.logits([0])[0]
         tokens = tokens_of(engine, rows_with([sampling] * ROWS), steps).ravel()
     probabilities = probabilities_in_transformers(logits, sampling)
@@ -178,7 +192,9 @@ def test_penalties_carry_over_to_the_next_launch(load):
             assert [choice and choice.token for choice in choices] == [None] * 3 + tokens[5:].tolist()
 
 
-@pytest.mark.parametrize("weights", [lambda tensors: None, seven_levels], ids=["lively", "ties"])
+@pytest.mark.parametrize(
+    "weights", [lambda tensors: None, seven_levels, mostly_masked], ids=["lively", "ties", "masked"]
+)
 @pytest.mark.parametrize("together", [True, False], ids=["in one batch", "alone"])
 def test_the_kernel_picks_what_sorting_picks(load, device, weights, together):
     rows, steps = rows_with(SETTINGS), 40 if device.name == "gpu" else 3
@@ -204,7 +220,7 @@ def test_the_narrowest_filters_are_greedy(load):
             assert choice.token == logits.argmax()
 
 
-@pytest.mark.parametrize("weights", [lambda tensors: None, seven_levels], ids=["lively", "ties"])
+@pytest.mark.parametrize("weights", [lambda tensors: None, seven_levels, three_left], ids=["lively", "ties", "masked"])
 def test_logprobs_are_those_of_the_raw_logits(load, weights):
     skewed = Sampling(temperature=2, top_k=50, repetition_penalty=3)
     rows = rows_with([replace(skewed, logprobs=count) for count in (None, 0, 1, 5, MAX_TOP_LOGPROBS)])
@@ -213,7 +229,7 @@ def test_logprobs_are_those_of_the_raw_logits(load, weights):
     for row, _, choice, logits in steps:
         expected, count = torch.tensor(logits).double().log_softmax(-1).numpy(), row.sampling.logprobs
         assert choice.logprob == (None if count is None else pytest.approx(expected[choice.token], abs=1e-4))
-        likeliest = np.argsort(-logits, kind="stable")[: count or 0].tolist()
+        likeliest = np.argsort(-logits, kind="stable")[: min(count or 0, np.isfinite(logits).sum())].tolist()
         assert choice.top_logprobs == tuple((token, pytest.approx(expected[token], abs=1e-4)) for token in likeliest)
 
 

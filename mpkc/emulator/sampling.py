@@ -19,7 +19,7 @@ def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Se
     if sampling.logprobs is None:
         return Choice(token)
     logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
-    likeliest = np.argsort(-logits, kind="stable")[: sampling.logprobs].tolist()
+    likeliest = np.argsort(-logits, kind="stable")[: min(sampling.logprobs, np.isfinite(logits).sum())].tolist()
     return Choice(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in likeliest))
 
 

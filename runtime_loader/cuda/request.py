@@ -72,4 +72,5 @@ def decode_result(words: NDArray[np.int32], row: Row, vocab_size: int) -> Choice
         return Choice(token)
     end = 2 + 2 * min(row.sampling.logprobs, vocab_size)
     logprob, *others = words.view(np.float32)[1:end:2].tolist()
-    return Choice(token, logprob, tuple(zip(words[2:end:2].tolist(), others, strict=True)))
+    likeliest = zip(words[2:end:2].tolist(), others, strict=True)
+    return Choice(token, logprob, tuple(pair for pair in likeliest if pair[1] > -np.inf))

@@ -170,7 +170,13 @@ inline void run_together(uint32_t blocks_of_rank, uint32_t threads, uint32_t sha
   std::vector<uint32_t> warps(all.size() / 32), unfinished(blocks, threads);
   for (uint32_t w = 0; w < warps.size(); ++w) warps[w] = w;
   uint32_t slow_block = 0;
-  for (size_t left = all.size(), round = 0; left > 0; ++round) {
+  for (size_t left = all.size(), round = 0, rounds_without_tasks = 0; left > 0; ++round) {
+    bool tasks_are_done = true;
+    for (uint32_t b = 0; b < blocks; ++b) tasks_are_done &= all[b * threads].finished;
+    if (tasks_are_done && ++rounds_without_tasks > 100000) {
+      failure = "a thread waits for ever after the tasks have ended";
+      return;
+    }
     std::shuffle(warps.begin(), warps.end(), random);
     if (random() % 256 == 0) slow_block = random() % blocks;
     bool anyone_can_run = false;

@@ -11,7 +11,8 @@
 struct Task {
   struct Scratch {};
 
-  // Whether what it streams depends on other tasks of the step, so that the feeder must do its waits too.
+  // Whether what it streams depends on other tasks of the step, so that the feeder must do its waits too. The
+  // proof relies on this, so the generated source asserts that it agrees with the stage's `streamed_slots`.
   static constexpr bool kStreamsInputs = false;
 
   // Issues its copies, on the feeder's threads.
@@ -36,6 +37,7 @@ class Megakernel {
       for (u32 slot = 0; slot < Program::kRingSlots; ++slot) {
         ptx::barrier_init(control().full + slot, kFeederThreads);
         ptx::barrier_init(control().empty + slot, kWarps);
+        control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
       control().progress = control().place = control().abandon = 0;
       if constexpr (kBulkCopies) ptx::fence_shared_before_copies();
@@ -114,7 +116,10 @@ class Megakernel {
         }
       });
     }
-    if (ptx::thread() == 0) ptx::store_shared_relaxed(&control().place, Control::kFinished);
+    if (ptx::thread() > 0) return;
+    // After a wait has given up, the feeder may have more for the tasks than they took, and must not wait for room.
+    ptx::store_shared_release(&control().progress, c.step | Control::kStopped);
+    ptx::store_shared_relaxed(&control().place, Control::kFinished);
   }
 
   static MPKC_INLINE void feed_ring(Context& c, RingFeeder ring) {

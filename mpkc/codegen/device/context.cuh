@@ -83,7 +83,9 @@ struct Control {
   u32 progress;  // steps that have ended, and kStopped once no other will start
   u32 place;     // the iteration above the low 16 bits, and the command's number in them; at last kFinished
   u32 abandon;
-  u32 half;  // see halves.cuh
+  u32 half;              // see halves.cuh
+  u32 broadcast;         // see `first_threads_word`
+  u32 armed[kMaxSlots];  // the phase parity of the last copy into each slot
   Sequence sequences[kBatchRows];
 };
 static_assert(sizeof(Control) <= kControlBytes);
@@ -96,6 +98,13 @@ MPKC_INLINE Scratch& scratch() {
   return *reinterpret_cast<Scratch*>(ptx::shared_memory() + kControlBytes);
 }
 
+// Gives all of a task's threads the word that its first thread has. A task may call this once.
+MPKC_INLINE u32 first_threads_word(u32 word) {
+  if (ptx::thread() == 0) control().broadcast = word;
+  sync_task();
+  return control().broadcast;
+}
+
 enum class Entry { kSingle, kBatch, kPrefill };
 
 struct Context {
@@ -104,7 +113,7 @@ struct Context {
   u32 step = 0, iteration = 0, row = 0;
   u32 first_position = 0;  // of row 0, kept at hand
   // Cycles through 1, 2, 3. The arena starts at zero, and a tagged word that is written in one step is written in
-  // every later one, so a stale word never carries the current tag.
+  // every later one, so a stale word never carries the current tag. mpkc/ir/verify_tags.py proves it.
   u32 tag = 1;
   u32 tasks_run = 0;                        // in this step; only a profiling build uses it
   u32 arena_start = 0, counters_start = 0;  // of a function's half, in words

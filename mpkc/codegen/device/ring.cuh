@@ -96,12 +96,20 @@ class RingFeeder {
     steps_seen_ = c.step;
   }
 
-  // A block must not exit while a copy into its shared memory is under way.
+  // A block must not exit while a copy into its shared memory is under way. The watchdog may have ended by now, so this
+  // wait has a bound of its own, which only a copy that never lands can reach.
   MPKC_INLINE void drain() {
     // The threads of a feeder may have stopped at different slots, whose barriers then never complete.
     if constexpr (!kBulkCopies) return ptx::wait_for_16_byte_copies();
+    constexpr u32 kNapNs = 100, kMostNaps = 1 << 20;
 #pragma unroll 1
-    for (; in_flight_ > 0; --in_flight_, landing_.advance(shape_)) landing_.wait_until_full();
+    for (u32 slot = 0, naps = 0; slot < shape_.slots && naps < kMostNaps;) {
+      if (ptx::barrier_passed_already(control().full + slot, ptx::load_shared_acquire(control().armed + slot))) {
+        ++slot;
+      } else {
+        ptx::sleep(kNapNs), ++naps;
+      }
+    }
   }
 
  private:
@@ -111,10 +119,14 @@ class RingFeeder {
       while (!has_room() && keep_waiting()) {
       }
       if (stopped_) return;
-      if constexpr (kBulkCopies) ptx::barrier_expect(control().full + next_.slot, bytes);
+      if constexpr (kBulkCopies) {
+        // The warps have read the slot through the generic proxy, and the copy writes it through the async proxy.
+        ptx::fence_shared_before_copies();
+        ptx::barrier_expect(control().full + next_.slot, bytes);
+      }
       issue(next_.data(shape_), control().full + next_.slot);
+      if constexpr (kBulkCopies) ptx::store_shared_relaxed(control().armed + next_.slot, next_.lap);
       if constexpr (!kBulkCopies) ptx::barrier_arrive_after_copies(control().full + next_.slot);
-      // Without limits nothing is counted. Such a launch has one step and uses all it fetches, so it needs no drain.
       if (shape_.copies_in_flight != 0) ++in_flight_, ++taken_;
     }
     turn_ = (turn_ == 0 ? feeders_ : turn_) - 1;
@@ -129,7 +141,10 @@ class RingFeeder {
   // Hand-offs between SMs queue behind these copies. So an SM whose ring is nearly empty, and which is therefore
   // waiting for memory, gets many copies at once; one whose ring is filling up is waiting for a hand-off, and gets few.
   MPKC_INLINE bool has_room() {
-    if (shape_.copies_in_flight == 0) return await_barrier(control().empty + next_.slot, next_.lap ^ 1);
+    // Readers that have given up free slots whose copies have not landed. With limits, `landing_` guards against that.
+    if (shape_.copies_in_flight == 0) {
+      return await_barrier(control().empty + next_.slot, next_.lap ^ 1) && !abandoned(kRingToo);
+    }
     const bool freed =
         taken_ > in_flight_ && ptx::barrier_passed_already(control().empty + freeing_.slot, freeing_.lap);
     const bool landed = in_flight_ > 0 && ptx::barrier_passed_already(control().full + landing_.slot, landing_.lap);

@@ -70,7 +70,7 @@ class Decide(_OverVocabulary):
 
     @property
     def scratch_bytes(self) -> int:
-        return 4 * (256 + 5 * WARPS)
+        return 4 * (1 + 256 + 5 * (1 + WARPS))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,9 @@
 // Every filter keeps the tokens above some logit. A survey finds the count and the mass of those, and if asked the
 // winner of their race, and skips the shares that have none. Nothing is sorted, and a peaked distribution costs a few
 // shares.
+//
+// Surveys have barriers, so all warps must take the same path. After a wait has given up, the candidates may change
+// while they are read. So every branch of `sample` depends only on what warp 0 has put in shared memory.
 #pragma once
 #include "commands.cuh"
 #include "tasks/vocabulary.cuh"
@@ -14,8 +17,9 @@ struct Decide : Task {
   static constexpr u32 kGivenToken = ~0u - 1;  // the result of a step whose next token the host gave
 
   struct Scratch {
-    u32 best_keys[256];
-    Tally of_warp[kWarps];
+    u32 top_key;         // of the largest logit, or 0 if no token is to be sampled
+    u32 best_keys[256];  // of each share
+    Tally all, of_warp[kWarps];
   };
   static_assert(S::kSms <= 256);
 
@@ -31,7 +35,7 @@ struct Decide : Task {
   }
 
  private:
-  // Part of every share's candidate, spread over the lanes. Each warp has them all.
+  // Part of every share's candidate, spread over the lanes of a warp.
   struct Parts {
     Words<4> of[kPerLane] = {};
 
@@ -72,7 +76,11 @@ struct Decide : Task {
     const Ranked top = best.first();
     const bool finite = from_ordered(top.key) - from_ordered(top.key) == 0, chooses = finite && !is_given;
     u32 token = is_given ? given : top.token;
-    if (chooses && sequence.inverse_temperature > 0) token = sample(c, best, top.key);
+    if (sequence.inverse_temperature > 0) {
+      if (warp() == 0) share_candidates(c, best, chooses && !ptx::warp_max(gave_up) ? top.key : 0);
+      sync_task();
+      if (scratch<Scratch>().top_key != 0) token = sample(c);
+    }
     if (warp() > 0) return;
 
     bool ends = first_end_token == token;
@@ -90,19 +98,25 @@ struct Decide : Task {
     if (!failed) store_system_word(result, is_given ? kGivenToken : token);
   }
 
-  static MPKC_INLINE u32 sample(const Context& c, const Parts& best, u32 top_key) {
-    const Sequence& sequence = c.sequence();
-    const float top = from_ordered(top_key);
+  static MPKC_INLINE void share_candidates(const Context& c, const Parts& best, u32 top_key) {
+    Scratch& shared = scratch<Scratch>();
     const Parts race(c, Candidate::kRace);
-    Tally kept;
+    Tally all;
 #pragma unroll
     for (u32 n = 0; n < kPerLane; ++n) {
-      kept.add(
-          {race.ranked(n), race.of[n].word[2], race.of[n][3] * best.rescale(n, top, sequence.inverse_temperature)});
-      if (warp() == 0) scratch<Scratch>().best_keys[Parts::share(n)] = best.of[n].word[0];
+      const float scale = best.rescale(n, from_ordered(top_key), c.sequence().inverse_temperature);
+      all.add({race.ranked(n), race.of[n].word[2], race.of[n][3] * scale});
+      shared.best_keys[Parts::share(n)] = best.of[n].word[0];
     }
-    kept = kept.of_warp();
-    sync_task();
+    all = all.of_warp();
+    if (lane() == 0) shared.top_key = top_key, shared.all = all;
+  }
+
+  static MPKC_INLINE u32 sample(const Context& c) {
+    const Sequence& sequence = c.sequence();
+    const u32 top_key = scratch<Scratch>().top_key;
+    const float top = from_ordered(top_key);
+    Tally kept = scratch<Scratch>().all;
 
     // Top-k bisects for a floor that keeps exactly k tokens, or the fewest above k where some tie. Its last survey is
     // of that floor, for the mass that top-p is a fraction of.
@@ -110,7 +124,7 @@ struct Decide : Task {
     float mass_limit = sequence.top_p * kept.mass;
     for (u32 too_high = top_key + 1; sequence.top_k > 0;) {
       const u32 middle = floor + (too_high - floor) / 2;
-      if (middle > floor && shares_reaching(best, middle) > sequence.top_k) {
+      if (middle > floor && shares_reaching(middle) > sequence.top_k) {
         floor = middle;
         continue;
       }
@@ -135,10 +149,10 @@ struct Decide : Task {
     return kept.winner.token;
   }
 
-  static MPKC_INLINE u32 shares_reaching(const Parts& best, u32 floor) {
+  static MPKC_INLINE u32 shares_reaching(u32 floor) {
     u32 shares = 0;
 #pragma unroll
-    for (u32 n = 0; n < kPerLane; ++n) shares += best.of[n].word[0] >= floor;
+    for (u32 n = 0; n < kPerLane; ++n) shares += scratch<Scratch>().best_keys[Parts::share(n)] >= floor;
     return ptx::warp_sum(shares);
   }
 

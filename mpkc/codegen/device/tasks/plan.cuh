@@ -20,7 +20,8 @@ struct Plan {
 
   // kMostPairs if there is none.
   static MPKC_INLINE u32 pair(const Context& c, u32 number, u32 n) {
-    return smaller(load_word(block(c, number) + 1 + n), kMostPairs);
+    const u32 pair = load_word(block(c, number) + 1 + n);
+    return pair < c.rows() * S::kChoices ? pair : kMostPairs;
   }
 
   // For a product: calls `feed(expert, part)` for the task's items. Each block has `kParts` of them.
@@ -38,7 +39,8 @@ struct Plan {
   // Calls `run(block, part)` for the same items. The tasks never wait for each other, so no routing can stall them.
   template <u32 kParts, class Run>
   static MPKC_INLINE void run_items(RingReader& ring, const Context& c, u32 task, Run run) {
-    const u32 items = blocks(c) * kParts;
+    // Items have barriers, so the threads must agree on their number even if the plan changes under them.
+    const u32 items = first_threads_word(blocks(c)) * kParts;
     ring.release(ring.acquire());
 #pragma unroll 1
     for (u32 item = task; item < items; item += S::kTasks) run(item / kParts, item % kParts);

@@ -35,7 +35,7 @@ struct Propose : Task {
 
     if (sequence.inverse_temperature > 0) {
       Tally tally;
-      Shares::race(c, share, minus_infinity(), from_ordered(best.key), tally);
+      Shares::race(c, share, minus_infinity(), reference(best), tally);
       tally = tally.of_warp();
       publish(c, share, Candidate::kRace,
               {tally.winner.key, tally.winner.token, tally.winner_key, ptx::as_bits(tally.mass)});
@@ -49,12 +49,16 @@ struct Propose : Task {
     float mass = 0;
     Shares::template scan<false, false>(c, share, [&](u32 token, float logit, bool is_real) {
       if (!is_real) return;
-      mass += fn::exp(logit - from_ordered(best.key));
+      mass += fn::exp(logit - reference(best));
       if (copy) copy[token] = logit;
     });
     mass = across_warp(mass, [](float a, float b) { return a + b; });
     publish(c, share, Candidate::kRaw, {best.key, best.token, ptx::as_bits(mass)});
   }
+
+  // The logit whose probability is the unit of a share's mass. It is finite, so that a share whose logits are all
+  // minus infinity has the mass 0 and not NaN.
+  static MPKC_INLINE float reference(Ranked best) { return fmaxf(from_ordered(best.key), -0x1.fffffep127f); }
 
   static MPKC_INLINE void publish(const Context& c, u32 share, u32 part, const u32 (&words)[4]) {
     if (lane() == 0) ptx::store_relaxed(S::Candidates::at(c, share * Candidate::kWords + part), words);
