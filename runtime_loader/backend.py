@@ -1,7 +1,7 @@
 """What an engine needs from the thing that runs an artifact: a GPU, or the emulator."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -27,13 +27,19 @@ class Row:
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     end_tokens: Sequence[int] = ()
 
+    def after(self, choices: "Sequence[Choice | None]") -> "Row":
+        """The row once it has taken a step for each of these."""
+        output = [choice.token for choice in choices if choice]
+        cached, generated = self.cached + len(choices), self.generated + len(output)
+        return replace(self, token_ids=[*self.token_ids, *output], cached=cached, generated=generated)
+
 
 @dataclass(frozen=True)
 class Choice:
     token: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
-    """Tokens with their log-probabilities, the likeliest first."""
+    """Tokens with their log-probabilities, the likeliest first. None of them has the probability 0."""
 
 
 class Backend(Protocol):
@@ -65,6 +71,9 @@ class Backend(Protocol):
         It ends after `steps`, after the step in which any row chooses one of its end tokens, or soon after
         `interrupted()` turns true; at least one step runs, and every step that ran is yielded. Closing the generator
         also stops the launch, but loses the steps that were not yielded yet.
+
+        `NonFiniteLogits` names a row whose step failed. That step is lost for all rows, and the others can take it
+        again.
         """
 
     def logits(self, rows: Sequence[Row], steps: int) -> Floats:
@@ -74,6 +83,10 @@ class Backend(Protocol):
         """The experts of the last step or prefill, as [router, row, choice]."""
 
     def close(self) -> None: ...
+
+
+def ends_any(rows: Sequence[Row], choices: Sequence[Choice | None]) -> bool:
+    return any(choice and choice.token in row.end_tokens for row, choice in zip(rows, choices, strict=True))
 
 
 def prefill_all(backend: Backend, row: Row, chunk: int | None = None) -> None:

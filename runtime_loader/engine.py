@@ -15,7 +15,7 @@ from runtime_loader.prompts import check_prompt
 from runtime_loader.sampling import Sampling
 from runtime_loader.sampling_defaults import GREEDY, default_sampling, with_options
 from runtime_loader.scheduling import Generation, Scheduler, SchedulingOptions, Stats
-from runtime_loader.scheduling.options import require_count
+from runtime_loader.scheduling.options import optional_count
 from runtime_loader.text import Tokenizer, end_token_ids
 from runtime_loader.weights import Weights
 
@@ -96,13 +96,15 @@ class Engine:
         """Checks a request and queues it. `notify` runs on the scheduler's thread after each change: keep it short."""
         self._require("generate")
         prompt = check_prompt(self._model, prompt_ids, new_tokens=1)
-        require_count("--max-new-tokens", max_new_tokens)
+        max_new_tokens = optional_count("max_new_tokens", max_new_tokens)
         if not isinstance(sampling, Sampling):
             raise UsageError(f"sampling must be a Sampling, not {sampling!r}.")
+        if notify is not None and not callable(notify):
+            raise UsageError(f"notify must be a function without arguments, not {notify!r}.")
         if max_new_tokens is None:
             wanted = max(len(prompt), self._scheduler.cache.max_tokens)
         else:
-            wanted = len(prompt) + int(max_new_tokens) - 1
+            wanted = len(prompt) + max_new_tokens - 1
         positions = min(wanted, self._model.max_seq_len - 1)
         return self._scheduler.submit(prompt, positions, sampling, () if ignore_eos else self.end_tokens, notify)
 

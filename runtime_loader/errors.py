@@ -45,3 +45,6 @@ class KernelError(MpkcError):
 
 class NonFiniteLogits(KernelError):
     """One sequence's logits hold NaN or +infinity, or nothing finite. The others in its batch go on."""
+
+    row = 0
+    """The sequence's place in the launch."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from runtime_loader.errors import KernelError
+from runtime_loader.errors import KernelError, NonFiniteLogits
 from runtime_loader.manifest import EntryPoint
 
 
@@ -30,10 +30,20 @@ class FaultRecord:
 
 def explain(records: Iterable[FaultRecord], entry: EntryPoint, first_positions: Sequence[int]) -> KernelError:
     """One stuck task stalls all that come after it, so the earliest record names the cause."""
-    first = min(records, key=lambda r: (r.fault == Fault.RING, r.step, entry.stages[r.stage][0], r.iteration, r.stage))
+
+    def precedence(record: FaultRecord) -> tuple[int, ...]:
+        segment = entry.stages[record.stage][0]
+        is_logits, is_ring = record.fault == Fault.LOGITS, record.fault == Fault.RING
+        return is_logits, is_ring, record.step, segment, record.iteration, record.stage
+
+    first = min(records, key=precedence)
     position = first_positions[first.detail if first.fault == Fault.LOGITS else 0] + first.step
     if first.fault == Fault.LOGITS:
-        return KernelError(f"The logits at position {position} are not finite. Check the weights for NaN and infinity.")
+        error = NonFiniteLogits(
+            f"The logits at position {position} are not finite. Check the weights for NaN and infinity."
+        )
+        error.row = first.detail
+        return error
     awaited = {Fault.EVENT: f"the event at counter {first.detail}", Fault.TAGS: "the tags of its input"}
     return KernelError(
         f"Rank {first.rank}, SM {first.sm}, task {entry.stages[first.stage][1]!r} (iteration {first.iteration}, "

@@ -21,6 +21,9 @@ GIVEN_FILE = "given.json"
 BUNDLE_FOLDER = "weights"
 IR_FILES = {"graph": "ir/graph.txt", "tasks": "ir/tasks.txt", "schedule": "ir/schedule.txt", "source": "ir/kernel.cu"}
 
+MAX_BATCH = 16
+"""The most sequences that a kernel can be built for."""
+
 EntryKind = Literal["single", "batch", "prefill"]
 DType = Literal["float32", "bfloat16", "float16"]
 
@@ -139,6 +142,11 @@ class Kernel(_Record):
     def device_bytes(self) -> int:
         """All but the KV pool."""
         return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
+
+    @property
+    def needs_finite_cache(self) -> bool:
+        """Whether a NaN that one sequence left in a KV page would reach the next sequence that fills the page."""
+        return "stale_pages" not in self.capabilities
 
     def rows(self, kind: EntryKind) -> int:
         return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)

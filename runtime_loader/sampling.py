@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 from numbers import Integral, Real
 
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import UsageError, option
 
 MAX_TOP_LOGPROBS = 20
 GREEDY_BELOW = 1e-5
@@ -52,8 +52,10 @@ class Sampling:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
 
     def _require(self, name: str, kind: type, low: float, high: float) -> None:
+        """Also makes the value a plain `int` or `float`: numpy's scalars overflow, and would do so in a batch."""
         value = getattr(self, name)
         if not (isinstance(value, kind) and not isinstance(value, bool) and low <= getattr(self, name) <= high):
             noun = "a whole number" if kind is Integral else "a number"
             bounds = f"of at least {low}" if high == inf else f"from {low} to {high}"
-            raise UsageError(f"{name} must be {noun} {bounds}, not {value!r}.")
+            raise UsageError(f"{option(name)} must be {noun} {bounds}, not {value!r}.")
+        object.__setattr__(self, name, (int if isinstance(value, Integral) else float)(getattr(self, name)))

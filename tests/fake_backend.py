@@ -46,7 +46,7 @@ def expected_answer(prompt, count, sampling=None, end_tokens=(), vocab=VOCAB):
 
 
 class FakeBackend:
-    name = "a fake backend"
+    name, capabilities = "a fake backend", ("generate", "logits", "stale_pages")
 
     def __init__(self, *, page_tokens=4, max_rows=4, max_prefill_tokens=2048, capacity=100_000, vocab=VOCAB):
         self.page_tokens, self.max_rows, self.max_prefill_tokens = page_tokens, max_rows, max_prefill_tokens
@@ -156,9 +156,7 @@ class FakeBackend:
 
 def fake_artifact(backend, max_seq_len):
     """Only the fields that an engine reads."""
-    kernel = Kernel.model_construct(
-        capabilities=("generate", "logits"), page_tokens=backend.page_tokens, page_bytes=1000
-    )
+    kernel = Kernel.model_construct(capabilities=backend.capabilities, page_tokens=backend.page_tokens, page_bytes=1000)
     model = ModelInfo.model_construct(name="fake", vocab_size=backend.vocab, max_seq_len=max_seq_len)
     return Artifact(Path(), Manifest.model_construct(kernel=kernel, model=model, files={}))
 

@@ -108,7 +108,7 @@ def test_a_fixed_pool_bounds_an_open_request_and_refuses_a_larger_one(out):
     with mpkc.load(out, "cpu", kv_cache_tokens=8) as engine:
         assert len(list(engine.generate(A, ignore_eos=True))) == 6
         for prompt, limit in ((A, 7), (B, None)):
-            with pytest.raises(mpkc.MpkcError, match="--kv-cache-tokens is 8"):
+            with pytest.raises(mpkc.MpkcError, match="kv_cache_tokens is 8"):
                 engine.generate(prompt, limit)
 
 

@@ -8,11 +8,11 @@ from safetensors.numpy import save_file
 
 from mpkc.oracle import run_reference
 from runtime_loader.backend import Row, prefill_all
-from runtime_loader.errors import KernelError
+from runtime_loader.errors import KernelError, NonFiniteLogits
 from tests.damage import build_damaged, drop_a_signal, drop_a_task, drop_an_early_signal
 from tests.devices import ALL_ENTRY_POINTS
 from tests.graph_interpreter import read_tensors
-from tests.matching import assert_matches
+from tests.matching import Text, assert_matches, reference_after
 from tests.toys import toy_tokens, write_toy
 from tests.wide import USUAL
 
@@ -101,11 +101,8 @@ def test_a_nan_left_in_the_cache_does_not_reach_the_next_request(tmp_path, devic
 
 
 @pytest.mark.parametrize("prefilled", [0, 5])
-def test_a_nan_in_one_row_is_an_error_and_does_not_reach_the_next_batch(tmp_path, device, prefilled):
-    toy, poisoned = USUAL.write(tmp_path / "toy"), USUAL.write(tmp_path / "poisoned")
-    tensors = {name: tensor.copy() for name, tensor in read_tensors(toy).items()}
-    tensors["model.embed_tokens.weight"][300] = np.nan
-    save_file(tensors, poisoned / "model.safetensors")
+def test_a_nan_in_one_row_is_an_error_and_does_not_reach_the_next_batch(tmp_path, device, with_a_nan_token, prefilled):
+    toy, poisoned = USUAL.write(tmp_path / "toy"), with_a_nan_token
     healthy, sick = [*PROMPT, 1, 2, 3], [*PROMPT, 300, 2, 3]
     with device.load(USUAL.build(device, poisoned)) as engine, engine.exclusive(3 * 64) as pages:
         rows = [Row(token_ids=healthy, pages=[page]) for page in pages]
@@ -117,3 +114,52 @@ def test_a_nan_in_one_row_is_an_error_and_does_not_reach_the_next_batch(tmp_path
         logits = engine.backend.logits(after, len(healthy))
     reference = run_reference(toy, healthy)
     assert all(reference.compare(row).matches for row in logits.swapaxes(0, 1))
+
+
+@pytest.fixture
+def with_a_nan_token(tmp_path):
+    """Token 300 has NaN for its embedding."""
+    toy = USUAL.write(tmp_path / "poisoned")
+    tensors = {name: tensor.copy() for name, tensor in read_tensors(toy).items()}
+    tensors["model.embed_tokens.weight"][300] = np.nan
+    save_file(tensors, toy / "model.safetensors")
+    return toy
+
+
+def test_a_nan_in_one_row_fails_that_request_alone(device, with_a_nan_token):
+    prompts = [[1, 2], [3, 4, 300, 5], [6], [300] * 7]
+    with device.load(USUAL.build(device, with_a_nan_token)) as engine:
+
+        def together(prompts):
+            with engine.exclusive(0):
+                return [engine.generate(prompt, 4, temperature=1, seed=1, ignore_eos=True) for prompt in prompts]
+
+        first, fed, second, prefilled = together(prompts)
+        with pytest.raises(NonFiniteLogits, match="position 2 are not finite"):
+            next(fed)
+        with pytest.raises(NonFiniteLogits, match="position 6 are not finite"):
+            next(prefilled)
+        assert [list(first), list(second)] == list(map(list, together(prompts[::2])))
+        assert engine.fault is None and engine.stats().preemptions_total == engine.stats().pages_used == 0
+
+
+def test_a_nan_left_in_a_page_does_not_reach_the_next_prefill(tmp_path, device, with_a_nan_token):
+    """The request that left it may have been cancelled before anybody saw its logits."""
+    healthy = toy_tokens(11, 300)
+    with device.load(USUAL.build(device, with_a_nan_token)) as engine, engine.exclusive(64) as pages:
+        engine.backend.prefill([300] * 64, 0, pages)
+        row = Row(token_ids=healthy, cached=5, pages=pages)
+        prefill_all(engine.backend, row)
+        logits = engine.backend.logits([row], 6)[:, 0]
+    assert reference_after([(Text(USUAL.write(tmp_path / "toy"), healthy), 5)], 6).compare(logits).matches
+
+
+def test_a_nan_does_not_reach_the_page_before_it(device, with_a_nan_token):
+    """Others may share that page."""
+    prefix = toy_tokens(64, 300)
+    with device.load(USUAL.build(device, with_a_nan_token)) as engine:
+        engine.reserve_for_serving()
+        with pytest.raises(NonFiniteLogits):
+            next(engine.generate([*prefix, *[300] * 8]))
+        generation = engine.submit([*prefix, 1], max_new_tokens=1)
+        assert len(list(generation)) == 1 and generation.cached_tokens == 64

@@ -72,3 +72,21 @@ def test_running_needs_no_compiler_and_no_torch(tmp_path):
     assert not {"torch", "transformers", "mpkc.passes", "mpkc.codegen"} & set(process["modules"])
     assert not [line for line in process["maps"].splitlines() if "libnvrtc" in line]
     assert not list(cupy_cache.iterdir())
+
+
+def test_a_forked_child_is_refused_at_once_and_leaves_the_gpu_to_its_parent(tmp_path):
+    program = """
+import os, signal, sys, runtime_loader
+with runtime_loader.load(sys.argv[1]) as engine:
+    before = list(engine.generate([1], 5))
+    if os.fork() == 0:
+        signal.alarm(20)
+        try:
+            list(engine.generate([1], 5))
+        except runtime_loader.UsageError as error:
+            sys.exit(print(error))
+    print(os.wait()[1], list(engine.generate([1], 5)) == before)
+"""
+    command = [sys.executable, "-c", program, GPU.build_model(write_toy(tmp_path / "toy", "qwen3"))]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert "was forked after it started" in result.stdout and result.stdout.endswith("0 True\n"), result.stderr

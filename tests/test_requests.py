@@ -1,13 +1,17 @@
 """A request's life on the scheduler's thread: reading, cancelling, faults and closing."""
 
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from runtime_loader import KernelError, Sampling, UsageError
+from runtime_loader.backend import Row
+from runtime_loader.cuda.request import encode_request
 from tests.fake_backend import Decode, Prefill, expected_answer, fake_engine, wait_until
 from tests.test_scheduling import ask, at_step, prompt, tokens
 from tests.user import finish, start_python
@@ -81,11 +85,67 @@ def test_a_waiting_request_is_cancelled_without_running():
         assert notified.wait(20) and (engine.stats().running, engine.stats().waiting) == (1, 0)
 
 
-def test_a_failing_callback_cancels_only_its_own_request(engine, caplog):
-    broken = engine.submit([1], notify=fail)
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("notify", [fail, sys.exit, interrupt])
+def test_a_failing_callback_cancels_only_its_own_request(engine, caplog, notify):
+    broken = engine.submit([1], notify=notify)
     ask(engine, [2], 20)
     assert (len(list(broken)), broken.finish_reason, engine.fault) == (1, "cancelled", None)
     assert "notify" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keyword", "number"),
+    [
+        *(("seed", seed) for seed in (np.int64(7), np.uint64(2**63), np.int8(-3))),
+        ("logprobs", np.int8(20)),
+        ("top_k", np.uint8(200)),
+        ("temperature", np.float16(2**-16)),
+    ],
+)
+def test_numpy_scalars_count_as_plain_numbers(keyword, number):
+    def encoded(value):
+        return encode_request([Row(token_ids=[1], pages=[], sampling=Sampling(**{keyword: value}))], 50_000).tolist()
+
+    assert encoded(number) == encoded(number.item())
+    assert type(getattr(Sampling(**{keyword: number}), keyword)) is type(number.item())
+
+
+def test_numpy_counts_do_not_overflow():
+    with fake_engine(kv_cache_tokens=np.uint8(255), prefill_chunk=np.int8(100), max_batch=np.int8(2)) as engine:
+        assert list(engine.generate(prompt(150), np.int8(100))) == expected_answer(prompt(150), 100)
+
+
+@pytest.mark.parametrize("keywords", [{"max_new_tokens": 0}, {"notify": "later"}, {"sampling": {}}], ids=str)
+def test_a_python_caller_is_told_the_keyword(engine, keywords):
+    with pytest.raises(UsageError, match=f"^{next(iter(keywords))} must be"):
+        engine.submit([1], **keywords)
+
+
+def test_an_engine_works_in_a_forked_child_and_goes_on_in_its_parent():
+    program = f"""
+import os, signal, threading
+from tests.fake_backend import expected_answer, fake_engine
+engine = fake_engine(max_seq_len={ENDLESS})
+running = engine.submit([1])
+next(running)
+if os.fork() == 0:
+    signal.alarm(20)
+    engine.backend._in_use = threading.Lock()
+    try:
+        list(running)
+    except Exception as error:
+        print(error)
+    print(list(engine.generate([2], 5)) == expected_answer([2], 5))
+    engine.close()
+    raise SystemExit
+print(os.wait()[1], running.finish_reason, list(engine.generate([3], 5)) == expected_answer([3], 5))
+"""
+    status, out, _ = finish(start_python("-c", program))
+    assert status == 0 and out.endswith("was forked. Submit it again.\nTrue\n0 None True\n")
 
 
 def test_a_seed_is_drawn_once_for_each_request():

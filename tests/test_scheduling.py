@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from runtime_loader import MpkcError, Sampling, UsageError
+from runtime_loader.errors import NonFiniteLogits, as_flag
 from tests.fake_backend import VOCAB, Decode, FakeBackend, Prefill, expected_answer, fake_engine, wait_until
 from tests.toys import toy_tokens
 
@@ -45,7 +46,8 @@ def at_step(backend, number, action):
         (6, {}, [Prefill(0, 5), Decode(1, 300)]),
         (3000, {}, [Prefill(0, 2048), Prefill(2048, 951), Decode(1, 300)]),
         (3000, {"prefill_chunk": 10**6}, [Prefill(0, 2048), Prefill(2048, 951), Decode(1, 300)]),
-        (25, {"prefill_chunk": 10}, [Prefill(0, 10), Prefill(10, 10), Decode(1, 304)]),
+        (25, {"prefill_chunk": 10}, [Prefill(0, 8), Prefill(8, 8), Prefill(16, 8), Decode(1, 300)]),
+        (11, {"prefill_chunk": 3}, [Prefill(0, 3), Prefill(3, 1), Prefill(4, 3), Decode(1, 303)]),
     ],
 )
 def test_a_lone_request_is_prefilled_in_chunks_and_decodes_in_one_launch(length, options, launches):
@@ -177,8 +179,41 @@ def test_what_can_never_fit_is_refused_at_once():
         with pytest.raises(MpkcError, match=r"41 tokens.*free memory for 40"):
             engine.submit([1], max_new_tokens=41)
         assert list(engine.generate([1])) == expected_answer([1], 40)
-    with pytest.raises(UsageError, match="built for 4"):
-        fake_engine(max_batch=5)
+
+
+@pytest.mark.parametrize(
+    ("built", "wanted", "advice"),
+    [
+        (4, 5, "Lower it, or rebuild with `mpkc build --max-batch 5`."),
+        (4, 32, "No build takes more than 16. Lower it, or rebuild with `mpkc build --max-batch 16`."),
+        (16, 32, "No build takes more than 16. Lower it."),
+    ],
+)
+def test_too_large_a_batch_gets_advice_that_works(built, wanted, advice):
+    with pytest.raises(UsageError) as raised:
+        fake_engine(FakeBackend(max_rows=built), max_batch=wanted)
+    assert str(raised.value) == f"max_batch is {wanted}, and the artifact is built for {built}. {advice}"
+    assert raised.value.spelled(as_flag).startswith(f"--max-batch is {wanted}")
+
+
+@pytest.mark.parametrize("stale_pages", [True, False])
+def test_logits_that_are_not_finite_fail_one_request(stale_pages):
+    """A kernel that can't take stale pages gets a new pool, and the other requests are computed again."""
+    backend, error = FakeBackend(), NonFiniteLogits("not finite")
+    backend.capabilities, error.row = ("generate", *["stale_pages"] * stale_pages), 1
+
+    def fail():
+        raise error
+
+    with fake_engine(backend, kv_cache_tokens=256) as engine:
+        at_step(backend, 5, fail)
+        with engine.exclusive(0):
+            first, second, third = (engine.submit([n], max_new_tokens=9) for n in range(3))
+        assert (tokens(first), tokens(third)) == (expected_answer([0], 9), expected_answer([2], 9))
+        assert tokens(second.poll()) == expected_answer([1], 4)
+        with pytest.raises(NonFiniteLogits):
+            second.poll()
+        assert engine.fault is None and len(backend.sizes) == (1 if stale_pages else 2)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -45,7 +45,7 @@ def describe_kernel(given: Graph, schedules: Sequence[Schedule], target: Target,
             # A cubin loads on any driver of its major version.
             driver_cuda=(nvrtc.version()[0], 0),
         ),
-        capabilities=_capabilities(graph),
+        capabilities=(*_capabilities(graph), "stale_pages"),
         entry_points=tuple(_entry_point(each, cubin) for each in schedules),
         buffers={"weights": schedule.weight_offsets[-1]},
         pack_steps=tuple(_pack_steps(schedule)),

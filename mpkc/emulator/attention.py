@@ -83,7 +83,10 @@ def prefill_attend(stage: PrefillAttend, unit: int) -> Runner:
         ages = state.position[rows, None] - positions
         visible = (ages >= 0) & (ages < (stage.window.size_at(iteration) or len(positions)))
         scores = np.where(visible, _scores(stage, queries, keys), np.float32(-np.inf))
-        weighted, _, weight = _softmax(state, scores, values[:, start:stop])
+        # Zero times NaN is NaN, and a value must reach only the rows that see it.
+        finite = np.isfinite(values).all(axis=1, keepdims=True)
+        weighted, _, weight = _softmax(state, scores, np.where(finite, values[:, start:stop], 0))
+        weighted[(visible & ~finite.T).any(axis=1)] = np.nan
         state.write(stage.output, iteration, rows.start, head * size + start, weighted / weight)
 
     return run

@@ -18,7 +18,7 @@ from mpkc.ir.stages.base import PAGE_TOKENS
 from mpkc.ir.storage import Slot
 from mpkc.ir.stored import read_program, read_tables
 from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Choice, Floats, Row
+from runtime_loader.backend import Choice, Floats, Row, ends_any
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError
 from runtime_loader.faults import Fault, FaultRecord, explain
@@ -81,7 +81,7 @@ class Emulator:
         for state in self._steps(rows, steps):
             choices = [state.choices[number] for number in range(len(rows))]
             yield choices
-            if any(x and x.token in row.end_tokens for x, row in zip(choices, rows, strict=True)) or interrupted():
+            if ends_any(rows, choices) or interrupted():
                 return
 
     def logits(self, rows: Sequence[Row], steps: int) -> Floats:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from runtime_loader.manifest import EntryKind
+from runtime_loader.manifest import MAX_BATCH, EntryKind
 
-BATCH_ROWS = 16
+BATCH_ROWS = MAX_BATCH
 """The tall side of an `mma` tile."""
 PREFILL_BLOCK_ROWS = 256
 """The wide side of a `wgmma` tile."""

@@ -6,20 +6,21 @@ Every rank gets the same launch. Rank 0 chooses the tokens, and the host talks o
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import permutations
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Choice, Floats, Row
+from runtime_loader.backend import Choice, Floats, Row, ends_any
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.device import Device, argument
 from runtime_loader.cuda.packing import pack_weights
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.request import PENDING, decode_result, encode_request, result_words
 from runtime_loader.cuda.staging import STAGING_BYTES
+from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
 from runtime_loader.errors import MpkcError
 from runtime_loader.faults import explain
 from runtime_loader.manifest import CUBIN_FILE, EntryKind, EntryPoint
@@ -31,9 +32,6 @@ _SPARE_BYTES = 512 << 20
 
 
 class CudaBackend:
-    patience_us = 3_000_000
-    """How long an SM may stay at one command before the kernel gives up."""
-
     def __init__(self, artifact: Artifact, devices: Sequence[Device]) -> None:
         """It owns the devices, one for each rank."""
         self._kernel, model = artifact.manifest.kernel, artifact.manifest.model
@@ -45,6 +43,7 @@ class CudaBackend:
         """One device of each GPU in use."""
         self._ranks_on = Counter(device.index for device in devices)
         self.name = self._describe_gpus()
+        self.patience_us, self.pacer = patience_us(devices), LaunchPacer(self._kernel, devices)
         try:
             self._check_memory()
             for device, other in permutations(self.gpus, 2):
@@ -81,33 +80,28 @@ class CudaBackend:
             raise
 
     def prefill(self, token_ids: Sequence[int], first_position: int, pages: Sequence[int], ahead: int = 0) -> None:
-        request = encode_request([Row(token_ids=token_ids, pages=pages)], self._vocab_size, first_position, ahead)
-        with self._launched("prefill", request, [first_position], rows=len(token_ids)):
-            pass
+        while token_ids:
+            count = self.pacer.units("prefill", [first_position], len(token_ids))
+            part, token_ids = token_ids[:count], token_ids[count:]
+            row = Row(token_ids=part, pages=pages)
+            request = encode_request([row], self._vocab_size, first_position, len(token_ids) + ahead)
+            with (
+                self.pacer.timed("prefill", [first_position], part),
+                self._launched("prefill", request, [first_position], rows=count),
+            ):
+                first_position += count
 
     def decode(
         self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool] = lambda: False
     ) -> Generator[list[Choice | None], None, None]:
-        with self._decoding(rows, steps) as results:
-            stopping = False
-            for step in results:
-                while True:
-                    if not stopping and (stopping := interrupted()):
-                        self._leader.request_stop()
-                    # The order matters: a kernel that has ended may have written the step just before.
-                    if PENDING not in step[:, 0] or self._leader.device.is_idle():
-                        break
-                    time.sleep(_POLL_SECONDS)
-                if PENDING in step[:, 0]:
-                    break
-                yield [decode_result(words, row, self._vocab_size) for words, row in zip(step, rows, strict=True)]
+        return self._decode(rows, steps, interrupted, logits=0)
 
     def logits(self, rows: Sequence[Row], steps: int) -> Floats:
         logits = np.empty((steps, len(rows), self._vocab_size), np.float32)
         address = self._leader.device.allocate(logits.nbytes)
         try:
-            with self._decoding(rows, steps, logits=address):
-                pass
+            with closing(self._decode(rows, steps, lambda: False, address)) as running:
+                list(running)
             self._leader.device.download(logits, address)
         finally:
             self._leader.device.free(address)
@@ -146,21 +140,56 @@ class CudaBackend:
             for rank in self.ranks:
                 stack.callback(action, rank.device)
 
-    @contextmanager
-    def _decoding(self, rows: Sequence[Row], steps: int, logits: int = 0) -> Iterator[np.ndarray]:
-        """Gives the results as [step, row, word]."""
-        words = result_words(rows)
-        if (needed := steps * len(rows) * words) > len(self._results):
+    def _decode(
+        self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool], logits: int
+    ) -> Generator[list[Choice | None], None, None]:
+        """One launch, or several where the driver limits their time. `logits` is an address, or 0."""
+        kind: EntryKind = "single" if len(rows) == 1 else "batch"
+        while True:
+            positions = [row.cached for row in rows]
+            count, words = self.pacer.units(kind, positions, steps), result_words(rows)
+            results, request = self._pending_results(count, len(rows), words), encode_request(rows, self._vocab_size)
+            done: list[list[Choice | None]] = []
+            with (
+                self.pacer.timed(kind, positions, done),
+                self._launched(
+                    kind, request, positions, rows=len(rows), steps=count, result_words=words, logits=logits
+                ),
+            ):
+                for step in self._arrivals(results, interrupted):
+                    done.append([decode_result(x, row, self._vocab_size) for x, row in zip(step, rows, strict=True)])
+                    yield done[-1]
+            steps -= len(done)
+            if not steps or len(done) < count or ends_any(rows, done[-1]) or interrupted():
+                return
+            rows = [row.after(choices) for row, choices in zip(rows, zip(*done, strict=True), strict=True)]
+            logits += 4 * count * len(rows) * self._vocab_size if logits else 0
+
+    def _pending_results(self, steps: int, rows: int, words: int) -> np.ndarray:
+        """Mapped memory for the kernel to fill, as [step, row, word]."""
+        if (needed := steps * rows * words) > len(self._results):
             self._leader.free("results")
             self._results = np.empty(0, np.int32)
             mapped = self._leader.device.allocate_mapped(max(2 * needed, 1 << 16))
             self._results, self._leader.bound["results"] = mapped
-        results = self._results[:needed].reshape(steps, len(rows), words)
+        results = self._results[:needed].reshape(steps, rows, words)
         results[:, :, 0] = PENDING
-        request, positions = encode_request(rows, self._vocab_size), [row.cached for row in rows]
-        counts = {"rows": len(rows), "steps": steps, "result_words": words, "logits": logits}
-        with self._launched("single" if len(rows) == 1 else "batch", request, positions, **counts):
-            yield results
+        return results
+
+    def _arrivals(self, results: np.ndarray, interrupted: Callable[[], bool]) -> Iterator[np.ndarray]:
+        """Each step's results once all its rows have them, until the kernel has ended."""
+        stopping = False
+        for step in results:
+            while True:
+                if not stopping and (stopping := interrupted()):
+                    self._leader.request_stop()
+                # The order matters: a kernel that has ended may have written the step just before.
+                if PENDING not in step[:, 0] or self._leader.device.is_idle():
+                    break
+                time.sleep(_POLL_SECONDS)
+            if PENDING in step[:, 0]:
+                return
+            yield step
 
     @contextmanager
     def _launched(

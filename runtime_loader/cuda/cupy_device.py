@@ -1,9 +1,10 @@
 """A `Device` on CuPy's bindings of the CUDA runtime and driver. It uses no CuPy arrays: they would compile kernels."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_loader.cuda.driver import Gpu, dotted
-from runtime_loader.errors import MpkcError
+from runtime_loader.errors import MpkcError, UsageError, option
 
 
 def import_cupy(gpu: Gpu) -> Any:
@@ -26,7 +27,7 @@ def import_cupy(gpu: Gpu) -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         raise MpkcError(
             f"{gpu.name} needs CuPy, which does not import ({error}). Install mpkc with the extra [{extra}], "
-            "or use --device cpu."
+            f"or use {option('device', 'cpu')}."
         ) from None
     return cupy
 
@@ -34,11 +35,12 @@ def import_cupy(gpu: Gpu) -> Any:
 class CupyDevice:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.name, self.index = gpu, gpu.name, gpu.index
+        self.limits_launch_time, self._process = gpu.limits_launch_time, os.getpid()
         self._cuda = import_cupy(gpu).cuda
         self._runtime, self._driver = self._cuda.runtime, self._cuda.driver
         self._releases: dict[int, Callable[[int], None]] = {}
         """For each allocation, stream and module, the call that frees it."""
-        self._finalizer = weakref.finalize(self, _release_all, self._releases)
+        self._finalizer = weakref.finalize(self, _release_all, self._releases, self._process)
         self._finalizer.atexit = False
         with self._selected():
             self._stream, self._side_stream = (
@@ -136,7 +138,7 @@ class CupyDevice:
             self._runtime.streamSynchronize(self._stream)
 
     def close(self) -> None:
-        with self._selected():
+        with self._selected() if os.getpid() == self._process else nullcontext():
             self._finalizer()
 
     def _function(self, kernel: str, shared_bytes: int) -> int:
@@ -158,6 +160,11 @@ class CupyDevice:
     @contextmanager
     def _selected(self) -> Iterator[None]:
         """Makes this GPU current for the calling thread, and turns CUDA's errors into ours."""
+        if os.getpid() != self._process:
+            raise UsageError(
+                "CUDA does not work in a process that was forked after it started. "
+                "Start the process with the method `spawn`, and load the artifact there."
+            )
         try:
             with self._cuda.Device(self.gpu.index):
                 yield
@@ -168,7 +175,8 @@ class CupyDevice:
 _NOT_READY, _PEER_ACCESS_ALREADY_ENABLED = 600, 704
 
 
-def _release_all(releases: dict[int, Callable[[int], None]]) -> None:
-    while releases:
+def _release_all(releases: dict[int, Callable[[int], None]], process: int) -> None:
+    """A forked child has copies of the handles, and leaves them to the process that owns them."""
+    while releases and os.getpid() == process:
         handle, release = releases.popitem()
         release(handle)

@@ -13,7 +13,8 @@ class Device(Protocol):
 
     name: str
     index: int
-    """Of its GPU."""
+    """The number of its GPU."""
+    limits_launch_time: bool
 
     def load_module(self, cubin: bytes) -> None: ...
 

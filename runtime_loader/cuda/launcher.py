@@ -9,11 +9,11 @@ import numpy as np
 from runtime_loader.artifact import Artifact
 from runtime_loader.backend import Row
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.device import Device, argument
 from runtime_loader.cuda.packing import pack_weights
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.request import encode_request
+from runtime_loader.cuda.time_limit import patience_us
 from runtime_loader.faults import explain
 from runtime_loader.functions.arrays import Strided, host_bytes
 from runtime_loader.functions.launches import Launch, Layout
@@ -22,13 +22,12 @@ from runtime_loader.manifest import CUBIN_FILE
 
 
 class CudaLauncher:
-    patience_us = CudaBackend.patience_us
-
     def __init__(self, artifact: Artifact, device: Device, checkpoint: Checkpoint | None) -> None:
         """It owns the device."""
         self._kernel, self.device = artifact.manifest.kernel, device
         self.name = f"GPU {device.index} ({device.name})"
         self.gpu: int | None = device.index
+        self.patience_us = patience_us([device])
         (self._entry,), self._rank = self._kernel.entry_points, Rank(0, device, self._kernel)
         try:
             device.load_module(artifact.read(CUBIN_FILE))
@@ -85,8 +84,7 @@ class CudaLauncher:
         """The pool must have that many pages."""
         entry = self._entry
         self._rank.clear_buffers(entry)
-        if pages and launch.first_position == 0:
-            # Attention multiplies what lies past its rows by zero, so a NaN of the sequence before must not stay.
+        if pages and launch.first_position == 0 and self._kernel.needs_finite_cache:
             self.device.clear(self._rank.bound["cache"], pages * self._kernel.page_bytes)
         values = self._rank.parameters(entry.kind) | {
             "cache_pages": pages,

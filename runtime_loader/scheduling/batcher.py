@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import closing
 
-from runtime_loader.backend import Backend
+from runtime_loader.backend import Backend, Choice
+from runtime_loader.errors import NonFiniteLogits
 from runtime_loader.scheduling.cache import KvCache
 from runtime_loader.scheduling.request import Request
 from runtime_loader.scheduling.roster import Roster
@@ -45,11 +46,22 @@ class Batcher:
         self._roster.credit_reuse(request, table.reuse(request.token_ids))
         if self._needs_prefill(request):
             chunk = self._prefill_chunk or (CHUNK_BESIDE_DECODING if others_decode else widest)
-            count = min(chunk, widest, request.uncached - 1)
+            count = min(self._within_pages(table.cached, min(chunk, widest)), request.uncached - 1)
             tokens = request.token_ids[table.cached : table.cached + count]
             self._backend.prefill(tokens, table.cached, table.pages, request.uncached - count)
             table.cached += count
             table.publish(request.token_ids)
+
+    def _within_pages(self, start: int, chunk: int) -> int:
+        """A chunk is whole pages, or part of one.
+
+        Rows that a warp takes together can pass a NaN back to each other. Cut this way they lie in one page, so a page
+        that is offered to others never depends on a token after it.
+        """
+        page_tokens = self._cache.pool.page_tokens
+        if start % page_tokens or chunk < page_tokens:
+            return min(chunk, page_tokens - start % page_tokens)
+        return chunk // page_tokens * page_tokens
 
     def _reserve_steps(self, requests: list[Request], wanted: int) -> int:
         """Takes pages for as many steps as it can. `_decode` gives back those that the launch did not reach."""
@@ -69,14 +81,13 @@ class Batcher:
     def _decode(self, requests: list[Request], steps: int, interrupted: Callable[[], bool]) -> None:
         # The rows refer to the requests' own lists, which therefore stay as they are until the launch has ended.
         outputs: list[list[int]] = [[] for _ in requests]
-        with closing(self._backend.decode([request.row() for request in requests], steps, interrupted)) as launch:
-            for choices in launch:
-                for request, output, choice in zip(requests, outputs, choices, strict=True):
-                    request.table.cached += 1
-                    if choice is not None:
-                        output.append(choice.token)
-                        self._roster.totals.generated_tokens += 1
-                        request.generation.deliver(choice)
+        failure: NonFiniteLogits | None = None
+        try:
+            with closing(self._backend.decode([request.row() for request in requests], steps, interrupted)) as launch:
+                for choices in launch:
+                    self._deliver(requests, choices, outputs)
+        except NonFiniteLogits as error:
+            failure = error
         for request, output in zip(requests, outputs, strict=True):
             request.token_ids += output
             request.table.trim(len(request.token_ids))
@@ -84,6 +95,16 @@ class Batcher:
         for request in requests:
             if reason := request.finish_reason():
                 self._roster.dismiss([request], reason)
+        if failure:
+            self._roster.fail_alone(requests[failure.row], failure)
+
+    def _deliver(self, requests: list[Request], choices: list[Choice | None], outputs: list[list[int]]) -> None:
+        for request, output, choice in zip(requests, outputs, choices, strict=True):
+            request.table.cached += 1
+            if choice is not None:
+                output.append(choice.token)
+                self._roster.totals.generated_tokens += 1
+                request.generation.deliver(choice)
 
     def _needs_prefill(self, request: Request) -> bool:
         """The last token always goes through decode, which chooses the next."""

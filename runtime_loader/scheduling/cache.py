@@ -3,7 +3,7 @@
 import logging
 
 from runtime_loader.backend import Backend
-from runtime_loader.errors import MpkcError
+from runtime_loader.errors import MpkcError, option
 from runtime_loader.manifest import Manifest
 from runtime_loader.progress import format_bytes
 from runtime_loader.scheduling.options import SchedulingOptions
@@ -23,6 +23,7 @@ class KvCache:
         context = manifest.model.max_seq_len if manifest.model else 0
         self._full_batch_pages = options.batch_on(backend) * self.pool.pages_for(context)
         self._fixed_tokens = options.kv_cache_tokens
+        self.must_stay_finite = manifest.kernel.needs_finite_cache
         self._capacity = backend.page_capacity() if context else 0
 
     @property
@@ -37,8 +38,8 @@ class KvCache:
     def require_room(self, tokens: int) -> None:
         if self._fixed_tokens is not None and tokens > self._fixed_tokens:
             raise MpkcError(
-                f"This request needs a KV cache of {tokens} tokens, and --kv-cache-tokens is {self._fixed_tokens}. "
-                "Raise it, shorten the prompt, or lower --max-new-tokens."
+                f"This request needs a KV cache of {tokens} tokens, and {option('kv_cache_tokens')} is "
+                f"{self._fixed_tokens}. Raise it, shorten the prompt, or lower {option('max_new_tokens')}."
             )
         if self.pool.pages_for(wanted := self._fixed_tokens or tokens) > self._capacity:
             raise self.out_of_memory(wanted)
@@ -48,7 +49,7 @@ class KvCache:
         return MpkcError(
             f"A KV cache of {tokens} tokens takes {size}, and there is free memory for "
             f"{self._capacity * self._kernel.page_tokens} tokens. "
-            "Shorten the prompt, or lower --max-new-tokens or --kv-cache-tokens."
+            f"Shorten the prompt, or lower {option('max_new_tokens')} or {option('kv_cache_tokens')}."
         )
 
     def grow(self, pages: int) -> None:

@@ -17,7 +17,7 @@ class Generation:
     """A blocking iterator of a request's choices, the end token included. Any thread may use it.
 
     Choices queue up without bound, so a reader that stalls holds up nobody. `poll`, `done`, `cancel`, `finish_reason`
-    and `cached_tokens` are public; `deliver` and `end` are the scheduler's.
+    and `cached_tokens` are public; the other methods are the scheduler's.
     """
 
     def __init__(self, notify: Callable[[], None] | None, on_cancel: Callable[[], None]) -> None:
@@ -83,6 +83,11 @@ class Generation:
                 self._changed.notify_all()
         self._announce()
 
+    def end_in_forked_child(self, error: BaseException) -> None:
+        """A thread that the child lacks may have held the lock, and `notify` is meant for the parent."""
+        self._changed, self._notify = threading.Condition(), None
+        self.end(error)
+
     @property
     def _has_ended(self) -> bool:
         return self.finish_reason is not None or self._error is not None
@@ -97,7 +102,7 @@ class Generation:
             return
         try:
             self._notify()
-        except Exception as error:  # One caller's fault must not fail the batch.
+        except BaseException as error:  # One caller's fault, or its `sys.exit()`, must not end the scheduler.
             logger.warning("A request is cancelled because its notify callback raised %r.", error)
             self._notify = None
             self.cancel()

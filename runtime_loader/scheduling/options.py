@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from runtime_loader.backend import Backend
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import UsageError, option
+from runtime_loader.manifest import MAX_BATCH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,21 +16,25 @@ class SchedulingOptions:
     prefix_reuse: bool = True
 
     def __post_init__(self) -> None:
-        require_count("--kv-cache-tokens", self.kv_cache_tokens)
-        require_count("--max-batch", self.max_batch)
-        require_count("--prefill-chunk", self.prefill_chunk)
+        for keyword in ("kv_cache_tokens", "max_batch", "prefill_chunk"):
+            object.__setattr__(self, keyword, optional_count(keyword, getattr(self, keyword)))
 
     def batch_on(self, backend: Backend) -> int:
         """How many requests may run at once."""
-        if self.max_batch is not None and self.max_batch > backend.max_rows:
-            raise UsageError(
-                f"--max-batch is {self.max_batch}, and the artifact is built for {backend.max_rows}. "
-                f"Lower it, or rebuild with `mpkc build --max-batch {self.max_batch}`."
-            )
-        return self.max_batch or backend.max_rows
+        if self.max_batch is None or self.max_batch <= backend.max_rows:
+            return self.max_batch or backend.max_rows
+        rebuild = f", or rebuild with `mpkc build --max-batch {min(self.max_batch, MAX_BATCH)}`"
+        raise UsageError(
+            f"{option('max_batch')} is {self.max_batch}, and the artifact is built for {backend.max_rows}. "
+            + (f"No build takes more than {MAX_BATCH}. " if self.max_batch > MAX_BATCH else "")
+            + f"Lower it{rebuild if backend.max_rows < MAX_BATCH else ''}."
+        )
 
 
-def require_count(flag: str, value: object) -> None:
-    """None stands for the default."""
-    if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1):
-        raise UsageError(f"{flag} must be a whole number of at least 1, not {value!r}.")
+def optional_count(keyword: str, value: object) -> int | None:
+    """None stands for the default. A numpy integer becomes an `int`, which cannot overflow later."""
+    if value is None:
+        return None
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise UsageError(f"{option(keyword)} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

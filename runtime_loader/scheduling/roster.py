@@ -76,6 +76,13 @@ class Roster:
         everybody = self.running + self.waiting
         self.dismiss([request for request in everybody if request.generation.finish_reason], "cancelled")
 
+    def fail_alone(self, request: Request, error: BaseException) -> None:
+        """Its pages may hold NaN. If the kernel can't take those, the others are computed again in a new pool."""
+        self.dismiss([request], error)
+        if self._cache.must_stay_finite:
+            self.preempt_all()
+            self._cache.discard()
+
     def fail_all(self, error: BaseException) -> None:
         self._cache.discard()
         self.dismiss(self.running + self.waiting, error)

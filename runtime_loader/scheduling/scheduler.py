@@ -1,6 +1,7 @@
 """The thread that runs requests, and the turns that other threads take on its backend."""
 
 import atexit
+import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from dataclasses import replace
 from weakref import WeakSet
 
 from runtime_loader.backend import Backend
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import KernelError, UsageError
 from runtime_loader.manifest import Manifest
 from runtime_loader.sampling import Sampling
 from runtime_loader.scheduling.batcher import Batcher
@@ -30,16 +31,19 @@ class Scheduler:
 
     def __init__(self, backend: Backend, manifest: Manifest, options: SchedulingOptions) -> None:
         self.cache = KvCache(backend, manifest, options)
-        self.roster = Roster(self.cache, options.batch_on(backend))
         self.fault: BaseException | None = None
         self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
-        self._batcher = Batcher(backend, self.cache, self.roster, options.prefill_chunk)
+        self._options, self._stopping, self._closed = options, False, False
+        self._become_idle()
+        _schedulers.add(self)
+
+    def _become_idle(self) -> None:
+        self.roster = Roster(self.cache, self._options.batch_on(self._backend))
+        self._batcher = Batcher(self._backend, self.cache, self.roster, self._options.prefill_chunk)
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._owner: threading.Thread | None = None
-        self._borrowers = 0
-        self._has_cancellations = self._stopping = self._closed = False
-        _schedulers.add(self)
+        self._borrowers, self._has_cancellations = 0, False
 
     def submit(
         self,
@@ -78,6 +82,9 @@ class Scheduler:
             self.cache.forget_contents()
             try:
                 yield
+            except KernelError:  # The pool may hold NaN now.
+                self.cache.discard()
+                raise
             finally:
                 self.cache.forget_contents()
 
@@ -99,6 +106,14 @@ class Scheduler:
             if not self._closed:
                 self._closed = True
                 self._backend.close()
+
+    def restart_in_forked_child(self) -> None:
+        """A child has only the thread that forked. What the others held, or had half done, is dropped."""
+        error = UsageError("This generation belongs to the process from which this one was forked. Submit it again.")
+        for request in self.roster.running + self.roster.waiting:
+            request.generation.end_in_forked_child(error)
+        self.cache.discard()
+        self._become_idle()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -160,3 +175,11 @@ def _stop_all() -> None:
     """A daemon thread dies where it stands, and would leave its kernel running."""
     for scheduler in list(_schedulers):
         scheduler.stop()
+
+
+def _restart_all() -> None:
+    for scheduler in list(_schedulers):
+        scheduler.restart_in_forked_child()
+
+
+os.register_at_fork(after_in_child=_restart_all)

@@ -100,7 +100,7 @@ class HostMachine:
 
 
 class HostDevice:
-    name = "a simulated GPU"
+    name, limits_launch_time = "a simulated GPU", False
 
     def __init__(self, machine, index, memory):
         self.machine, self.index, self.memory = machine, index, memory

@@ -22,12 +22,12 @@ struct Cache : CacheShape<kHeadCount, kSize> {
   using Shape = CacheShape<kHeadCount, kSize>;
   using Shape::kHeads, Shape::kPaddedSize, Shape::kTokenBytes, Shape::kChunkBytes;
   static constexpr bool kIsGiven = false;
+  static constexpr u64 kHeadBytes = kPageTokens * kTokenBytes, kPageBytes = kHeads * kHeadBytes;
 
   // Those before the row's own.
   static MPKC_INLINE u32 tokens(const Context& c) { return c.position(); }
 
   static MPKC_INLINE char* chunk(const Context& c, u32 head, u32 position) {
-    constexpr u64 kHeadBytes = kPageTokens * kTokenBytes, kPageBytes = kHeads * kHeadBytes;
     u32 page[1];
     ptx::load_constant(page, c.launch.request + c.sequence().pages + position / kPageTokens);
     char* pages = c.launch.cache + (kOffset + c.iteration * kPageBytes) * c.launch.cache_pages;
@@ -36,7 +36,11 @@ struct Cache : CacheShape<kHeadCount, kSize> {
 
   // Where the row's own key (0) or value (1) goes: element i is at `blocked(0, i)` from here.
   static MPKC_INLINE u16* own(const Context& c, u32 head, u32 key_or_value) {
-    const u32 position = c.position(), group = key_or_value * 2 + position / 8 % 2;
+    return vector(c, head, key_or_value, c.position());
+  }
+
+  static MPKC_INLINE u16* vector(const Context& c, u32 head, u32 key_or_value, u32 position) {
+    const u32 group = key_or_value * 2 + position / 8 % 2;
     return reinterpret_cast<u16*>(chunk(c, head, position)) + group * 8 * kPaddedSize + blocked(position % 8, 0);
   }
 

@@ -1,8 +1,8 @@
 // Causal attention of 128 successive rows of one head, with a running softmax. Each warp has 16 rows, and all warps
 // read every piece of the cache that the ring brings.
 //
-// Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero: the pool starts
-// as zeros and only ever gets finite numbers, or the host replaces it.
+// Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero, so `Append` clears
+// those after the last row.
 #pragma once
 #include "commands.cuh"
 #include "functions.cuh"
