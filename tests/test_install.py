@@ -11,9 +11,11 @@ import tomllib
 import pytest
 
 from mpkc.pipeline.cache import default_cache_dir
+from tests.servers import HOST, python_process
 from tests.user import ROOT, SMALL, Outcome, answer, assert_refused, toy_artifact
 
 LOADER_LIST = ROOT / "requirements-loader.txt"
+EXEC = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
 SOURCES = ("mpkc", "runtime_loader", "configs", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
 
 
@@ -63,8 +65,9 @@ def wheel(repository):
     return next(repository.glob("dist/*.whl"))
 
 
-def test_the_loaders_list_is_the_dependencies_without_the_compilers():
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+def test_the_loaders_list_is_the_dependencies_with_the_servers_and_without_the_compilers():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    dependencies = project["dependencies"] + project["optional-dependencies"]["serve"]
     listed = [line for line in LOADER_LIST.read_text().splitlines() if not line.startswith("#")]
     of_the_compiler = "nvidia-cuda-nvrtc", "cuda-pathfinder", "safetensors"
     assert listed == [line for line in dependencies if not line.startswith(of_the_compiler)]
@@ -85,7 +88,7 @@ def test_a_full_install_builds_and_runs(tmp_path, repository, wheel, way):
 
 
 @pytest.mark.install
-def test_a_loader_only_install_runs_and_says_what_it_lacks(tmp_path, wheel):
+def test_a_loader_only_install_runs_serves_and_says_what_it_lacks(tmp_path, wheel):
     wheels, environment = tmp_path / "wheels", Environment(tmp_path / "venv")
     check(sys.executable, "-m", "pip", "download", "--dest", wheels, "--requirement", LOADER_LIST)
     shutil.copy(wheel, wheels)
@@ -95,6 +98,12 @@ def test_a_loader_only_install_runs_and_says_what_it_lacks(tmp_path, wheel):
 
     out = toy_artifact(tmp_path, bundle_weights=True)
     assert environment.answer(out) == answer(out)
+    serve = "serve", out, "--device", "cpu", "--host", HOST, "--port", 0
+    with python_process(
+        tmp_path / "log", "-c", EXEC, environment.folder / "bin/python", "-I", "-m", "mpkc", *serve
+    ) as process:
+        reply = process.warm_endpoint().chat([{"role": "user", "content": "hello"}], max_tokens=6, temperature=0)
+    assert reply.choices[0].message.content == answer(out)["text"]
     assert "not compared (that needs mpkc's extra [verify])" in environment.mpkc("verify", out).out
     refusal = environment.mpkc("build", tmp_path / "model", "-o", tmp_path / "new")
     assert_refused(refusal, 1, "needs NVRTC", "pip install nvidia-cuda-nvrtc-cu12")
