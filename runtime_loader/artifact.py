@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.jsonfile import parse_json
+from runtime_loader.errors import MpkcError, UsageError, option
+from runtime_loader.jsonfile import int64, parse_json
 from runtime_loader.manifest import (
     CUBIN_FILE,
     FORMAT,
@@ -18,8 +18,11 @@ from runtime_loader.manifest import (
     StoredFile,
 )
 from runtime_loader.paths import checked_relative_path, real_path
+from runtime_loader.settings import show
 
 _CURE = "Copy the artifact again, or rebuild it."
+_MAX_MANIFEST_DEPTH = 600
+"""Weights that are computed from others nest. This is past the deepest that pydantic writes."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Artifact:
         """With None, the first."""
         views = {view.manifest.kernel.requires.target: view for view in self.for_each_target()}
         if name is not None and name.lower() not in views:
-            raise UsageError(f"--target {name!r} is not in this artifact, which has {', '.join(views)}.")
+            raise UsageError(f"{option('target', name)} is not in this artifact, which has {', '.join(views)}.")
         return self if name is None else views[name.lower()]
 
     def read(self, name: str) -> bytes:
@@ -74,12 +77,12 @@ def describe_file(path: Path) -> StoredFile:
 
 def open_artifact(folder: str | os.PathLike[str]) -> Artifact:
     path = real_path(folder) / MANIFEST_FILE
-    fields = parse_json(path.read_bytes(), repr(str(path))) if path.is_file() else {}
+    fields = parse_json(path.read_bytes(), repr(str(path)), _MAX_MANIFEST_DEPTH, int64) if path.is_file() else {}
     if fields.get("format") != FORMAT:
         raise MpkcError(f"{os.fspath(folder)!r} is not an artifact. Make one with `mpkc build MODEL -o OUT`.")
     if (version := fields.get("format_version")) != FORMAT_VERSION:
         raise MpkcError(
-            f"{str(path)!r} has format version {version!r}, and this mpkc reads version {FORMAT_VERSION}. "
+            f"{str(path)!r} has format version {show(version)}, and this mpkc reads version {FORMAT_VERSION}. "
             "Upgrade mpkc, or rebuild the artifact."
         )
     try:

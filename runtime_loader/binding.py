@@ -1,6 +1,7 @@
 """Checks that a checkpoint holds the tensors that a model reads."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -8,13 +9,28 @@ import numpy as np
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
 from runtime_loader.errors import MpkcError
 from runtime_loader.origins import Origin
-from runtime_loader.quantized.containers import Expected
+from runtime_loader.quantized.containers import FLOATS, Expected
 
 logger = logging.getLogger("mpkc")
 
 OUTPUT_HEAD = "lm_head.weight"
 NEEDLESS_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale")
 COMPARED_ROWS = 1024
+
+_HARMLESS_PARTS = re.compile(
+    r"weight|bias|weight_zero_point|(?:input|output|act|activation|kv|[qkv])_\w*(?:scale|scale_ub|zero_point)"
+)
+"""The unread tensors of a quantized matrix that don't change its values.
+
+They quantize activations, or are what tools store although the config rules it out, and transformers then ignores.
+"""
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "NVIDIA ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+    "quantization_config.json": "AutoRound or ExLlama",
+}
+_QUANTIZATION_KEYS = {"compression_config": "early compressed-tensors", "quantization": "MLX"}
 
 
 def check_origins(origins: Iterable[Origin], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> None:
@@ -32,8 +48,35 @@ def check_tensors(expected: Mapping[str, Expected], infos: Mapping[str, TensorIn
     if wider := {infos[name].dtype for name in matrices} & {"F16", "F32"}:
         logger.info("The checkpoint's %s matrices will be rounded to BF16.", " and ".join(sorted(wider)))
     unused = sorted(name for name in infos.keys() - expected - tied.keys() if not name.endswith(NEEDLESS_TENSORS))
+    quantized = {name.rpartition(".")[0] for name, each in expected.items() if each.types != FLOATS}
+    if unknown := [name for name in unused if _may_change_values(name, quantized)]:
+        raise MpkcError(
+            f"tensor {_first_of(unknown)} is part of a quantized matrix, and mpkc cannot apply it. "
+            "Use a checkpoint that was quantized without it, or an unquantized one."
+        )
     if unused:
         logger.info("The model ignores the checkpoint's tensor %s.", _first_of(unused))
+
+
+def refuse_foreign_quantization(checkpoint: Checkpoint) -> None:
+    """Refuses a quantization that is declared only where transformers, and so the frontend, does not look."""
+    config = checkpoint.config()
+    if config.get("quantization_config") is not None:
+        return
+    places = [(f"{key} in config.json", tool) for key, tool in _QUANTIZATION_KEYS.items() if config.get(key)]
+    for name, tool in _QUANTIZATION_FILES.items():
+        match checkpoint.read_json(name):
+            case None | {"quantization": {"quant_algo": None}}:  # ModelOpt then quantized only the KV cache.
+                pass
+            case _:
+                places.append((name, tool))
+    if places:
+        place, tool = places[0]
+        raise MpkcError(
+            f"The weights in {checkpoint.source} are quantized as {place} says, in the form of {tool}, which is not "
+            "supported. Use an unquantized checkpoint, or one whose config.json has a quantization_config with the "
+            "quant_method awq, compressed-tensors, fp8 or gptq."
+        )
 
 
 def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint) -> None:
@@ -45,6 +88,13 @@ def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint) -> None:
                 f"config.json ties {alias!r} to {source!r}, but the checkpoint holds different values for them. "
                 'Set "tie_word_embeddings": false in config.json and build.'
             )
+
+
+def _may_change_values(name: str, quantized_modules: set[str]) -> bool:
+    module, _, part = name.rpartition(".")
+    if module in quantized_modules:
+        return not _HARMLESS_PARTS.fullmatch(part)
+    return module.rpartition(".")[0] in quantized_modules  # Such as a low-rank correction, `q_proj.lora_A.weight`.
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:

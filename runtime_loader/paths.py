@@ -8,7 +8,10 @@ from runtime_loader.errors import MpkcError
 
 def real_path(path: str | os.PathLike[str]) -> Path:
     """Absolute, with `~` and links expanded. pathlib would raise for an unknown user or a loop of links."""
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+    try:
+        return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+    except ValueError:
+        raise MpkcError(f"{os.fspath(path)!r} has a character that no path can have. Check it.") from None
 
 
 def checked_relative_path(name: str, where: str) -> str:

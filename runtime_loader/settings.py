@@ -1,7 +1,7 @@
 """Lookups in config.json, stored as data so that the loader can repeat them without knowing any model."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -35,7 +35,7 @@ class Lookup(_Frozen):
     def resolve(self, config: Mapping[str, Any]) -> Any:
         if not any(all(condition.holds(config) for condition in alternative) for alternative in self.only_if):
             return None
-        value = self._find(config)
+        value = next((value for _, value in self.spellings(config)), _ABSENT)
         if isinstance(value, list):
             value = [item for item in value if item not in self.ignored_items] or _ABSENT
         if value is _ABSENT:
@@ -44,10 +44,15 @@ class Lookup(_Frozen):
             return self.synonyms.get(value, value)
         return self.if_null if value is None else value
 
-    def _find(self, config: Mapping[str, Any]) -> Any:
-        section = next((path for path in self.sections if _follow(config, path) not in (_ABSENT, None, {})), "")
+    def section(self, config: Mapping[str, Any]) -> str:
+        """The path of the section that is read, or "" if there is none."""
+        return next((path for path in self.sections if _follow(config, path) not in (_ABSENT, None, {})), "")
+
+    def spellings(self, config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Each of the paths that the config has, with its value. The first is the one that counts."""
+        section = self.section(config)
         paths = (section + path if path.startswith(".") else path for path in self.paths)
-        return next((value for path in paths if (value := _follow(config, path)) is not _ABSENT), _ABSENT)
+        return ((path, value) for path in paths if (value := _follow(config, path)) is not _ABSENT)
 
 
 class Condition(_Frozen):

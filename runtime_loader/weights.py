@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass
 
 from runtime_loader.artifact import Artifact
-from runtime_loader.binding import check_origins, check_ties
-from runtime_loader.checkpoint import Checkpoint, Source, open_checkpoint, open_source
-from runtime_loader.errors import MpkcError
+from runtime_loader.binding import check_origins, check_ties, refuse_foreign_quantization
+from runtime_loader.checkpoint import Checkpoint, Source, open_bundle, open_checkpoint, open_source
+from runtime_loader.errors import MpkcError, option
 from runtime_loader.manifest import BUNDLE_FOLDER
 from runtime_loader.settings import check_settings
 
@@ -37,12 +37,12 @@ def find_weights(artifact: Artifact, given: WeightsArgument) -> Weights:
         checkpoint = _bind(artifact, open_checkpoint(given))
         return Weights(checkpoint, checkpoint)
     if artifact.manifest.bundles_weights:
-        return Weights(_bind(artifact, open_checkpoint(artifact.folder / BUNDLE_FOLDER)), own_text)
+        return Weights(_bind(artifact, open_bundle(artifact.folder / BUNDLE_FOLDER)), own_text)
     source = _recorded_source(artifact)
     try:
         return Weights(_bind(artifact, open_source(source)), own_text)
     except MpkcError as error:
-        raise _no_weights(artifact, f"{source}: {error}") from None
+        raise _no_weights(artifact, f"{source}: {error.message}") from None
 
 
 def find_text(artifact: Artifact, given: WeightsArgument) -> Checkpoint:
@@ -60,8 +60,9 @@ def _recorded_source(artifact: Artifact) -> Source:
 
 def _no_weights(artifact: Artifact, last_try: str) -> MpkcError:
     return MpkcError(
-        f"No usable weights. Tried:\n  --weights: not given\n  {str(artifact.folder)!r}: none bundled\n  {last_try}\n"
-        "Give --weights MODEL or --weights random, or build with --bundle-weights."
+        f"No usable weights. Tried:\n  {option('weights')}: not given\n  {str(artifact.folder)!r}: none bundled\n"
+        f"  {last_try}\nGive {option('weights', 'MODEL')} or {option('weights', RANDOM)}, "
+        f"or build with {option('bundle_weights', True)}."
     )
 
 
@@ -69,7 +70,13 @@ def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
     model = artifact.manifest.model
     if model:
         check_settings(model.settings, checkpoint.config())
-    check_origins(artifact.manifest.kernel.origins(), checkpoint.tensor_infos(), model.tied if model else {})
+    infos = checkpoint.tensor_infos()
+    try:
+        check_origins(artifact.manifest.kernel.origins(), infos, model.tied if model else {})
+    except MpkcError:
+        if model:
+            refuse_foreign_quantization(checkpoint)  # It names the cause, of which a tensor's type is a symptom.
+        raise
     logger.info("Weights: %s", checkpoint.source)
     checkpoint.weight_files()
     check_ties(model.tied if model else {}, checkpoint)

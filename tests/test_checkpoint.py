@@ -134,7 +134,7 @@ class TestConfig:
         [
             (b"", "not valid JSON"),
             (b'{"a": "\xff"}', "not valid JSON"),
-            (b"[" * 100_000, "not valid JSON"),
+            (b"[" * 100_000, "nests deeper"),
             (b"[]", "JSON object"),
             (LFS_POINTER, "git lfs pull"),
             (b" " * (2**24 + 1), "the limit is"),
@@ -266,7 +266,7 @@ class TestWeights:
             ("q4.gguf", "GGUF"),
             ("adapter_config.json", "LoRA"),
             (FIRST, "Fetch the index"),
-            ("README.md", "--config-only"),
+            ("README.md", "config_only=True"),
         ],
     )
     def test_other_formats(self, folder, open_anywhere, name, message):

@@ -48,8 +48,9 @@ def open_sample(folder, variant):
     return sample, infos["layer.weight"].shape if "layer.weight" in infos else infos["expected"].shape
 
 
-def with_weights(**changes):
-    return {"config_groups": {"group_0": ONE_GROUP | {"weights": ONE_GROUP["weights"] | changes}}}
+def with_weights(variant="ct-int4", **changes):
+    (group,) = config_of(variant)["config_groups"].values()
+    return {"config_groups": {"group_0": group | {"weights": group["weights"] | changes}}}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -293,7 +294,18 @@ def test_the_config_says_which_matrices_stay_as_they_are(variant, changes, kept)
         ("fp8-block", {"scale_fmt": "ue8m0"}, "ue8m0"),
         ("fp8-block", {"weight_block_size": [1, 16]}, "weight_block_size.1 is 16"),
         ("fp8-block", {"modules_to_not_convert": ["("]}, "no pattern"),
-        ("ct-int4", with_weights(actorder="group"), 'actorder is "group"'),
+        *(
+            (variant, with_weights(variant, actorder=order), "actorder is")
+            for variant in ("ct-fp8-block", "ct-fp8-channel", "ct-int4")
+            for order in ("group", "dynamic", True)
+        ),
+        ("ct-fp8-block", with_weights("ct-fp8-block", sub_block_structure=[1, 32]), "sub_block_structure"),
+        ("ct-fp8-block", with_weights("ct-fp8-block", scale_dtype="torch.uint8"), "scale_dtype"),
+        ("ct-int4", {"config_groups": {"a": ONE_GROUP | {"format": "marlin-24"}}}, "marlin-24"),
+        ("ct-int4", {"config_groups": {"a": None}}, "exactly one group"),
+        ("ct-int4", {"moe_sparsity_config": {"format": "any"}}, "moe_sparsity_config"),
+        ("fp8-block", {"expert_dtype": "fp4"}, "expert_dtype"),
+        ("awq", {"desc_act": True}, "desc_act"),
         ("ct-int4", with_weights(num_bits=8), "num_bits is 8"),
         ("ct-int4", with_weights(type="float"), 'type is "float"'),
         ("ct-int4", with_weights(strategy="tensor_group"), "tensor_group"),

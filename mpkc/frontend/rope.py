@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from pydantic import JsonValue
 
 from mpkc.frontend import frequencies
-from mpkc.frontend.config import ConfigReader
+from mpkc.frontend.config import ConfigReader, key
 from runtime_loader.errors import MpkcError
 from runtime_loader.settings import Lookup
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 FEWEST_TURNS = 1e-6
 SMALLEST_FACTOR = 1e-6
+UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
+"""The settings of `rope_parameters` that describe the model, and so outlast a `rope_scaling` that is added to it."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class RopeKeys:
     trained_length: Lookup | None = None
     type_synonyms: Mapping[str, str] = field(default_factory=dict)
 
+    def sections_in(self, name: str) -> tuple[str, ...]:
+        return tuple(section for section in self.sections if section.partition(".")[0] == name)
+
 
 def read_rope(config: ConfigReader, keys: RopeKeys, head_size: int, declared_length: Lookup) -> Rope:
     """`declared_length` finds `max_position_embeddings`, on which some RoPE types fall back."""
@@ -52,8 +57,10 @@ class _RopeReader:
     def __init__(self, config: ConfigReader, keys: RopeKeys, head_size: int, declared_length: Lookup) -> None:
         self._config, self._keys, self._declared_length = config, keys, declared_length
         config.expect_default(self._key(".full_attention", if_null="null"), "RoPE in every layer")
+        self._refuse_two_scalings()
         self._size = self._rotated_size(head_size)
-        self._theta = config.number(self._key(".rope_theta", *keys.theta_paths, default=keys.default_theta), minimum=2)
+        theta = self._key(*self._unscaled_paths("rope_theta"), *keys.theta_paths, default=keys.default_theta)
+        self._theta = config.number(theta, minimum=2)
 
     def read(self) -> Rope:
         types: dict[str, Callable[[], Rope]] = {
@@ -66,8 +73,30 @@ class _RopeReader:
         named = self._key(".rope_type", ".type", default="default")
         return types[self._config.choice(named.model_copy(update={"synonyms": self._keys.type_synonyms}), types)]()
 
+    def _refuse_two_scalings(self) -> None:
+        old, new = (
+            Lookup(paths=(), sections=self._keys.sections_in(name)).section(self._config.fields)
+            for name in ("rope_scaling", "rope_parameters")
+        )
+        if old and new:
+            added, own = self._scaling_in(old), self._scaling_in(new)
+            if own["rope_type"] != "default" and any(added.get(name) != value for name, value in own.items()):
+                raise MpkcError(f"config.json: {old} and {new} describe different scalings of RoPE. Keep one of them.")
+
+    def _scaling_in(self, section: str) -> dict[str, object]:
+        named = Lookup(paths=(f"{section}.rope_type", f"{section}.type"), default="default")
+        rope_type = named.model_copy(update={"synonyms": self._keys.type_synonyms}).resolve(self._config.fields)
+        settings = key(section).resolve(self._config.fields).items()
+        return {name: value for name, value in settings if name not in (*UNSCALED_KEYS, "type")} | {
+            "rope_type": rope_type
+        }
+
+    def _unscaled_paths(self, name: str) -> tuple[str, ...]:
+        """transformers drops all of `rope_parameters` beside a `rope_scaling`, and then runs with the wrong theta."""
+        return (f".{name}", *(f"{section}.{name}" for section in self._keys.sections_in("rope_parameters")))
+
     def _rotated_size(self, head_size: int) -> int:
-        share = self._key(".partial_rotary_factor", "partial_rotary_factor", default=1, if_null=1)
+        share = self._key(*self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor", default=1, if_null=1)
         if not self._keys.may_be_partial:
             self._config.expect_default(share, "RoPE over the whole head")
             return head_size

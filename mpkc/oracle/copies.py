@@ -3,18 +3,21 @@
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
 
+from mpkc.frontend.rope import UNSCALED_KEYS
 from runtime_loader.checkpoint import open_checkpoint
+from runtime_loader.errors import MpkcError
 from runtime_loader.jsonfile import parse_json
 from runtime_loader.origins import Origin
 
-_NEEDED_JSON = ("config.json", "model.safetensors.index.json")
+_NOT_IN_A_PLAIN_COPY = ("quantization_config", "transformers_weights")
 
 
 @contextmanager
@@ -22,8 +25,11 @@ def in_plain_utf8(folder: Path) -> Iterator[Path]:
     """Links to the checkpoint's files, with its JSON written again: transformers reads no other encoding."""
     with tempfile.TemporaryDirectory(prefix="mpkc-reference-") as name:
         for path in folder.iterdir():
-            if path.name in _NEEDED_JSON:
-                Path(name, path.name).write_text(json.dumps(parse_json(path.read_bytes(), repr(str(path)))))
+            if path.name == "config.json":
+                _write_config(parse_json(path.read_bytes(), repr(str(path))), Path(name))
+            elif path.name.endswith(".safetensors.index.json"):
+                with suppress(MpkcError):  # The engine has read the index that counts, so this one is a stray.
+                    Path(name, path.name).write_text(json.dumps(parse_json(path.read_bytes(), repr(str(path)))))
             elif path.suffix != ".json":
                 Path(name, path.name).symlink_to(path)
         yield Path(name)
@@ -42,7 +48,15 @@ def dequantized(folder: Path, origins: Sequence[Origin]) -> Iterator[Path]:
                 values = replace(origin, shape=view.shape, views=(replace(view, first_row=0),)).values(checkpoint)
                 tensors[view.tensor] = np.ascontiguousarray(values.T if view.transposed else values)
         save_file(tensors, Path(name, "model.safetensors"), {"format": "pt"})
-        config = {key: value for key, value in checkpoint.config().items() if key != "quantization_config"}
-        Path(name, "config.json").write_text(json.dumps(config))
+        config = {key: value for key, value in checkpoint.config().items() if key not in _NOT_IN_A_PLAIN_COPY}
+        _write_config(config, Path(name))
         tensors.clear()
         yield Path(name)
+
+
+def _write_config(config: dict[str, Any], folder: Path) -> None:
+    """Repeats the model's theta in an added `rope_scaling`, beside which transformers would drop it."""
+    if (added := config.get("rope_scaling")) and (own := config.get("rope_parameters")):
+        own = own.get("full_attention") or own
+        config = config | {"rope_scaling": {key: own[key] for key in UNSCALED_KEYS if key in own} | added}
+    (folder / "config.json").write_text(json.dumps(config))

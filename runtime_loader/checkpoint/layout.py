@@ -6,14 +6,19 @@ from functools import partial
 
 from runtime_loader.checkpoint.header import StoredTensor, read_header
 from runtime_loader.checkpoint.missing import missing_shard, missing_weights
-from runtime_loader.checkpoint.store import Store, read_whole
+from runtime_loader.checkpoint.store import CONFIG_FILE, Store, read_whole
 from runtime_loader.errors import MpkcError
 from runtime_loader.jsonfile import parse_json
 from runtime_loader.paths import checked_relative_path
+from runtime_loader.settings import show
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+_USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
+"""As in transformers, a single file beats an index, which may be left over from an earlier save."""
+WEIGHTS_KEY = "transformers_weights"
+"""The key by which config.json names another file or index."""
 PARALLEL_FILES = 8
+
+_INDEX_SUFFIX = ".safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -22,22 +27,36 @@ class WeightLayout:
     tensors: dict[str, StoredTensor]
 
 
-def read_layout(store: Store) -> WeightLayout:
-    # As in transformers, a single file beats an index, which may be left over from an earlier save.
+def read_layout(store: Store, named: object) -> WeightLayout:
+    """`named` is the config's value of `WEIGHTS_KEY`."""
+    file = _usual_file(store) if named is None else _named_file(store, named)
+    if file.endswith(_INDEX_SUFFIX):
+        return _read_sharded_layout(store, file)
+    return WeightLayout((file,), read_header(store, file))
+
+
+def _usual_file(store: Store) -> str:
     # What is on this machine is tried first, so that a full cache needs no network.
     for exists in (store.is_local, store.has):
-        if exists(SINGLE_FILE):
-            return WeightLayout((SINGLE_FILE,), read_header(store, SINGLE_FILE))
-        if exists(INDEX_FILE):
-            return _read_sharded_layout(store)
+        if file := next(filter(exists, _USUAL_FILES), None):
+            return file
     raise missing_weights(store)
 
 
-def _read_sharded_layout(store: Store) -> WeightLayout:
-    shard_of_tensor = _read_index(store)
+def _named_file(store: Store, named: object) -> str:
+    where = f"{WEIGHTS_KEY} in {store.source.describe_file(CONFIG_FILE)}"
+    if not isinstance(named, str) or not named.endswith((".safetensors", _INDEX_SUFFIX)):
+        raise MpkcError(f"{where} is {show(named)}. It must name a safetensors file or the index of several.")
+    if not store.has(checked_relative_path(named, where)):
+        raise MpkcError(f"{where} names {named!r}, which is missing. Fetch that file, or remove the key.")
+    return named
+
+
+def _read_sharded_layout(store: Store, index: str) -> WeightLayout:
+    shard_of_tensor = _read_index(store, index)
     shards = sorted(set(shard_of_tensor.values()))
     for shard in shards:
-        if not store.has(checked_relative_path(shard, store.source.describe_file(INDEX_FILE))):
+        if not store.has(checked_relative_path(shard, store.source.describe_file(index))):
             raise missing_shard(store, shard)
     with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         headers = dict(zip(shards, pool.map(partial(read_header, store), shards), strict=True))
@@ -51,12 +70,12 @@ def _read_sharded_layout(store: Store) -> WeightLayout:
                 "The files may be of different versions: download or copy the model again."
             )
         tensors[name] = headers[shard][name]
-    return WeightLayout((INDEX_FILE, *shards), tensors)
+    return WeightLayout((index, *shards), tensors)
 
 
-def _read_index(store: Store) -> dict[str, str]:
-    where = store.source.describe_file(INDEX_FILE)
-    weight_map = parse_json(read_whole(store, INDEX_FILE), where).get("weight_map")
+def _read_index(store: Store, index: str) -> dict[str, str]:
+    where = store.source.describe_file(index)
+    weight_map = parse_json(read_whole(store, index), where).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise MpkcError(f"{where} has no 'weight_map' from tensor names to file names. Fetch the index again.")
     return weight_map

@@ -1,7 +1,7 @@
 """Explains an absent file by what the checkpoint holds in its place."""
 
 from runtime_loader.checkpoint.store import Store
-from runtime_loader.errors import MpkcError
+from runtime_loader.errors import MpkcError, option
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -27,7 +27,7 @@ def missing_weights(store: Store) -> MpkcError:
         )
     return MpkcError(
         f"There are no weights in {store.source}: neither model.safetensors nor model.safetensors.index.json. "
-        "Give a checkpoint that has them, or build with --config-only."
+        f"Give a checkpoint that has them, or build with {option('config_only', True)}."
     )
 
 

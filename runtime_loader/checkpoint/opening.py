@@ -8,7 +8,7 @@ from runtime_loader.checkpoint.hub import HubStore
 from runtime_loader.checkpoint.reader import Checkpoint
 from runtime_loader.checkpoint.source import Source
 from runtime_loader.checkpoint.store import FolderStore, explained_os_errors
-from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.paths import real_path
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
@@ -27,7 +27,9 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
 
     if is_folder:
         if revision is not None:
-            raise UsageError(f"--revision {revision!r} is for Hub models, and {name!r} is a folder. Leave it out.")
+            raise UsageError(
+                f"{option('revision', revision)} is for Hub models, and {name!r} is a folder. Leave it out."
+            )
         return Checkpoint(FolderStore(path))
     if exists:
         raise MpkcError(f"{name!r} is a file. Give the folder that holds config.json and the safetensors weights.")
@@ -45,7 +47,12 @@ def open_source(source: Source) -> Checkpoint:
     return _open_on_hub(source.location, source.revision)
 
 
+def open_bundle(folder: Path) -> Checkpoint:
+    """Open the copy of a checkpoint that an artifact holds."""
+    return Checkpoint(FolderStore(folder), is_bundle=True)
+
+
 def _open_on_hub(name: str, revision: str | None) -> Checkpoint:
     if revision is not None and _NOT_A_GIT_REVISION.search(revision):
-        raise UsageError(f"--revision {revision!r} can't be a revision. Give a branch, a tag or a commit.")
+        raise UsageError(f"{option('revision', revision)} can't be a revision. Give a branch, a tag or a commit.")
     return Checkpoint(HubStore(name, revision or "main"))

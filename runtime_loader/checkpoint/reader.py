@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from runtime_loader.checkpoint.header import TensorInfo, require_size
-from runtime_loader.checkpoint.layout import PARALLEL_FILES, WeightLayout, read_layout
+from runtime_loader.checkpoint.layout import PARALLEL_FILES, WEIGHTS_KEY, WeightLayout, read_layout
 from runtime_loader.checkpoint.missing import missing_config
 from runtime_loader.checkpoint.store import CONFIG_FILE, Store, explained_os_errors, read_whole
 from runtime_loader.errors import MpkcError
@@ -23,9 +23,9 @@ _MAX_CONFIG_BYTES = 16 * 2**20
 class Checkpoint:
     """Made by `open_checkpoint`. Nothing is read or downloaded until it is asked for."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, is_bundle: bool = False) -> None:
         self.source = store.source
-        self._store = store
+        self._store, self._is_bundle = store, is_bundle
         self._mapped_files: dict[str, np.ndarray] = {}
 
     def read_bytes(self, name: str) -> bytes | None:
@@ -85,7 +85,10 @@ class Checkpoint:
 
     @cached_property
     def _layout(self) -> WeightLayout:
-        return read_layout(self._store)
+        named = self.config().get(WEIGHTS_KEY) if self._store.has(CONFIG_FILE) else None
+        if self._is_bundle and not (isinstance(named, str) and self._store.has(named)):
+            named = None  # Format 1 lets a bundle hold the usual files, whatever its config names.
+        return read_layout(self._store, named)
 
     @cached_property
     def _infos(self) -> dict[str, TensorInfo]:

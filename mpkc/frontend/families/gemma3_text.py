@@ -10,11 +10,7 @@ from runtime_loader.errors import MpkcError
 from runtime_loader.settings import Condition
 
 DEFAULTS = gemma_defaults(vocab_size=262208, max_position_embeddings=131072)
-FULL = RopeKeys(
-    ("rope_scaling", "rope_parameters.full_attention"),
-    ("rope_parameters.full_attention.rope_theta", "rope_theta"),
-    default_theta=1_000_000,
-)
+FULL = RopeKeys(("rope_scaling", "rope_parameters.full_attention"), default_theta=1_000_000)
 SLIDING = RopeKeys(("rope_parameters.sliding_attention",), ("rope_local_base_freq",))
 PERIOD = key("sliding_window_pattern", 6)
 

@@ -14,6 +14,9 @@ from runtime_loader.settings import Lookup, show
 
 SECTION = "quantization_config"
 
+_FP8_LAYOUTS = ("float-quantized", "naive-quantized")
+_SCALE_TYPES = tuple(prefix + name for prefix in ("", "torch.") for name in ("bfloat16", "float16", "float32"))
+
 Selection = Callable[[str, bool], bool]
 """Takes a module's name and whether it is in a layer."""
 
@@ -27,6 +30,7 @@ def _awq(config: ConfigReader) -> tuple[Scheme, Selection]:
     config.expect_default(_key("bits", "w_bit", default=4), "4 bits")
     config.expect_default(_key("zero_point", default=True), "zero points")
     config.choice(_key("version", "format", default="gemm").model_copy(update={"synonyms": {"GEMM": "gemm"}}), ["gemm"])
+    _refuse_if_set(config, "desc_act")
     if _key("backend").resolve(config.fields) == "llm-awq":
         config.expect_default(_key("backend"), "AutoAWQ's gemm layout")
     kept = _names(config, "modules_to_not_convert") or []
@@ -50,6 +54,7 @@ def _gptq(config: ConfigReader) -> tuple[Scheme, Selection]:
 def _fp8(config: ConfigReader) -> tuple[Scheme, Selection]:
     config.expect_default(_key("fmt", default="e4m3"), "E4M3 weights")
     config.expect_default(_key("scale_fmt", default="float"), "scales that are floats")
+    _refuse_unless(config, "expert_dtype", (None, "fp8"), "FP8 experts")
     _refuse_if_set(config, "modules_to_convert")
     kept = _names(config, "modules_to_not_convert") or _names(config, "ignored_layers")
 
@@ -62,15 +67,26 @@ def _fp8(config: ConfigReader) -> tuple[Scheme, Selection]:
 
 
 def _compressed_tensors(config: ConfigReader) -> tuple[Scheme, Selection]:
-    _refuse_if_set(config, "transform_config")
+    for feature in ("transform_config", "moe_sparsity_config"):
+        _refuse_if_set(config, feature)
     config.expect_default(_key("sparsity_config.format", default="dense"), "weights that are not stored as sparse")
     groups = _key("config_groups").resolve(config.fields)
-    if not isinstance(groups, dict) or len(groups) != 1 or "." in (group := f"{next(iter(groups))}"):
+    if (
+        not isinstance(groups, dict)
+        or len(groups) != 1
+        or "." in (group := f"{next(iter(groups))}")
+        or not groups[group]
+    ):
         raise MpkcError(f"config.json: {SECTION}.config_groups is {show(groups)}. Use a model with exactly one group.")
-    layout = config.choice(_key("format"), ["float-quantized", "naive-quantized", "pack-quantized"])
-    scheme = (_compressed_int4 if layout == "pack-quantized" else _compressed_fp8)(
-        config, f"config_groups.{group}.weights"
-    )
+    layout = config.choice(_key("format"), [*_FP8_LAYOUTS, "pack-quantized"])
+    weights = f"config_groups.{group}.weights"
+    scheme = (_compressed_int4 if layout == "pack-quantized" else _compressed_fp8)(config, weights)
+    layouts = (layout,) if layout == "pack-quantized" else _FP8_LAYOUTS
+    _refuse_unless(config, f"config_groups.{group}.format", (None, *layouts), f"the format {layout} throughout")
+    _refuse_unless(config, f"{weights}.actorder", (None, False, "weight", "static"), "groups that are in order")
+    _refuse_unless(config, f"{weights}.scale_dtype", (None, *_SCALE_TYPES), "scales of 16 or 32 bits")
+    for feature in ("sub_block_structure", "scale_block_structure"):
+        _refuse_if_set(config, f"{weights}.{feature}")
     targets, ignored = _names(config, f"config_groups.{group}.targets") or [], _names(config, "ignore") or []
 
     def is_among(module: str, names: Sequence[str]) -> bool:
@@ -83,8 +99,6 @@ def _compressed_tensors(config: ConfigReader) -> tuple[Scheme, Selection]:
 def _compressed_int4(config: ConfigReader, weights: str) -> Scheme:
     config.choice(_key(f"{weights}.type", default="int"), ["int"])
     config.expect_default(_key(f"{weights}.num_bits", default=4), "4-bit integers or FP8")
-    if _key(f"{weights}.actorder").resolve(config.fields) not in (None, False, "weight", "static"):
-        config.expect_default(_key(f"{weights}.actorder"), "groups that are in order")
     is_grouped = config.choice(_key(f"{weights}.strategy", default="group"), ["channel", "group"]) == "group"
     group = _group(config, _key(f"{weights}.group_size", default=-1)) if is_grouped else 0
     return Scheme(
@@ -122,6 +136,11 @@ def _refuse_if_set(config: ConfigReader, name: str) -> None:
         config.expect_default(_key(name), f"no {name}")
 
 
+def _refuse_unless(config: ConfigReader, name: str, harmless: Sequence[object], supported: str) -> None:
+    if _key(name).resolve(config.fields) not in harmless:
+        config.expect_default(_key(name), supported)
+
+
 def _names(config: ConfigReader, name: str) -> list[str] | None:
     """Lists of modules are not recorded: the types of a checkpoint's tensors show whether it agrees with them."""
     found: Any = config.fields[SECTION]
@@ -139,7 +158,7 @@ def _names(config: ConfigReader, name: str) -> list[str] | None:
 def _matches(pattern: str, module: str) -> bool:
     try:
         return bool(re.match(pattern, module))
-    except re.error as error:
+    except (re.error, RecursionError, OverflowError) as error:
         raise MpkcError(
             f"config.json: {SECTION} names modules by {show(pattern)}, which is no pattern: {error}."
         ) from None
