@@ -16,7 +16,7 @@ TEXTS = ["", "a 🙂 龘 é", " a  12\n\n3. ", "<s>a</s> b<s> <x>c", "a , b n't 
 CHAT = [
     {"role": "system", "content": " é< "},
     {"role": "user", "content": "a</think>b"},
-    {"role": "assistant", "content": "b", "tool_calls": None},
+    {"role": "assistant", "content": "b", "tool_calls": None, "reasoning_content": "c"},
     {"role": "user", "content": "a 🙂"},
 ]
 
@@ -168,6 +168,7 @@ class TestTemplates:
         [
             "{% for m in messages[::-1] %}{{ m.content.split('</think>')[-1].strip().upper() }}{% endfor %}",
             "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}{{ m.role }}{% break %}{% endfor %}",
+            "{{ messages[2].thinking }} {{ messages[2].reasoning_content }}",
             "{{ strftime_now('%Y') }}",
             "{{ messages | tojson }}{{ messages[0] | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
             "  {% if true %}\n  a\n  {% endif %}\nb\n",

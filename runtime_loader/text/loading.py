@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class TokenizerParts(NamedTuple):
     backend: "tokenizers.Tokenizer"
     template: ChatTemplate | None
-    special_tokens: dict[str, str]
+    declared: DeclaredTokens
 
 
 def load_parts(checkpoint: Checkpoint) -> TokenizerParts:
@@ -31,8 +31,7 @@ def load_parts(checkpoint: Checkpoint) -> TokenizerParts:
 
     declared = DeclaredTokens.from_checkpoint(checkpoint)
     declared.register(backend)
-    special_tokens = declared.template_variables()
-    return TokenizerParts(backend, find_chat_template(checkpoint, config, special_tokens), special_tokens)
+    return TokenizerParts(backend, find_chat_template(checkpoint, config, declared.template_variables()), declared)
 
 
 def _load_backend(checkpoint: Checkpoint, convention: Convention, config: Json) -> "tokenizers.Tokenizer":

@@ -25,6 +25,8 @@ class DeclaredTokens:
     added: dict[int, Token]
     named: dict[str, Token]
     unnamed: list[Token]
+    chat_control: list[str]
+    """Added tokens that only a chat template may write, though they need not be special."""
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -51,6 +53,7 @@ class DeclaredTokens:
             added={int(token_id): _token(value) for token_id, value in by_id},
             named={role: _token(value) for role, value in roles.items() if isinstance(value, str | dict)},
             unnamed=[_token(value) for value in extras],
+            chat_control=[_token(value)["content"] for value in config.get("chat_control_tokens") or []],
         )
 
     def template_variables(self) -> dict[str, str]:

@@ -62,6 +62,8 @@ class ChatTemplate:
     def _prepare(self, message: Message) -> Message:
         # Templates test for an absent key, where clients of chat APIs send None.
         prepared = {key: value for key, value in message.items() if value is not None}
+        if "reasoning_content" in prepared:
+            prepared = {"thinking": prepared["reasoning_content"]} | prepared  # transformers gives it both names.
         if isinstance(role := prepared.get("role"), str) and role.isalnum():
             prepared["role"] = self.marker.tokens(role)  # Some vocabularies have a special token for each role's name.
         if role == "assistant" and isinstance(prepared.get("content"), str):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from runtime_loader.text.control_tokens import TAGS, ChatText, Marker
 from runtime_loader.text.conventions import has_byte_level
 from runtime_loader.text.encoding import ChatEncoder, Encoder
 from runtime_loader.text.loading import load_parts
+from runtime_loader.text.special_tokens import DeclaredTokens
 from runtime_loader.text.stream import TextStream
 from runtime_loader.text.template import ChatTemplate, Message, TemplateError
 from runtime_loader.text.token_bytes import piece_bytes
@@ -30,7 +31,7 @@ _PUNCTUATION = re.compile(r"[^\w\s]")
 class Tokenizer:
     _backend: "tokenizers.Tokenizer"
     _template: ChatTemplate | None
-    _special_tokens: Mapping[str, str]
+    _declared: DeclaredTokens
     _max_tokens: int | None = None
     _allow_special_tokens: bool = False
 
@@ -40,7 +41,8 @@ class Tokenizer:
 
     def with_chat_template(self, text: str) -> Self:
         """A tokenizer that renders conversations with this Jinja source."""
-        return replace(self, _template=ChatTemplate({"default": text}, self._special_tokens, "--chat-template"))
+        template = ChatTemplate({"default": text}, self._declared.template_variables(), "--chat-template")
+        return replace(self, _template=template)
 
     def for_prompts(self, max_tokens: int, allow_special_tokens: bool) -> Self:
         """A tokenizer that gives up on text far past `max_tokens`, and that may let messages spell special tokens."""
@@ -117,7 +119,7 @@ class Tokenizer:
         """
         if self._allow_special_tokens or self._template is None:
             return {}
-        frame = ""
+        named, frame = {*self._declared.template_variables().values(), *self._declared.chat_control}, ""
         for roles in (["user", "assistant", "user"], ["system", "user"]):
             with suppress(TemplateError):
                 frame += self._template.render([{"role": role, "content": "a"} for role in roles])
@@ -125,7 +127,7 @@ class Tokenizer:
             token_id: token
             for token_id, token in self._added_tokens.items()
             if token.special
-            or token.content in self._special_tokens.values()
+            or token.content in named
             or (token.content in frame and token.content not in TAGS and _PUNCTUATION.search(token.content))
         }
 
