@@ -101,6 +101,16 @@ def test_they_join_whatever_the_model_writes(tmp_path, backend):
         assert offsets == sorted(offsets), (ids, cut)
 
 
+@pytest.mark.parametrize("backend", [byte_level, byte_fallback])
+def test_only_the_end_of_a_long_prompt_is_decoded(tmp_path, backend, monkeypatch):
+    tokenizer = load(save(tmp_path, backend()))
+    decode, lengths, ids = tokenizer.decode, [], tokenizer.encode_raw("龘" * 10_000 + "🦉 a")
+    monkeypatch.setattr(type(tokenizer), "decode", lambda self, ids: lengths.append(len(ids)) or decode(ids))
+    for cut in range(-5, -1):
+        assert read(tokenizer, ids[cut:], after=ids[:cut])[0] == "🦉 a"
+    assert max(lengths) < 300
+
+
 @pytest.mark.parametrize("backend", [byte_fallback, metaspace])
 def test_only_a_continuation_keeps_its_first_space(tmp_path, backend):
     tokenizer = load(save(tmp_path, backend()))

@@ -8,7 +8,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.text import collect_text_files, end_token_ids
+from tests.fake_hub import FakeHub
 from tests.toy_tokenizers import SMOLLM2, byte_fallback, byte_level, load, metaspace, qwen, save, unigram, write_json
+from tests.user import build, toy
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -250,6 +252,17 @@ class TestFiles:
         for name, data in files.items():
             (copy / name).write_bytes(b"\xef\xbb\xbf" + data)
         assert load(copy).encode_chat(CHAT) == load(tmp_path).encode_chat(CHAT)
+
+    @pytest.mark.usefixtures("quick_builds")
+    def test_named_templates_travel_from_the_hub_with_the_artifact(self, tmp_path, monkeypatch):
+        oracle = AutoTokenizer.from_pretrained(model := toy(tmp_path / "model"))
+        oracle.chat_template = {"default": TEMPLATE, "tool_use": "{{ tools | tojson }}"}
+        oracle.save_pretrained(model)
+        with FakeHub(tmp_path / "hf") as hub:
+            hub.activate(monkeypatch)
+            hub.add("org/toy", model)
+            out = build("org/toy", tmp_path / "out")
+        assert load(out).render_chat(CHAT, tools=[{"name": "f"}]) == '[{"name": "f"}]'
 
     @pytest.mark.parametrize(
         ("model", "generation", "expected"),

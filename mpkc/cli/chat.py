@@ -18,8 +18,9 @@ from mpkc.cli.options import (
 from mpkc.cli.prompting import Prompting
 from mpkc.cli.reading import read_standard_input
 from runtime_loader.errors import MpkcError, as_flag
+from runtime_loader.prompts import PromptTooLong
 from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig, with_options
-from runtime_loader.text.template import Message, TemplateError
+from runtime_loader.text.template import Message
 
 logger = logging.getLogger("mpkc")
 
@@ -66,11 +67,13 @@ def _converse(prompting: Prompting, answerer: Answerer) -> None:
             turns.clear()
             continue
         question = {"role": "user", "content": line}
+        prompt_ids = None
         try:
-            answer = answerer.ask(prompting.encode_chat([*turns, question]))
-        except TemplateError:
-            raise
+            prompt_ids = prompting.encode_chat([*turns, question])
+            answer = answerer.ask(prompt_ids)
         except MpkcError as error:
+            if prompt_ids is None and not isinstance(error, PromptTooLong):
+                raise  # The template or the tokenizer failed, and a new conversation would not help.
             refusal = f"The conversation does not fit. {error.spelled(as_flag)} {_CLEAR} starts a new one."
             if not sys.stdin.isatty():
                 raise MpkcError(refusal) from None

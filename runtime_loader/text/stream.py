@@ -7,6 +7,8 @@ from runtime_loader.text.token_bytes import FALLBACK_BYTE
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4  # A UTF-8 character has at most four bytes, and a token has at least one.
+_PROMPT_TOKENS = 256
+"""How much of a prompt is context. It covers the run of fallback bytes that the prompt may end with."""
 
 
 class TextStream:
@@ -56,14 +58,12 @@ class TextStream:
         return chunk
 
     def _continue_after(self, tokens: Sequence[int]) -> None:
-        """The context is the whole run of fallback bytes that they end with, and a few tokens before it."""
-        backwards, context = filter(self._visible_token, reversed(tokens)), []
-        for token_id in backwards:
-            if not self._is_fallback_byte(token_id):
-                context += [token_id, *islice(backwards, _CONTEXT_TOKENS - 1)]
-                break
-            context.append(token_id)
-        self._context, self._pending = context[::-1], []
+        """The context starts with a character, since a run of fallback bytes that starts inside one is invalid."""
+        context = list(islice(filter(self._visible_token, reversed(tokens)), _PROMPT_TOKENS))[::-1]
+        if len(context) == _PROMPT_TOKENS:
+            starts = (index for index in range(_CONTEXT_TOKENS) if not self._is_later_byte(context[index]))
+            context = context[next(starts, 0) :]
+        self._context, self._pending = context, []
         self._sent = [self._decode(self._context)]
         if self._sent[0].endswith(_REPLACEMENT):
             shorter = (self._decode(self._context[:-count]) for count in range(1, _CONTEXT_TOKENS))
@@ -77,3 +77,8 @@ class TextStream:
 
     def _is_fallback_byte(self, token_id: int) -> bool:
         return bool(FALLBACK_BYTE.fullmatch(self._visible_token(token_id) or ""))
+
+    def _is_later_byte(self, token_id: int) -> bool:
+        """Whether it is a fallback byte that continues a character."""
+        match = FALLBACK_BYTE.fullmatch(self._visible_token(token_id) or "")
+        return match is not None and int(match[1], 16) & 0xC0 == 0x80
