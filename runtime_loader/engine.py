@@ -13,7 +13,7 @@ from runtime_loader.errors import UsageError
 from runtime_loader.manifest import ModelInfo
 from runtime_loader.prompts import check_prompt
 from runtime_loader.sampling import Sampling
-from runtime_loader.sampling_defaults import GREEDY, default_sampling, with_options
+from runtime_loader.sampling_defaults import GREEDY, GenerationConfig, with_options
 from runtime_loader.scheduling import Generation, Scheduler, SchedulingOptions, Stats
 from runtime_loader.scheduling.options import optional_count
 from runtime_loader.text import Tokenizer, end_token_ids
@@ -40,8 +40,12 @@ class Engine:
         return tuple(token for token in end_token_ids(self.weights.text) if 0 <= token < self._model.vocab_size)
 
     @cached_property
+    def generation_config(self) -> GenerationConfig:
+        return GenerationConfig(self.weights.text)
+
+    @cached_property
     def default_sampling(self) -> Sampling:
-        return default_sampling(self.weights.text)
+        return self.generation_config.sampling()
 
     @property
     def fault(self) -> BaseException | None:
@@ -101,6 +105,8 @@ class Engine:
             raise UsageError(f"sampling must be a Sampling, not {sampling!r}.")
         if notify is not None and not callable(notify):
             raise UsageError(f"notify must be a function without arguments, not {notify!r}.")
+        # The commands and the server apply some of its keys, and have given their own warning by now.
+        self.generation_config.warn_of_unapplied((), self._model.max_seq_len)
         if max_new_tokens is None:
             wanted = max(len(prompt), self._scheduler.cache.max_tokens)
         else:

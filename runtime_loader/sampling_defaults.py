@@ -101,10 +101,6 @@ class GenerationConfig:
         return MpkcError(f"In {self._where}, {reason} Correct or remove it.")
 
 
-def default_sampling(checkpoint: Checkpoint) -> Sampling:
-    return GenerationConfig(checkpoint).sampling()
-
-
 def with_options(defaults: Sampling, options: Mapping[str, Any]) -> Sampling:
     """None keeps the default. A filter that would have no effect is refused, but not a seed: greedy answers repeat."""
     given = {name: value for name, value in options.items() if value is not None}

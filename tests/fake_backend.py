@@ -6,6 +6,7 @@ import time
 import zlib
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -167,6 +168,7 @@ def fake_engine(backend=None, *, text=None, end_tokens=(), max_seq_len=4096, **o
     engine = Engine(fake_artifact(backend, max_seq_len), Weights(None, text), backend, SchedulingOptions(**options))
     if text is None:
         engine.end_tokens = tuple(end_tokens)
+        engine.generation_config = SimpleNamespace(warn_of_unapplied=lambda applied, max_seq_len: None)
     return engine
 
 

@@ -6,6 +6,7 @@ import transformers
 from runtime_loader import MpkcError, Sampling
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig
+from tests.fake_backend import fake_engine
 from tests.toy_tokenizers import save, write_json
 
 HARMLESS = {
@@ -51,6 +52,13 @@ def test_every_key_that_transformers_knows_is_named_unless_it_is_harmless(tmp_pa
 )
 def test_what_changes_nothing_is_silent(tmp_path, caplog, values):
     assert warnings(tmp_path, caplog, values, (*SAMPLING_KEYS, STOP_STRINGS)) == []
+
+
+def test_a_python_caller_is_told_once_of_all_that_is_not_applied(tmp_path, caplog):
+    config_of(tmp_path, {"do_sample": True, "stop_strings": "a", "suppress_tokens": [7], "eos_token_id": 2})
+    with fake_engine(text=open_checkpoint(tmp_path)) as engine:
+        list(engine.generate([1], 1)), list(engine.submit([1], max_new_tokens=1))
+    assert caplog.text.count("are not applied: do_sample=True, stop_strings='a', suppress_tokens=[7].") == 1
 
 
 def test_token_0_is_a_token_and_a_long_list_is_cut(tmp_path, caplog):

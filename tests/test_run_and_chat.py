@@ -118,7 +118,7 @@ def test_a_bad_file_of_prompts_is_refused_before_loading(commands, tmp_path, nam
         ("run --prompt a --raw --system b", ["--raw", "--system"]),
         ("run --prompt a --raw --chat-template FILE", ["--raw", "--chat-template"]),
         ("run --prompt a --top-p 0.9", ["--top-p", "--temperature"]),
-        ("run --prompt a --temperature 1 --min-p 2", ["min_p", "0 to 1"]),
+        ("run --prompt a --temperature 1 --min-p 2", ["--min-p", "0 to 1"]),
         ("run --prompt a --logprobs 2", ["--logprobs", "--json"]),
         ("run --prompt a --stop=", ["--stop", "empty"]),
         ("run --prompt a --max-batch 5", ["--max-batch", "built for 4"]),

@@ -56,7 +56,7 @@ def chat(
         options["max_batch"] = 1
     with api.load(**options) as engine:
         engine.reserve_for_serving()  # A pool that grew would lose the turns so far.
-        config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), prompting.model.max_seq_len)
+        engine.generation_config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), prompting.model.max_seq_len)
         _converse(prompting, Answerer(engine, prompting.tokenizer, False, max_new_tokens, sampling, stops))
 
 

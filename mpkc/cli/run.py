@@ -70,7 +70,7 @@ def run(
 
     with api.load(**options) as engine:
         overridden = [name for name, value in {**flags, "do_sample": flags["temperature"]}.items() if value is not None]
-        config.warn_of_unapplied([*overridden, STOP_STRINGS], prompting.model.max_seq_len)
+        engine.generation_config.warn_of_unapplied([*overridden, STOP_STRINGS], prompting.model.max_seq_len)
         answerer, answers = Answerer(engine, tokenizer, is_raw, max_new_tokens, sampling, stops), []
         with engine.exclusive(0):  # They start together, so the pool is sized once and the batches repeat.
             for each, prompt_ids in zip(prompts, encoded, strict=True):

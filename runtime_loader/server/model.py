@@ -6,7 +6,7 @@ import time
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.prompts import PromptTooLong, check_prompt
-from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig
+from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS
 from runtime_loader.server.errors import ApiError, Json
 from runtime_loader.server.markup import MarkupParser
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
@@ -32,9 +32,8 @@ class ServedModel:
         self._created = int(time.time())
         self._tokenizer = _choose_tokenizer(engine, info.max_seq_len, settings)
         self._template_defaults = settings.chat_template_kwargs
-        config = GenerationConfig(engine.weights.text)
-        self._stop_strings = config.stop_strings()
-        config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), info.max_seq_len)
+        self._stop_strings = engine.generation_config.stop_strings()
+        engine.generation_config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), info.max_seq_len)
 
     def describe(self) -> Json:
         return {
