@@ -45,14 +45,14 @@ class ScriptedBackend(FakeBackend):
         return self.script[min(generated, len(self.script) - 1)]
 
 
-def scripted_engine(folder, special_tags=False, generation_config=None, max_seq_len=POSITIONS):
+def scripted_engine(folder, special_tags=False, generation_config=None, max_seq_len=POSITIONS, backend=None, **options):
     write_toy(folder, "llama", tokenizer=True)
     if special_tags:
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.add_special_tokens(list(TAGS))
         tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END_ID} | (generation_config or {})))
-    engine = fake_engine(ScriptedBackend(), text=open_checkpoint(folder), max_seq_len=max_seq_len)
+    engine = fake_engine(backend or ScriptedBackend(), text=open_checkpoint(folder), max_seq_len=max_seq_len, **options)
     engine.artifact.manifest.files["tokenizer.json"] = None
     return engine
 

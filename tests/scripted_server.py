@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 
-from runtime_loader.server.app import create_app
 from runtime_loader.server.listening import listening
 from runtime_loader.server.running import warm_up
 from runtime_loader.server.service import Service
@@ -34,8 +33,8 @@ class ScriptedServer(Endpoint):
 
 @contextmanager
 def scripted_server(engine, **settings):
-    service = Service(Settings(**settings))
-    with listening(create_app(service), HOST, 0) as url, engine:
+    service = Service(Settings(host=HOST, port=0, **settings))
+    with listening(service) as url, engine:
         service.open(warm_up(engine, service.settings))
         server = ScriptedServer(int(url.rpartition(":")[2]), engine, api_key=settings.get("api_key", "none"))
         with server.client:

@@ -1,5 +1,7 @@
 """What the server accepts, refuses and answers, through the official client."""
 
+import json
+
 import openai
 import pytest
 from openai.types import Completion, Model
@@ -93,6 +95,28 @@ def test_sampling_is_the_checkpoints_unless_given(server):
     assert server.backend.sampling == Sampling(**standard, **extensions)
 
 
+def test_a_seed_of_minus_one_draws_a_seed(server):
+    def seed_of(seed):
+        server.chat(seed=seed, temperature=0.9, max_tokens=1)
+        return server.backend.sampling.seed
+
+    assert len({seed_of(-1) for _ in range(3)}) == 3 and seed_of(-2) == -2
+
+
+@pytest.mark.parametrize("route", ["chat/completions", "completions"])
+def test_a_long_whole_answer_is_its_stream_joined(server, route):
+    """Its text spells the keys of the arrays that are filled in after it."""
+    said = server.will_say('"content":[é"tokens":["token_ids":[' * 9)
+    chat = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
+    body = ({"prompt": "Hi", "logprobs": 20} if route == "completions" else chat) | {"return_token_ids": True}
+    (whole,) = server.request("POST", f"/v1/{route}", body).json()["choices"]
+    events = server.request("POST", f"/v1/{route}", body | {"stream": True}).body.split(b"\n\n")[:-2]
+    chunks = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
+    assert whole["token_ids"] == said and whole["logprobs"].keys() == chunks[0]["logprobs"].keys()
+    for name, entries in whole["logprobs"].items():
+        assert len(entries) == len(said) and entries == [entry for chunk in chunks for entry in chunk["logprobs"][name]]
+
+
 def test_logprobs(server):
     server.will_say("é!", end=False)
     asked = {"logprobs": True, "top_logprobs": 2, "max_tokens": 3}
@@ -121,6 +145,22 @@ def test_what_ordinary_clients_send_is_accepted(server):
     answer = server.chat(messages, user="u", metadata={"a": "b"}, tools=[], tool_choice="auto", **neutral, **nulls)
     assert answer.choices[0].message.content == "Fine"
     assert server.last_prompt().startswith("<|bos|><|turn|>system\nA\nB<|end|><|turn|>assistant\n<|end|>")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"store": True},
+        {"service_tier": "flex"},
+        {"prompt_cache_retention": "24h"},
+        {"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}},
+        {"prediction": {"type": "content", "content": "Other"}},
+        {"function_call": "auto", "functions": []},
+    ],
+)
+def test_what_cannot_change_the_answer_is_accepted(server, options):
+    server.will_say("Fine")
+    assert server.chat(extra_body=options).choices[0].message.content == "Fine"
 
 
 @pytest.mark.parametrize(
@@ -172,7 +212,7 @@ def test_anything_else_is_refused_in_openais_shape(server, route, body, param, s
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', pytest.param(b"[" * 9999, id="deep")],
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'],
 )
 def test_a_body_that_is_no_json_object_is_refused(server, body):
     reply = server.request("POST", "/v1/completions", body)

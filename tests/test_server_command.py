@@ -1,6 +1,7 @@
 """`mpkc serve` on real artifacts, with the emulator."""
 
 import json
+import os
 import socket
 from importlib.util import find_spec
 
@@ -8,6 +9,7 @@ import openai
 import pytest
 
 import mpkc
+from mpkc.cli.serve import serve
 from runtime_loader.cuda.driver import find_gpus
 from tests.servers import HOST, mpkc_serve, streamed_text
 from tests.user import assert_refused, build, cli, finish, start_python, toy, toy_artifact
@@ -19,9 +21,9 @@ def out(tmp_path_factory):
 
 
 def test_the_official_client_gets_the_engines_answers(out, tmp_path):
-    (tmp_path / "template").write_text("{{ greeting }}{{ messages[-1].content }}")
+    (tmp_path / "template").write_text("{{ bos_token }}{{ greeting }}{{ messages[-1].content }}")
     flags = "--api-key", "sesame", "--served-model-name", "toy", "--chat-template", tmp_path / "template"
-    with mpkc_serve(tmp_path / "log", out, *flags, "--chat-template-kwargs", '{"greeting": "<|bos|>Oh, "}') as process:
+    with mpkc_serve(tmp_path / "log", out, *flags, "--chat-template-kwargs", '{"greeting": "Oh, "}') as process:
         with mpkc.load(out, "cpu") as engine:
             tokens = list(engine.generate(engine.tokenizer.encode_raw("Oh, Hello"), 8))
             expected = engine.tokenizer.decode(tokens)
@@ -70,3 +72,21 @@ def test_a_missing_extra_is_named(out, monkeypatch):
 
 def test_an_empty_key_is_refused(out):
     assert_refused(cli("serve", out, "--device", "cpu", "--port", 0, "--api-key", ""), 2, "--api-key")
+
+
+def test_a_folder_and_a_key_that_are_not_utf8(tmp_path):
+    model = toy(tmp_path / "model").rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    with mpkc_serve(tmp_path / "log", build(model, tmp_path / "out"), "--api-key", os.fsdecode(b"cl\xe9")) as process:
+        server, key = process.warm_endpoint(), {"Authorization": b"Bearer cl\xe9"}
+        (listed,) = server.request("GET", "/v1/models", headers=key).json()["data"]
+        body = {"model": listed["id"], "prompt": "Hi", "max_tokens": 1}
+        assert server.request("POST", "/v1/completions", body, key).json()["model"] == listed["id"] == "caf?"
+        assert server.request("GET", "/v1/models", headers={"Authorization": "Bearer cl"}).status == 401
+
+
+def test_origins_are_spelled_as_browsers_send_them_or_refused(out):
+    given = "HTTPS://Chat.example:443/", "http://localhost:8080", "http://[::1]:80", "*"
+    context = serve.make_context("serve", [str(out), *(f"--cors-origin={origin}" for origin in given)])
+    assert context.params["cors_origins"] == ("https://chat.example", "http://localhost:8080", "http://[::1]", "*")
+    for origin in ("chat.example", "https://chat.example/app", "https://*.example", "http://a,http://b", ""):
+        assert_refused(cli("serve", out, "--device", "cpu", "--port", 0, "--cors-origin", origin), 2, "--cors-origin")

@@ -1,6 +1,7 @@
 """Keys, limits, disconnects, slow readers, metrics and the log."""
 
 import logging
+import os
 import socket
 import threading
 import time
@@ -11,10 +12,11 @@ from itertools import pairwise
 import openai
 import pytest
 
+from runtime_loader.errors import NonFiniteLogits
 from tests.fake_backend import wait_until
 from tests.scripted_engine import scripted_engine
 from tests.scripted_server import scripted_server
-from tests.servers import HELLO, streamed_text
+from tests.servers import HELLO, HOST, streamed_text
 
 
 @pytest.fixture
@@ -111,7 +113,7 @@ def test_tokens_that_wait_go_out_together(start, monkeypatch):
 
 def test_others_are_served_while_a_prompt_is_tokenized(start, monkeypatch):
     server, began, may_end = start(), threading.Event(), threading.Event()
-    monkeypatch.setattr(server.engine.tokenizer, "encode_raw", lambda text: began.set() or [5] * may_end.wait(20))
+    monkeypatch.setattr(type(server.engine.tokenizer), "encode_raw", lambda *_: began.set() or [5] * may_end.wait(20))
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(server.complete, "long")
         assert began.wait(20) and server.chat().choices[0].finish_reason == "stop"
@@ -136,7 +138,7 @@ def test_metrics_and_the_log_count_a_request_and_never_quote_it(start, caplog):
     with caplog.at_level(logging.DEBUG, "mpkc"):
         first, second = server.chat(messages), server.chat(messages)
         with pytest.raises(openai.BadRequestError):
-            server.chat(messages, extra_body={"Secret": 1})
+            server.chat(messages, extra_body={"unknown": "Secret"})
     cached = second.usage.prompt_tokens_details.cached_tokens
     assert first.usage.prompt_tokens_details.cached_tokens == 0 < cached == server.metric("cached_tokens_total")
     assert server.metric("generated_tokens_total") - before == 2 * len(said)
@@ -148,3 +150,120 @@ def test_metrics_and_the_log_count_a_request_and_never_quote_it(start, caplog):
     assert f"status=200 finish=stop prompt_tokens={second.usage.prompt_tokens} cached_tokens={cached} " in line
     assert all(f" {timing}_ms=" in line for timing in ("first_token", "per_token", "total"))
     assert "refused status=400" in caplog.text and "Secret" not in caplog.text and "Classified" not in caplog.text
+
+
+def test_each_refusal_is_one_line_that_a_client_can_neither_forge_nor_flood(start, caplog):
+    server, chat = start(), "/v1/chat/completions"
+    forged = "x status=200\n\x1b[2J\u2028"
+    expected = [
+        (("POST", chat, {"messages": HELLO, "n": 2}), "400 code=unsupported_value param=n"),
+        (("POST", chat, {"messages": HELLO, "top_p": 2}), "400 code=invalid_value param=top_p"),
+        (("POST", chat, {"messages": [{"role": "Secret"}]}), "400 code=invalid_value param=messages[0].role"),
+        (("POST", chat, {"messages": HELLO, "model": "Secret"}), "404 code=model_not_found param=model"),
+        (("POST", "/v1/completions", {"prompt": [5] * 2000}), "400 code=context_length_exceeded param=prompt"),
+        (("POST", "/v1/completions", {"prompt": [9999]}), "400 code=invalid_value param=prompt"),
+        (("POST", chat, {forged: 1}), "400 code=unsupported_parameter param=x%20status%3D200%0A%1B[2J%E2%80%A8"),
+        (("POST", chat, {"k" * 9999: 1}), f"400 code=unsupported_parameter param={'k' * 37}...{'k' * 40}"),
+        (("GET", "/a%0Ab?key=Secret"), "404 code=not_found param=- method=GET path=/a%0Ab"),
+        (("PUT", chat), f"405 code=method_not_allowed param=- method=PUT path={chat}"),
+        (("GET", "/health", None, {"Content-Length": "x"}), "400 code=invalid_http param=-"),
+    ]
+    with caplog.at_level(logging.INFO, "mpkc"):
+        for request, line in expected:
+            caplog.clear()
+            reply = server.request(*request)
+            assert reply.status == int(line[:3]) and reply.json()["error"]["message"]
+            wait_until(lambda: caplog.messages)
+            assert caplog.messages == [f"refused status={line}"]
+
+
+def test_broken_http_and_an_upgrade_leave_no_noise_in_the_log(start, caplog):
+    server = start()
+    assert server.request("GET", "/health", headers={"Connection": "Upgrade", "Upgrade": "h2c"}).status == 200
+    with socket.create_connection((HOST, server.port), timeout=20) as client:
+        client.sendall(b"POST /nowhere HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 404"
+        client.sendall(b"no chunk\r\n")
+        assert b"HTTP/1.1" not in client.makefile("rb").read()
+    assert server.health() == (200, "ready")
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+def test_the_engines_refusal_names_the_parameter_and_no_flag(tmp_path, limit):
+    engine = scripted_engine(tmp_path)
+    engine.backend.capacity = 10
+    with scripted_server(engine) as server, pytest.raises(openai.BadRequestError, match="KV cache") as refusal:
+        server.chat(**{limit: 500})
+    message = refusal.value.body["message"]
+    assert refusal.value.param == limit and f"`{limit}`" in message and "--" not in message and "max_new" not in message
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logits_that_are_not_finite_fail_that_request_alone(start, stream):
+    server = start(positions=100_000)
+    server.will_say("x", end=False)
+    server.backend.before_step = lambda: time.sleep(0.002)
+    decode = server.backend.decode
+
+    def fail_seed_13(rows, *arguments):
+        for index, row in enumerate(rows):
+            if row.sampling.seed == 13:
+                error = NonFiniteLogits("The logits are not finite.")
+                error.row = index
+                raise error
+        return decode(rows, *arguments)
+
+    server.backend.decode = fail_seed_13
+    other = server.chat(stream=True, max_tokens=200)
+    with pytest.raises(openai.APIError, match="not finite") as failure:
+        list(server.chat(seed=13, stream=stream))
+    assert failure.value.code == "non_finite_logits" and (stream or failure.value.status_code == 500)
+    assert streamed_text(other) == "x" * 200 and server.health() == (200, "ready")
+    assert server.metric("requests_total", status="500") == 1
+
+
+def test_a_name_and_text_that_are_not_utf8(start):
+    template = "{% for call in messages[0].tool_calls %}{{ raise_exception(call.function.arguments) }}{% endfor %}Hi"
+    server = start(served_model_name=os.fsdecode(b"caf\xe9"), chat_template=template)
+    assert [model.id for model in server.client.models.list()] == [server.chat(model="caf?").model] == ["caf?"]
+    assert server.request("GET", "/v1/models/%ED%A0%80%FF").status == 404
+    call = {"function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}
+    for body in (
+        {"messages": [{"role": "assistant", "tool_calls": [call]}]},
+        {"messages": [{"role": "user", "content": "\ud800"}]},
+        {"messages": HELLO, "\udfff": 1},
+    ):
+        assert server.request("POST", "/v1/chat/completions", body).status == 400
+
+
+def test_a_page_of_an_allowed_origin_can_read_every_answer(start, monkeypatch, caplog):
+    page, key = {"Origin": "https://chat.example"}, {"Authorization": "Bearer sesame"}
+    server = start(api_key="sesame", cors_origins=["http://localhost:3000", page["Origin"]])
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+
+    def allowed(server, method, body, headers):
+        reply = server.request(method, "/v1/chat/completions", body, headers)
+        return reply.status, reply.headers.get("access-control-allow-origin")
+
+    preflight = server.request("OPTIONS", "/v1/chat/completions", headers=page | asks)
+    assert preflight.headers["access-control-allow-headers"] == asks["Access-Control-Request-Headers"]
+    for status, *request in (
+        (200, "OPTIONS", None, page | asks),
+        (200, "POST", {"messages": HELLO}, page | key),
+        (200, "POST", {"messages": HELLO, "stream": True}, page | key),
+        (400, "POST", {}, page | key),
+        (401, "POST", {}, page),
+        (405, "GET", None, page),
+    ):
+        assert allowed(server, *request) == (status, page["Origin"])
+
+    other = {"Origin": "https://other.example"}
+    with caplog.at_level(logging.INFO, "mpkc"):
+        assert allowed(server, "OPTIONS", None, other | asks) == (400, None)
+    assert "code=preflight_refused param=- origin=https%3A//other.example" in caplog.text
+    assert allowed(server, "POST", {"messages": HELLO}, other | key) == (200, None)
+    assert allowed(start(), "OPTIONS", None, page | asks) == (405, None)
+
+    monkeypatch.setattr(server.engine, "submit", lambda *arguments, **options: 1 / 0)
+    assert allowed(server, "POST", {"messages": HELLO}, page | key) == (500, page["Origin"])

@@ -1,4 +1,5 @@
 import importlib.util
+import re
 from dataclasses import fields
 from typing import Any
 
@@ -11,6 +12,17 @@ from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.server.settings import Settings
 
 _EXTRA_MODULES = ("fastapi", "prometheus_client", "uvicorn")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
+
+
+def _as_browsers_send(given: str) -> str:
+    """Origins are compared as text, so another spelling would allow nobody, in silence."""
+    origin = given.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise click.BadParameter(
+            f"{given!r} is no origin. Give a scheme and an ASCII host, as in https://chat.example."
+        )
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 @click.command(context_settings={"show_default": True})
@@ -26,6 +38,20 @@ _EXTRA_MODULES = ("fastapi", "prometheus_client", "uvicorn")
     help="Requests that may wait beyond a full batch. More get 429.",
 )
 @click.option("--max-body-bytes", type=click.IntRange(min=1), default=Settings.max_body_bytes, help="More get 413.")
+@click.option(
+    "--idle-seconds",
+    type=click.FloatRange(1, 86_400),
+    default=Settings.idle_seconds,
+    help="How long a client may take to send a request's headers, to send its body, or to read an answer.",
+)
+@click.option(
+    "--cors-origin",
+    "cors_origins",
+    metavar="ORIGIN",
+    multiple=True,
+    callback=lambda _context, _parameter, origins: tuple(map(_as_browsers_send, origins)),
+    help="Let web pages of this origin call the server, such as https://chat.example, or * for all. Repeatable.",
+)
 @click.option(
     "--drain-seconds",
     type=click.FloatRange(min=0),

@@ -1,20 +1,57 @@
 """The routes."""
 
+import os
 import secrets
+from http import HTTPStatus
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runtime_loader.server.errors import CLIENT_LEFT, ApiError
+from runtime_loader.server.errors import ApiError, bug
 from runtime_loader.server.exchange import Exchange
 from runtime_loader.server.formats import ChatFormat, CompletionFormat
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
 from runtime_loader.server.service import Service
 
+MAX_HEADERS = 200
 
-def create_app(service: Service) -> FastAPI:
+
+def create_app(service: Service) -> ASGIApp:
+    routes = _routes(service)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if len(scope["headers"]) > MAX_HEADERS:  # Each takes far more memory than its few bytes.
+            scope["headers"].clear()
+            error = ApiError(431, f"The request has more than {MAX_HEADERS} headers.", code="too_many_headers")
+            service.note_refusal(error)
+            await error.response()(scope, receive, send)
+        else:
+            await service.input_turns.wait()  # One read can bring hundreds of requests.
+            await routes(scope, receive, send)
+
+    # Outermost, where `add_middleware` would not put it, so that a page can read every error too.
+    return _Cors(app, service) if service.settings.cors_origins else app
+
+
+class _Cors(CORSMiddleware):
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        origins, methods = service.settings.cors_origins, ("GET", "HEAD", "POST")
+        super().__init__(app, origins, methods, allow_headers=["*"], expose_headers=["Retry-After"])
+        self._service = service
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        response = super().preflight_response(request_headers)
+        if response.status_code != 200:
+            error = ApiError(response.status_code, "", code="preflight_refused")
+            self._service.note_refusal(error, origin=request_headers["origin"])
+        return response
+
+
+def _routes(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.include_router(_api(service))
 
@@ -34,12 +71,15 @@ def create_app(service: Service) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}"
-        return ApiError(error.status_code, message).response(error.headers)
+        method, path = request.method, request.scope["path"]
+        code = HTTPStatus(error.status_code).name.lower()
+        refusal = ApiError(error.status_code, f"{error.detail}: {method} {path}", code=code)
+        service.note_refusal(refusal, method=method, path=path)
+        return refusal.response(error.headers)
 
     @app.exception_handler(Exception)
     async def report_bug(request: Request, error: Exception) -> Response:
-        return ApiError(500, "This is a bug in mpkc. The server's log has the traceback.").response()
+        return bug().response()
 
     return app
 
@@ -55,14 +95,12 @@ def _api(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
 
     @router.post("/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        parameters = ChatParameters.parse(await _read_body(request, settings.max_body_bytes))
-        return Exchange(service, parameters, ChatFormat)
+    async def chat_completions() -> Response:
+        return Exchange(service, ChatParameters, ChatFormat)
 
     @router.post("/completions")
-    async def completions(request: Request) -> Response:
-        parameters = CompletionParameters.parse(await _read_body(request, settings.max_body_bytes))
-        return Exchange(service, parameters, CompletionFormat)
+    async def completions() -> Response:
+        return Exchange(service, CompletionParameters, CompletionFormat)
 
     @router.get("/models")
     async def models() -> Response:
@@ -79,21 +117,5 @@ def _api(service: Service) -> APIRouter:
 
 def _has_key(request: Request, api_key: str) -> bool:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode("latin-1"), api_key.encode())
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    """Counts as it reads, because a chunked body declares no length."""
-    message = f"The body is larger than {limit} bytes. Shorten it, or raise the server's --max-body-bytes."
-    too_large = ApiError(413, message, code="body_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(CLIENT_LEFT, "The client disconnected.") from None
-    return bytes(body)
+    key = given.encode("latin-1").strip()
+    return scheme.lower() == "bearer" and secrets.compare_digest(key, os.fsencode(api_key))

@@ -3,17 +3,32 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
 
+from runtime_loader.backend import Choice
+from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError
+from runtime_loader.sampling import Sampling
 from runtime_loader.scheduling import Generation
 from runtime_loader.server.errors import ApiError, engine_failure
 from runtime_loader.server.model import AnyParameters, ServedModel
 from runtime_loader.server.reading import Piece, Reader
+from runtime_loader.server.turns import TURN_SECONDS, Turns
+
+_MAX_PIECE_TOKENS = 64
+
+
+class Prepared(NamedTuple):
+    parameters: AnyParameters
+    sampling: Sampling
+    prompt_ids: list[int]
+    reader: Reader
 
 
 class Job:
-    """Only `abort` may be called from outside the event loop."""
+    """Only `prepare` and `abort` may be called from outside the event loop."""
 
     def __init__(self, id_prefix: str) -> None:
         self.id = f"{id_prefix}-{uuid.uuid4().hex[:24]}"
@@ -27,6 +42,7 @@ class Job:
         self._changed = asyncio.Event()
         self._wake_is_pending = False
         self._generation: Generation | None = None
+        self._unread: deque[Choice] = deque()
         self._error: ApiError | None = None
 
     @property
@@ -34,27 +50,39 @@ class Job:
         return self._generation.cached_tokens if self._generation else 0
 
     @property
+    def has_started(self) -> bool:
+        return self._generation is not None
+
+    @property
     def needs_engine(self) -> bool:
         """False once only the client's reading remains, so that a slow reader takes no place in the queue."""
-        return self._generation is None or self._generation.finish_reason is None
+        return self._generation is not None and self._generation.finish_reason is None
 
-    async def start(self, model: ServedModel, parameters: AnyParameters) -> AsyncIterator[Piece]:
-        """Raises for a request that can't run. Each piece holds all that arrived since the one before."""
+    def prepare(self, model: ServedModel, parameters_type: type[AnyParameters], body: bytearray) -> Prepared:
+        """All work that grows with the body. Of the body, only the token ids remain."""
+        self._raise_if_aborted()
+        parameters = parameters_type.parse(body)
+        model.require_name(parameters.model)
         sampling = parameters.sampling(model.engine.default_sampling)
+        prompt = model.prompt(parameters)
+        return Prepared(parameters.without_prompt(), sampling, prompt.token_ids, model.reader(parameters, prompt))
+
+    def start(self, engine: Engine, prepared: Prepared, turns: Turns) -> AsyncIterator[Piece]:
+        """Raises for a request that can't run. A piece holds what arrived since the one before, up to a turn's work."""
+        self._raise_if_aborted()
+        parameters = prepared.parameters
         try:
-            prompt = await asyncio.to_thread(model.prompt, parameters)
-            self._raise_if_aborted()
-            self._generation = model.engine.submit(
-                prompt.token_ids,
+            self._generation = engine.submit(
+                prepared.prompt_ids,
                 max_new_tokens=parameters.token_limit,
-                sampling=sampling,
+                sampling=prepared.sampling,
                 ignore_eos=parameters.ignore_eos,
                 notify=self._wake,
             )
         except MpkcError as error:
-            raise ApiError(400, str(error)) from None
-        self.prompt_ids = prompt.token_ids
-        return self._pieces(self._generation, model.reader(parameters, prompt))
+            raise parameters.refusal(error) from None
+        self.prompt_ids = prepared.prompt_ids
+        return self._pieces(self._generation, prepared.reader, turns)
 
     def abort(self, error: ApiError) -> None:
         self._error = self._error or error
@@ -66,35 +94,47 @@ class Job:
         if self._generation:
             self._generation.cancel()
 
-    async def _pieces(self, generation: Generation, reader: Reader) -> AsyncIterator[Piece]:
+    async def _pieces(self, generation: Generation, reader: Reader, turns: Turns) -> AsyncIterator[Piece]:
         while self.finish_reason is None:
             await self._changed.wait()
             self._changed.clear()
             self._wake_is_pending = False
+            began = time.thread_time()
             piece = self._take(generation, reader)
             if piece.choices:
                 self.completion_tokens += len(piece.choices)
                 self.last_token_at = time.monotonic()
                 self.first_token_at = self.first_token_at or self.last_token_at
-                self._wake()  # A failure that came with these tokens shows only in a later poll.
+                self._wake()  # More may be unread, and a failure behind these tokens shows only in a later poll.
             if piece.choices or piece.finish_reason:
                 self.finish_reason = piece.finish_reason
                 yield piece
+            if time.thread_time() - began > TURN_SECONDS:  # A stream that keeps up costs far less, and never queues.
+                await turns.wait()
 
     def _take(self, generation: Generation, reader: Reader) -> Piece:
+        if not self._unread:
+            try:
+                self._unread += generation.poll()
+            except Exception as error:  # The scheduler passes on whatever the backend raised.
+                raise engine_failure(error) from None
         piece = Piece()
-        try:
-            choices = generation.poll()
-        except Exception as error:  # The scheduler passes on whatever the backend raised.
-            raise engine_failure(error) from None
-        reader.read(choices, piece)
-        has_ended = generation.done and generation.finish_reason in ("stop", "length")
+        reader.read(self._next_choices(), piece)
+        has_ended = not self._unread and generation.done and generation.finish_reason in ("stop", "length")
         if has_ended or reader.has_stopped:
             reader.finish(piece, generation.finish_reason)
             self.release()
         else:
             self._raise_if_aborted()
         return piece
+
+    def _next_choices(self) -> Iterator[Choice]:
+        """Ends early if the reader is slow over them, as long stop strings can make it."""
+        deadline = time.thread_time() + 5 * TURN_SECONDS
+        for _ in range(min(len(self._unread), _MAX_PIECE_TOKENS)):
+            yield self._unread.popleft()
+            if time.thread_time() > deadline:
+                return
 
     def _raise_if_aborted(self) -> None:
         if self._error:

@@ -1,10 +1,10 @@
 """Messages and tools as clients send them, and as chat templates expect them."""
 
-import json
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from runtime_loader.server.bounded_json import BoundedJson
 from runtime_loader.server.errors import Json
 
 
@@ -25,13 +25,14 @@ class FunctionCall(Shape):
 
     @field_validator("arguments")
     @classmethod
-    def _decode(cls, arguments: Json | str) -> Json | str:
+    def _decode(cls, arguments: Json | str, info: ValidationInfo) -> Json | str:
         """The API carries them as a string, which a template's `tojson` would quote a second time."""
         if not isinstance(arguments, str):
             return arguments
+        assert isinstance(info.context, BoundedJson), "the request's parser comes with it"
         try:
-            decoded = json.loads(arguments or "{}")
-        except (ValueError, RecursionError):
+            decoded = info.context.parse(arguments.encode() or b"{}")
+        except ValueError:
             return arguments
         return decoded if isinstance(decoded, dict) else arguments
 
@@ -48,7 +49,7 @@ class Message(Shape):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastToolCall] = []
+    tool_calls: list[PastToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")

@@ -1,51 +1,54 @@
 """The bodies of requests: what is accepted, and how all else is refused."""
 
 from dataclasses import fields, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator
-from pydantic_core import from_json
+from pydantic import Field, ValidationError, field_validator
 
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.sampling import MAX_TOP_LOGPROBS, Sampling
+from runtime_loader.server.bounded_json import BoundedJson
 from runtime_loader.server.errors import ApiError, Json, unsupported
 from runtime_loader.server.messages import Message, Shape, Tool
 
-_LABELS = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key"})
-"""They only describe a request, so ignoring them changes no answer."""
+MAX_ITEMS = {"messages": 20_000, "tools": 2048, "stop": 32}
+MAX_STOP_LENGTH = 1024
+
+_IGNORED = frozenset(
+    {"user", "metadata", "safety_identifier", "store", "service_tier", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
+"""They label a request, or ask for a speed, a price or a record of it, so ignoring them changes no answer."""
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "echo": [False],
-    "function_call": ["none"],
+    "function_call": ["none", "auto"],
     "functions": [[]],
     "logit_bias": [{}],
     "modalities": [["text"]],
     "n": [1],
     "response_format": [{"type": "text"}],
-    "service_tier": ["auto", "default"],
-    "store": [False],
     "suffix": [""],
     "verbosity": ["medium"],
 }
 """Features that the server lacks, with the values that ask for none of them."""
 _RESERVED_TEMPLATE_VARIABLES = frozenset({"messages", "tools"})
-_MAX_STOPS, _MAX_STOP_LENGTH = 32, 1024
 
 
 class StreamOptions(Shape):
-    model_config = ConfigDict(extra="forbid")
-
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
 class Parameters(Shape):
-    model_config = ConfigDict(extra="allow")
+    prompt_param: ClassVar[str]
+    takes_token_ids: ClassVar[bool] = False
+    """If so, the context limits the length of arrays, and the limit on JSON values does not."""
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]] = Field([], max_length=_MAX_STOPS)
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([])
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     ignore_eos: bool = False
@@ -61,24 +64,50 @@ class Parameters(Shape):
     seed: int | None = None
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray) -> Self:
+        parser = BoundedJson(counts_array_items=not cls.takes_token_ids)
+        given = _json_object(parser, body)
+        cls._screen(given)
         try:
-            parameters = cls.model_validate(_json_object(body))
+            parameters = cls.model_validate(given, context=parser)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_input=False)[0]
             param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
             reason = first["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"`{param}` is not valid: {reason}.", param=param, code="invalid_value") from None
         parameters.refuse_unsupported()
         return parameters
 
+    @classmethod
+    def _screen(cls, given: Json) -> None:
+        """The refusals that need no look inside a value, so that they come before validation."""
+        for name, value in given.items():
+            if value is None or name in _IGNORED:
+                continue
+            if name in _NEUTRAL_VALUES:
+                if value not in _NEUTRAL_VALUES[name]:
+                    raise unsupported(name)
+            elif name not in cls.model_fields:
+                raise _unknown(name)
+            elif name in MAX_ITEMS and isinstance(value, list) and len(value) > MAX_ITEMS[name]:
+                message = f"`{name}` has {len(value)} items, and the server's limit is {MAX_ITEMS[name]}."
+                raise ApiError(400, message, param=name, code="array_above_max_length")
+            elif name == "stream_options" and isinstance(value, dict):
+                for key in value:
+                    if key not in StreamOptions.model_fields and value[key] is not None:
+                        raise _unknown(f"{name}.{key}")
+
     def refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name not in _LABELS and name not in _NEUTRAL_VALUES:
-                message = f"The parameter `{name}` is not supported. Leave it out."
-                raise ApiError(400, message, param=name, code="unsupported_parameter")
-            if name in _NEUTRAL_VALUES and value not in _NEUTRAL_VALUES[name]:
-                raise unsupported(name)
+        """Checks the values that are valid by themselves."""
+
+    def refusal(self, error: MpkcError) -> ApiError:
+        """The engine's refusal of this request, in the API's words. A client can set only one of its options."""
+        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        message = error.spelled(
+            lambda keyword, _: f"`{limit}`" if keyword == "max_new_tokens" else "the server's limit"
+        )
+        blames_limit = self.token_limit and option("max_new_tokens") in error.message
+        return ApiError(400, message, param=limit if blames_limit else self.prompt_param, code="invalid_value")
 
     @property
     def token_limit(self) -> int | None:
@@ -109,14 +138,24 @@ class Parameters(Shape):
     def _minus_one_keeps_all(cls, top_k: int) -> int:
         return 0 if top_k == -1 else top_k
 
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_draws_a_seed(cls, seed: int) -> int | None:
+        return None if seed == -1 else seed
+
 
 class CompletionParameters(Parameters):
+    prompt_param, takes_token_ids = "prompt", True
+
     prompt: str | list[int]
     logprobs: int | None = None
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    def without_prompt(self) -> Self:
+        return self.model_copy(update={"prompt": ""})
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -130,8 +169,10 @@ class CompletionParameters(Parameters):
 
 
 class ChatParameters(Parameters):
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Tool] = Field([])
+    prompt_param = "messages"
+
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field({})
@@ -139,7 +180,6 @@ class ChatParameters(Parameters):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def refuse_unsupported(self) -> None:
-        super().refuse_unsupported()
         if self.tool_choice not in ("auto", "none"):
             raise unsupported("tool_choice", 'A call cannot be forced: use "auto" or "none".')
         if self.top_logprobs and not self.logprobs:
@@ -151,14 +191,22 @@ class ChatParameters(Parameters):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    def without_prompt(self) -> Self:
+        return self.model_copy(update={"messages": [], "tools": [], "chat_template_kwargs": {}})
+
     @property
     def offered_tools(self) -> list[Json]:
         return [] if self.tool_choice == "none" else [tool.model_dump() for tool in self.tools]
 
 
-def _json_object(body: bytes) -> Json:
+def _unknown(name: str) -> ApiError:
+    message = f"The parameter `{name}` is not supported. Leave it out."
+    return ApiError(400, message, param=name, code="unsupported_parameter")
+
+
+def _json_object(parser: BoundedJson, body: bytes | bytearray) -> Json:
     try:
-        parsed = from_json(body, allow_inf_nan=False)
+        parsed = parser.parse(body)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(parsed, dict):

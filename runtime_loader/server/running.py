@@ -1,16 +1,19 @@
 """The server's life: listen, load, warm up, serve, and then drain or fail."""
 
+import gc
 import logging
 import math
+import resource
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError
-from runtime_loader.server.app import create_app
-from runtime_loader.server.errors import ApiError, engine_failure
+from runtime_loader.server.errors import ApiError, engine_failure, printable
 from runtime_loader.server.listening import listening
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.service import Service
@@ -20,19 +23,18 @@ logger = logging.getLogger("mpkc")
 
 _POLL_SECONDS = 0.05
 _ABORT_SECONDS = 2
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(load_engine: Callable[[], Engine], settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT, and raises after a fault. It must run on the main thread."""
     service = Service(settings)
-    with (
-        _sigterm_interrupts(),
-        suppress(KeyboardInterrupt),
-        listening(create_app(service), settings.host, settings.port) as url,
-    ):
+    _allow_all_files()
+    with _sigterm_interrupts(), suppress(KeyboardInterrupt), listening(service) as url:
         logger.info("Listening on %s", url)
         with load_engine() as engine:
             model = warm_up(engine, settings)
+            _shorten_pauses()
             with suppress(KeyboardInterrupt):
                 service.open(model)
                 logger.info("Serving %r at %s/v1", model.name, url)
@@ -43,9 +45,23 @@ def serve(load_engine: Callable[[], Engine], settings: Settings) -> None:
 def warm_up(engine: Engine, settings: Settings) -> ServedModel:
     """Takes the KV pool and runs the kernel once, so that a server that cannot answer never turns healthy."""
     engine.reserve_for_serving()
-    model = ServedModel(engine, settings)
+    info = engine.artifact.manifest.model
+    assert info is not None, "only a model can generate"
+    model = ServedModel(engine, replace(settings, served_model_name=printable(settings.served_model_name or info.name)))
     list(engine.submit([0], max_new_tokens=1, sampling=engine.default_sampling))
     return model
+
+
+def _allow_all_files() -> None:
+    """The usual soft limit of 1,024 open files is below the server's limit on connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _shorten_pauses() -> None:
+    # While a worker runs Python, the event loop waits this long for the GIL after each read and each write.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # A full collection stops every thread, and need not visit what lives as long as the process.
 
 
 def _shut_down(service: Service, engine: Engine) -> None:

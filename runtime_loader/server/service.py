@@ -2,12 +2,14 @@
 
 import logging
 
-from runtime_loader.server.errors import ApiError
+from runtime_loader.server.bodies import Bodies
+from runtime_loader.server.errors import ApiError, log_word
 from runtime_loader.server.job import Job
 from runtime_loader.server.metrics import Metrics
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.settings import Settings
 from runtime_loader.server.timings import Timings
+from runtime_loader.server.turns import Turns
 
 logger = logging.getLogger("mpkc")
 
@@ -18,6 +20,9 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
+        self.bodies = Bodies(settings)
+        self.input_turns, self.output_turns = Turns(), Turns()
+        """Two queues, so that a flood of requests holds up no answer."""
         self._model: ServedModel | None = None
         self._draining = False
         self._jobs: set[Job] = set()
@@ -51,25 +56,35 @@ class Service:
         return self._model
 
     def admit(self, id_prefix: str) -> Job:
-        places = self.ready_model().engine.max_batch + self.settings.max_queue
-        if sum(job.needs_engine for job in self._jobs) >= places:
-            raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
+        self.require_place()
         job = Job(id_prefix)
         self._jobs.add(job)
         return job
 
-    def retire(self, job: Job, status: int) -> None:
+    def require_place(self) -> None:
+        """A job takes its place only when it starts, so requests that are slow or invalid keep no others out."""
+        assert self._model is not None, "only an open service has jobs"
+        if sum(job.needs_engine for job in self._jobs) >= self._model.engine.max_batch + self.settings.max_queue:
+            raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
+
+    def retire(self, job: Job, failure: ApiError | None) -> None:
         job.release()
-        timings = Timings.of(job)
-        self.metrics.record(status, timings)
-        logger.info(
-            "%s status=%d finish=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d %s",
-            *(job.id, status, job.finish_reason or "-"),
-            *(len(job.prompt_ids), job.cached_tokens, job.completion_tokens, timings),
-        )
+        if failure and not job.has_started:
+            self.note_refusal(failure)
+        else:
+            status, timings = failure.status if failure else 200, Timings.of(job)
+            self.metrics.record(status, timings)
+            logger.info(
+                "%s status=%d finish=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d %s%s",
+                *(job.id, status, job.finish_reason or "-"),
+                *(len(job.prompt_ids), job.cached_tokens, job.completion_tokens, timings),
+                f" code={failure.code}" if failure else "",
+            )
         self._jobs.remove(job)
 
-    def note_refusal(self, error: ApiError) -> None:
-        """For a request that never became a job. The message stays out of the log, as it may quote the request."""
+    def note_refusal(self, error: ApiError, **facts: str) -> None:
+        """For a request that never reached the engine. The message stays out of the log, as it may quote a prompt."""
         self.metrics.record(error.status)
-        logger.info("refused status=%d code=%s", error.status, error.code or "-")
+        facts = {"code": error.code or "-", "param": error.param or "-"} | facts
+        words = (f"{name}={log_word(text)}" for name, text in facts.items())
+        logger.info("refused status=%d %s", error.status, " ".join(words))

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,9 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     max_queue: int = 256
     max_body_bytes: int = 4 << 20
+    idle_seconds: float = 75.0
+    """Longer than proxies keep an idle connection, so that none sends a request into one that is closing."""
+    cors_origins: Sequence[str] = ()
     drain_seconds: float = 60.0
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
