@@ -8,7 +8,7 @@ from runtime_loader.errors import MpkcError
 
 LFS_POINTER_PREFIX = b"version https://git-lfs"
 MAX_DEPTH = 64
-"""Of lists and objects. Real files nest under ten deep, and code that walks a value recurses."""
+"""How deeply lists and objects may nest. Code that prints or validates a value recurses through it."""
 
 
 def parse_json(

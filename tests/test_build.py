@@ -49,6 +49,7 @@ BAD_MODELS = {
     "LoRA": lambda model: (model / WEIGHTS).rename(model / "adapter_config.json"),
     "'tokenizer.json' in folder": lambda model: (model / "tokenizer.json").write_text(LFS_POINTER),
     "'tokenizer_config.json' in folder": lambda model: cut(model / "tokenizer_config.json"),
+    "do_sample": lambda model: edit_json(model / "generation_config.json", do_sample="false"),
     "eos_token_id": lambda model: edit_json(model / "generation_config.json", eos_token_id="</s>"),
 }
 

@@ -120,6 +120,22 @@ def test_a_model_that_hf_download_cached_builds_without_the_hub(hub, tmp_path):
     assert TEMPLATE in contents(build(MODEL, tmp_path / "out"))
 
 
+def test_named_templates_travel_from_the_hub_and_are_replaced_with_the_artifact(hub, tmp_path):
+    name, out = "additional_chat_templates/tool_use.jinja", tmp_path / "out"
+    first = open_checkpoint(MODEL).source.revision
+    (tmp_path / "model" / name).parent.mkdir()
+    (tmp_path / "model" / name).write_text("tools")
+    hub.add(MODEL, tmp_path / "model")
+    hub.fault = lambda request: 429 if request.path.endswith(name) else None
+    assert_refused(attempt(out), 1, "HTTP 429")
+    hub.fault = lambda request: None
+    files = contents(build(MODEL, out, bundle_weights=True))
+    assert files[name] == files[f"weights/{name}"] == b"tools"
+    (out / name).write_text("tolls")
+    assert_refused(run(out), 1, name, "SHA-256")
+    assert name not in contents(build(MODEL, out, revision=first))
+
+
 def test_a_damaged_file_list_is_fetched_again(hub):
     commit = open_checkpoint(MODEL).source.revision
     (record,) = hub.home.rglob(f"{commit}.json")

@@ -9,6 +9,7 @@ from runtime_loader.binding import refuse_foreign_quantization
 from runtime_loader.checkpoint import Checkpoint, open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.jsonfile import parse_json, refuse_lfs_pointer, repeated_keys
+from runtime_loader.sampling_defaults import GenerationConfig
 from runtime_loader.text import collect_text_files, end_token_ids
 from runtime_loader.text.files import MODEL_CONFIG, TOKENIZER
 
@@ -53,6 +54,9 @@ def read_text_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         check = parse_json if name.endswith(".json") else refuse_lfs_pointer
         check(data, checkpoint.source.describe_file(name))
     end_token_ids(checkpoint)
+    generation = GenerationConfig(checkpoint)
+    generation.sampling()
+    generation.stop_strings()
     if TOKENIZER not in files:
         logger.info("There is no %s in %s, so the artifact cannot turn text into tokens.", TOKENIZER, checkpoint.source)
     return files
