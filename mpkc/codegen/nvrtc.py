@@ -1,7 +1,11 @@
 """Compiles CUDA source with NVRTC, which needs no GPU, driver or toolkit."""
 
 import ctypes
+import marshal
 import re
+import signal
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +15,7 @@ from pathlib import Path
 from runtime_loader.errors import MpkcError
 
 DEVICE_FOLDER = Path(__file__).with_name("device")
+_PROGRAM = str(Path(__file__).with_name("nvrtc_process.py"))
 
 _WHEEL, _WHEEL_LIBRARY = "nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 _OPTIONS = (
@@ -24,6 +29,20 @@ _OPTIONS = (
     # Generated formulas leave values unused, and loop over no reductions.
     "--diag-suppress=177,186,550",
 )
+_OUT_OF_MEMORY = 1
+"""From nvrtc.h."""
+
+_BYTES = r".*?(0x\w+) bytes.*?(0x\w+) max"
+_LIMITS = {
+    rf"too much shared data{_BYTES}": "needs {} bytes of static shared memory, and the limit is {}",
+    rf"too much local data{_BYTES}": "needs {} bytes of local memory for each thread, and the limit is {}",
+    rf"too much (?:global )?constant data{_BYTES}": "needs {} bytes of constant memory, and the limit is {}",
+    rf"too much parameter space{_BYTES}": "needs {} bytes of parameters, and the limit is {}",
+    r"space overflowed \((\d+) bytes required, max (\d+)": "needs {} bytes of parameters, and the limit is {}",
+    r"(?:failed with register count of '|Insufficient registers \()(\d+)": "needs more than a thread's {} registers",
+    r"too large or complicated|excessive (?:recursi|constexpr)": "is past NVRTC's limit on the complexity of a program",
+}
+"""What NVRTC and ptxas say when a kernel is too large, which is no bug, and what that means."""
 
 
 @dataclass(frozen=True)
@@ -70,44 +89,44 @@ def identity() -> str:
     return next((release for release in releases if release.startswith(f"{numbers}.")), numbers)
 
 
-def _require_architecture(architecture: str) -> None:
+def require_architecture(architecture: str) -> None:
     count = ctypes.c_int()
     _library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
     _library().nvrtcGetSupportedArchs(numbers := (ctypes.c_int * count.value)())
     known = [f"sm_{number}" for number in numbers if number >= 80]
     if architecture.removesuffix("a") not in known:
-        raise MpkcError(f"NVRTC {identity()} cannot compile for {architecture}. It knows {', '.join(known)}.")
+        raise MpkcError(
+            f"NVRTC {identity()} cannot compile for {architecture}. It knows {', '.join(known)}. For a newer GPU, run "
+            f"`pip uninstall {_WHEEL}` and `pip install --upgrade nvidia-cuda-nvrtc`."
+        )
 
 
 def compile_cubin(source: str, architecture: str, defines: Sequence[str] = ()) -> Cubin:
-    _require_architecture(architecture)
+    require_architecture(architecture)
     # The headers go in by name and content, so no path of this machine can reach the cubin.
-    headers = {
-        path.relative_to(DEVICE_FOLDER).as_posix(): path.read_bytes() for path in sorted(DEVICE_FOLDER.rglob("*.cuh"))
-    }
+    paths = sorted(DEVICE_FOLDER.rglob("*.cuh"))
+    headers = {bytes(path.relative_to(DEVICE_FOLDER)): path.read_bytes() for path in paths}
     options = [f"--gpu-architecture={architecture}", *_OPTIONS, *(f"-D{define}" for define in defines)]
-    library, program = _library(), ctypes.c_void_p()
+    request = marshal.dumps((_library()._name, source.encode(), headers, [option.encode() for option in options]))
+    # Outside the terminal's process group, it leaves what Ctrl-C means to this process. An exception here kills it.
+    command = [sys.executable, "-I", "-S", _PROGRAM]
+    ended = subprocess.run(command, input=request, capture_output=True, process_group=0, check=False)
+    if ended.returncode == -signal.SIGKILL:
+        raise MpkcError("NVRTC was killed, as it is when this machine runs out of memory. Free some, and build again.")
+    if ended.returncode:
+        said = ended.stderr.decode(errors="replace")
+        raise MpkcError(f"NVRTC {identity()} crashed with status {ended.returncode}. Please report it.\n{said}")
+    status, log, cubin = marshal.loads(ended.stdout)
+    if status:
+        raise MpkcError(_explain(status, (log + ended.stderr).decode(errors="replace")))
+    return Cubin(cubin, log.decode(errors="replace"))
 
-    def strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
-        return (ctypes.c_char_p * len(items))(*items)
 
-    def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        contents = ctypes.create_string_buffer(size.value)
-        getattr(library, f"nvrtcGet{what}")(program, contents)
-        return contents.raw
-
-    contents, names = strings(list(headers.values())), strings([name.encode() for name in headers])
-    if status := library.nvrtcCreateProgram(
-        ctypes.byref(program), source.encode(), b"kernel.cu", len(headers), contents, names
-    ):
-        raise MpkcError(f"NVRTC {identity()} did not start (error {status}). Reinstall {_WHEEL}.")
-    try:
-        failed = library.nvrtcCompileProgram(program, len(options), strings([option.encode() for option in options]))
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if failed:
-            raise MpkcError(f"NVRTC {identity()} refused the generated source, which is a bug in mpkc:\n{log}")
-        return Cubin(fetch("CUBIN"), log)
-    finally:
-        library.nvrtcDestroyProgram(ctypes.byref(program))
+def _explain(status: int, log: str) -> str:
+    if status == _OUT_OF_MEMORY or re.search("out of memory|[Aa]llocation failure", log):
+        return "NVRTC ran out of this machine's memory. Free some, or build a smaller graph."
+    for pattern, limit in _LIMITS.items():
+        if found := re.search(pattern, log):
+            exceeded = limit.format(*(int(figure, 0) for figure in found.groups()))
+            return f"The kernel {exceeded}. Divide the graph into smaller ones, or build without a tuning."
+    return f"NVRTC {identity()} refused the generated source, which is a bug in mpkc:\n{log}"

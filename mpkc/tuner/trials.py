@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -45,7 +45,7 @@ class Trials:
         return compile_graph(self._graph, self._target.model_copy(update={"plan": plan}))
 
     def build_all(self, plans: Sequence[Plan]) -> list[Compiled | None]:
-        """None for one that does not fit the GPU. NVRTC works without Python's lock."""
+        """None for one that does not fit the GPU. NVRTC runs in other processes, so threads are enough."""
 
         def attempt(plan: Plan) -> Compiled | None:
             try:
@@ -54,8 +54,9 @@ class Trials:
                 logger.debug("Cannot build %s: %s", plan, error)
                 return None
 
-        with ThreadPoolExecutor(self.at_once) as pool:
-            return list(pool.map(attempt, plans))
+        # Unlike an executor, this pool does not keep Ctrl-C or the exit waiting for the builds under way.
+        with ThreadPool(self.at_once) as pool:
+            return pool.map(attempt, plans)
 
     def seconds(self, compiled: Compiled) -> float:
         level, workload = logger.level, self._workload
