@@ -9,7 +9,7 @@ from typing import Literal
 from runtime_loader.artifact import open_artifact
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.engine import Engine
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import UsageError, option
 from runtime_loader.functions import Function
 from runtime_loader.loading import load_function as load_function_on_gpu
 from runtime_loader.loading import load_on_gpu
@@ -42,9 +42,10 @@ def build(
     """Compiles `model`, a Hub id, a folder or a preset, into `out`. The keywords are the flags of `mpkc build`."""
     from mpkc.pipeline.cache import default_cache_dir
     from mpkc.pipeline.job import BuildJob, Options
+    from mpkc.pipeline.output import check_replaceable
 
     if no_cache and cache_dir is not None:
-        raise UsageError("--no-cache and --cache-dir contradict each other. Drop one of them.")
+        raise UsageError(f"{option('no_cache')} and {option('cache_dir')} contradict each other. Drop one of them.")
     options = Options(
         gpus=gpus,
         target=target,
@@ -57,7 +58,7 @@ def build(
         quantize=quantize,
         tuning=tuning,
     )
-    folder = real_path(out)
+    check_replaceable(folder := real_path(out))
     BuildJob(model, options).write(folder, None if no_cache else real_path(cache_dir or default_cache_dir()))
     return folder
 
@@ -74,7 +75,7 @@ def load(
     prefix_reuse: bool = True,
 ) -> Engine:
     """Loads the artifact in `out`. "auto" takes the GPU, or the emulator on a machine that has none."""
-    _check_device(device, names_gpus=devices is not None)
+    _check_device(device, "devices", devices)
     options = SchedulingOptions(
         kv_cache_tokens=kv_cache_tokens, max_batch=max_batch, prefill_chunk=prefill_chunk, prefix_reuse=prefix_reuse
     )
@@ -100,7 +101,7 @@ def load_function(
     gpu: int | None = None,
 ) -> Function:
     """Loads what `Graph.save` wrote. `weights` is a folder or "random", and `gpu` is 0 unless it is given."""
-    _check_device(device, names_gpus=gpu is not None)
+    _check_device(device, "gpu", gpu)
     if _takes_gpu(device, names_gpus=gpu is not None):
         return load_function_on_gpu(out, weights=weights, gpu=gpu or 0)
 
@@ -111,11 +112,11 @@ def load_function(
     return Function(artifact.manifest.kernel, EmulatedLauncher(artifact, find_weights(artifact, weights).tensors))
 
 
-def _check_device(device: str, names_gpus: bool) -> None:
+def _check_device(device: str, keyword: str, gpus: object) -> None:
     if device not in DEVICES:
-        raise UsageError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}.")
-    if device == "cpu" and names_gpus:
-        raise UsageError("--devices names GPUs, and --device cpu uses none. Drop one of them.")
+        raise UsageError(f"{option('device')} must be one of {', '.join(DEVICES)}, not {device!r}.")
+    if device == "cpu" and gpus is not None:
+        raise UsageError(f"{option(keyword)} names GPUs, and {option('device', 'cpu')} uses none. Drop one of them.")
 
 
 def _takes_gpu(device: str, names_gpus: bool) -> bool:

@@ -13,7 +13,7 @@ class Step(_Record):
     """Applies a rule at one of the places where it can, counted in the graph's order."""
 
     rule: str
-    site: NonNegativeInt
+    site: Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class StagePlan(_Record):

@@ -1,5 +1,6 @@
 """GPU targets and model presets: the data files in `configs/`, and users' own target files."""
 
+import json
 import os
 import re
 import tomllib
@@ -9,15 +10,16 @@ from typing import Annotated, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from mpkc.plan import Plan
-from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.errors import MpkcError, UsageError, option
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the folder inside the package; a checkout has it beside.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 MAX_GPUS = 8
-_MAX_SMS = 256
+MAX_SMS = 256
 """As `Decide` in decide.cuh."""
+_MAX_FILE_BYTES = 1 << 20
 
 TargetArgument = str | os.PathLike[str]
 
@@ -29,7 +31,7 @@ class _TargetFile(BaseModel):
 
     device_name: Annotated[str, Field(min_length=1)]
     architecture: Annotated[str, Field(pattern=r"^sm_([89]|1[0-9])[0-9]a?$")]
-    sms: Annotated[int, Field(ge=1, le=_MAX_SMS)]
+    sms: Annotated[int, Field(ge=1, le=MAX_SMS)]
     shared_bytes: PositiveInt
     memory_bytes: PositiveInt
     memory_bytes_per_second: PositiveInt
@@ -74,12 +76,24 @@ class Target(_TargetFile):
 
     def with_sms(self, sms: int | None) -> "Target":
         if sms is not None and not 1 <= sms <= self.sms:
-            raise UsageError(f"--sms {sms} does not fit --target {self.name}: give a number from 1 to {self.sms}")
+            raise UsageError(
+                f"{option('sms', sms)} does not fit {option('target', self.name)}: give a number from 1 to {self.sms}"
+            )
         return self.model_copy(update={"sms": sms or self.sms})
+
+    def as_file(self) -> str:
+        """JSON spells these values as TOML does."""
+        fields = self.model_dump(include=set(_TargetFile.model_fields))
+        return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in fields.items())
 
 
 def target_names() -> list[str]:
     return sorted(path.stem for path in (CONFIGS / "targets").glob("*.toml"))
+
+
+def name_for(text: str) -> str:
+    """A target's name becomes that of a folder in the artifact."""
+    return re.sub(r"[^a-z0-9_-]", "_", text.lower())
 
 
 def load_target(given: TargetArgument) -> Target:
@@ -88,21 +102,32 @@ def load_target(given: TargetArgument) -> Target:
         return _read_target(CONFIGS / "targets" / f"{given.lower()}.toml")
     if not Path(given).is_file():
         names = ", ".join(target_names())
-        raise UsageError(f"unknown --target {os.fspath(given)!r}: choose one of {names}, or give a target file")
+        raise UsageError(f"unknown {option('target')} {os.fspath(given)!r}: choose one of {names}, or a target file")
     return _read_target(Path(given))
 
 
 def _read_target(path: Path) -> Target:
     try:
-        fields = _TargetFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        problems = f"it is not TOML ({error})"
+        fields = _TargetFile.model_validate(tomllib.loads(read_small_file(path).decode("utf-8-sig")))
     except ValidationError as error:
         problems = "; ".join(": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
+    except UnicodeDecodeError:
+        problems = "TOML must be saved as UTF-8, and this is not"
+    except (ValueError, RecursionError) as error:
+        problems = f"it is not TOML ({error})"
     else:
-        # The name becomes that of a folder in the artifact.
-        return Target(name=re.sub(r"[^a-z0-9_-]", "_", path.stem.lower()), **fields.model_dump())
+        return Target(name=name_for(path.stem), **fields.model_dump())
     raise MpkcError(f"{str(path)!r} is not a target file: {problems}. `mpkc targets h100` prints one to start from.")
+
+
+def read_small_file(path: Path) -> bytes:
+    """A target or a tuning. The limit gives a quick answer to the name of, say, a file of weights."""
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise MpkcError(f"{str(path)!r} is larger than 1 MiB, which no target or tuning file is. Check its name.")
+        return path.read_bytes()
+    except OSError as error:
+        raise MpkcError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
 
 
 def presets() -> dict[str, Path]:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from runtime_loader.cuda.driver import Gpu
 
-H100 = Gpu(0, "NVIDIA H100 80GB HBM3", (9, 0), sms=132, shared_bytes=232448, driver_cuda=(13, 0))
-A100 = Gpu(0, "NVIDIA A100", (8, 0), sms=108, shared_bytes=166912, driver_cuda=(13, 0))
-V100 = Gpu(0, "Tesla V100", (7, 0), sms=80, shared_bytes=98304, driver_cuda=(12, 4))
+H100 = Gpu(0, "NVIDIA H100 80GB HBM3", (9, 0), 132, 232448, (13, 0), memory_bytes=85_017_493_504)
+A100 = Gpu(0, "NVIDIA A100", (8, 0), 108, 166912, (13, 0), memory_bytes=84_974_239_744)
+V100 = Gpu(0, "Tesla V100", (7, 0), 80, 98304, (12, 4), memory_bytes=16_928_342_016)
 
 
 def plug_in(monkeypatch, gpus, machine, card=H100, count=None):

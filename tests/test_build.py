@@ -98,7 +98,7 @@ def test_max_batch_sets_the_rows_and_changes_no_answer(tmp_path, quick_builds, f
         with engine.exclusive(0):
             together = [engine.generate([token], 3) for token in range(4)]
         assert list(map(list, together)) == alone
-    with pytest.raises(mpkc.UsageError, match="--max-batch"):
+    with pytest.raises(mpkc.UsageError, match="max_batch"):
         mpkc.load(tmp_path / "out", "cpu", max_batch=rows + 1)
 
 

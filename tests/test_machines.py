@@ -43,7 +43,7 @@ def test_without_a_gpu_only_run_and_verify_fall_back(out, gpus):
     [
         (A100, ["capability 9.0", "has 8.0"]),
         (replace(H100, compute_capability=(10, 0)), ["capability 9.0", "has 10.0"]),
-        (replace(H100, sms=2), ["3 SMs", "has 2", "--sms 2"]),
+        (replace(H100, sms=2), ["3 SMs", "has 2"]),
         (replace(H100, shared_bytes=100_000), ["bytes of shared memory", "has 100000"]),
         (replace(H100, driver_cuda=(11, 8)), ["CUDA 12.", "for 11.8"]),
     ],
@@ -52,7 +52,7 @@ def test_without_a_gpu_only_run_and_verify_fall_back(out, gpus):
 def test_a_gpu_that_does_not_fit_is_refused_before_the_weights_load(out, gpus, gpu, figures):
     gpus.append(gpu)
     outcome = run_anywhere(out)
-    assert_refused(outcome, 1, *figures, "mpkc build")
+    assert_refused(outcome, 1, *figures, "Upgrade the driver" if gpu.driver_cuda < (12, 0) else "mpkc build")
     assert "Weights:" not in outcome.err
 
 
@@ -71,13 +71,11 @@ def test_the_suggested_command_builds_an_artifact_that_fits(tmp_path, gpus, monk
     ("present", "said"),
     [
         ([], "h100 with 132 SMs (the default, as there is no GPU"),
-        ([replace(H100, name="NVIDIA H200")], "h200 with 132 SMs (for the NVIDIA H200"),
+        ([replace(H100, name="NVIDIA H200", memory_bytes=150_100_000_000)], "h200 with 132 SMs (for the NVIDIA H200"),
         ([replace(H100, name="NVIDIA H100 PCIe", sms=114)], "h100-pcie with 114 SMs (for the NVIDIA H100 PCIe"),
-        ([replace(H100, name="NVIDIA H100 80GB HBM3 MIG 3g.40gb", sms=60)], "h100 with 60 SMs"),
+        ([replace(H100, name="NVIDIA H100 MIG 3g.40gb", sms=60)], "h100_mig_3g_40gb with 60 SMs"),
         ([A100], "a100 with 108 SMs (for the NVIDIA A100"),
-        ([replace(A100, name="NVIDIA L4", compute_capability=(8, 9), sms=58)], "l4 with 58 SMs"),
-        ([replace(A100, name="NVIDIA L40", compute_capability=(8, 9), sms=142)], "l40s with 142 SMs"),
-        ([V100], "h100 with 132 SMs (the default: no target fits the Tesla V100"),
+        ([replace(A100, name="NVIDIA L40", compute_capability=(8, 9), sms=142)], "l40 with 142 SMs"),
     ],
 )
 def test_the_default_target_is_said(gpus, present, said):
@@ -133,7 +131,7 @@ def test_doctor_says_what_is_there_and_what_is_not(gpus):
     for line in (r"Build +yes +NVRTC 1\d\.", "GPU +no +There is no NVIDIA GPU", "CPU +yes", "logits +yes +torch"):
         assert re.search(line, report)
     gpus.append(V100)
-    assert re.search(r"GPU +no .*V100, capability 7\.0.*8\.0, .*12\.0 only", succeeds("doctor").out)
+    assert re.search(r"GPU +no .*V100, capability 7\.0.*8\.0 or later", succeeds("doctor").out)
 
 
 def test_cupy_has_all_that_the_loader_uses():

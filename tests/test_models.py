@@ -24,7 +24,7 @@ ROPES = [
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_through_the_whole_path(tmp_path, device, family, monkeypatch):
     toy = write_toy(tmp_path / "toy", family)
-    monkeypatch.setattr("mpkc.pipeline.job.choose_targets", lambda names, sms: [device.target()])
+    monkeypatch.setattr("mpkc.pipeline.job.choose_targets", lambda *_: [device.target()])
     out = mpkc.build(toy, tmp_path / "out", max_batch=1)
     with device.load(out) as engine:
         assert_matches(engine, toy, TOKENS)

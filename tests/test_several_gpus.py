@@ -68,7 +68,7 @@ def test_a_model_that_is_too_large_names_the_gpus_that_would_do(tmp_path, target
     outcome = cli(
         "build", "llama-3.1-70b", "--config-only", "-o", tmp_path / "out", "--target", target, "--gpus", given
     )
-    assert_refused(outcome, 1, f"--gpus {given}", f"--target {target}", cure)
+    assert_refused(outcome, 1, f"--gpus {given}", f"target {target}", cure)
     assert not (tmp_path / "out").exists()
 
 
@@ -97,7 +97,7 @@ def test_gpus_without_peer_access_are_refused(out, gpus, monkeypatch):
 
 def test_one_gpu_of_another_kind_is_refused(out, gpus):
     gpus += [H100, replace(A100, index=1), replace(H100, index=2)]
-    assert_refused_before_weights(bench(out), 1, "capability 9.0", "NVIDIA A100 has 8.0", "--gpus 3")
+    assert_refused_before_weights(bench(out), 1, "capability 9.0", "NVIDIA A100 has 8.0", "--devices of one capability")
 
 
 def test_ranks_that_crowd_a_gpu_are_refused_with_a_build_that_fits(out, gpus, tmp_path, monkeypatch, quick_builds):

@@ -16,7 +16,7 @@ from runtime_loader.artifact import open_artifact
 from runtime_loader.cuda.choosing import choose_kernel
 from tests.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, HOST, needs_host, on, read_model, write_model_artifact
 from tests.host_gpu import HostMachine, compile_for_host, load_on_host
-from tests.machines import A100, H100, V100, plug_in
+from tests.machines import A100, H100, plug_in
 from tests.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches, assert_same_bits
 from tests.toys import toy_tokens, write_toy
 from tests.user import ROOT, answer, assert_refused, build, cli, cut, succeeds, toy
@@ -157,8 +157,8 @@ def test_a_fleet_is_inspected_verified_and_replaced_as_a_whole(fleet, gpus, monk
     assert_refused(cli("inspect", fleet, "--target", "b200"), 2, "'b200'", "h100, a100")
     assert "no deadlock" in succeeds("verify", fleet, "--no-logits").out
 
-    gpus.append(V100)
-    assert_refused(cli("run", fleet, "--prompt", "a"), 1, "None of the targets", "a100", "has 7.0")
+    gpus.append(replace(H100, compute_capability=(10, 3)))
+    assert_refused(cli("run", fleet, "--prompt", "a"), 1, "None of the targets", "a100", "has 10.3")
     gpus[0] = A100
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert "Target: a100, for the NVIDIA A100 here" in cli("run", fleet, "--prompt", "a").err

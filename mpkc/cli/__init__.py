@@ -13,6 +13,7 @@ from mpkc.cli.build import build
 from mpkc.cli.chat import chat
 from mpkc.cli.doctor import doctor
 from mpkc.cli.inspect import inspect
+from mpkc.cli.output import guard_standard_output
 from mpkc.cli.profile import profile
 from mpkc.cli.run import run
 from mpkc.cli.serve import serve
@@ -38,21 +39,31 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger = logging.getLogger("mpkc")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+    guard_standard_output()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    sys.exit(_run(arguments))
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     try:
-        sys.exit(cli.main(arguments, prog_name="mpkc", standalone_mode=False))
+        try:
+            return cli.main(arguments, prog_name="mpkc", standalone_mode=False) or 0
+        finally:
+            sys.stdout.flush()
     except click.ClickException as error:
         error.show()
-        sys.exit(error.exit_code)
-    except click.Abort:
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
-        sys.exit(_INTERRUPTED)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        return 1
     except Exception as error:
         if os.environ.get("MPKC_DEBUG"):
             raise
         click.echo(f"Error: {_describe(error)}", err=True)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        return 2 if isinstance(error, UsageError) else 1
 
 
 def _describe(error: Exception) -> str:

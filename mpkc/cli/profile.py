@@ -10,7 +10,8 @@ from mpkc import api
 from mpkc.cli.options import loading_options, without_fallback
 from mpkc.measure.workload import Workload
 from runtime_loader.artifact import open_artifact
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.paths import real_path
 
 if TYPE_CHECKING:
     from mpkc.measure.trace import Trace
@@ -29,25 +30,33 @@ def profile(context: int, batch: int, prefill: bool, output: Path, **loading: An
     from mpkc.ir.stored import read_schedule
     from mpkc.measure.export import write_html, write_perfetto
     from mpkc.measure.trace import compile_instrumented, record_trace
+    from mpkc.pipeline.staging import check_creatable, replacing_file
 
     if loading["device"] == "cpu":
         raise UsageError("`mpkc profile` reads the GPU's clock, so it cannot use --device cpu.")
     artifact = open_artifact(loading["out"])
     Workload(context, 1, batch).check(artifact)
     widest = min(view.manifest.kernel.rows("prefill") for view in artifact.for_each_target())
+    if prefill and not widest:
+        raise UsageError("--prefill has nothing to record: this artifact has no prefill kernel. Drop it.")
     if prefill and (batch > 1 or context > widest):
         raise UsageError(f"--prefill records one launch: give no --batch, and a --context of at most {widest}.")
-    if output.resolve().is_relative_to(artifact.folder.resolve()):
+    if real_path(output).is_relative_to(real_path(artifact.folder)):
         raise UsageError("--output is inside OUT, which holds only what `mpkc build` writes. Give another folder.")
+    files = {output / "trace.json": write_perfetto, output / "timeline.html": write_html}
+    for path in files:
+        check_creatable(path)
+        if path.is_dir():
+            raise MpkcError(f"Cannot write {str(path)!r}: it is a folder. Move it away, or give another --output.")
     with api.load(**without_fallback(loading)) as engine:
         # The engine has picked one of the artifact's targets.
         schedule = read_schedule(engine.artifact, "prefill" if prefill else "batch" if batch > 1 else "single")
-        output.mkdir(parents=True, exist_ok=True)
         cubin = compile_instrumented(schedule, engine.artifact.manifest.kernel.requires.architecture)
         trace = record_trace(engine, schedule, cubin, context, batch)
+    for path, write in files.items():
+        with replacing_file(path) as new:
+            write(trace, new)
     print_summary(trace)
-    write_perfetto(trace, output / "trace.json")
-    write_html(trace, output / "timeline.html")
     click.echo(f"Wrote {output / 'timeline.html'} for a browser and {output / 'trace.json'} for Perfetto", err=True)
 
 

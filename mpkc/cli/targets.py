@@ -5,11 +5,19 @@ from rich.table import Table
 from mpkc.target import CONFIGS, load_target, target_names
 from runtime_loader.progress import format_bytes
 
+_HERE = "here"
+
 
 @click.command()
-@click.argument("name", required=False, metavar="[NAME]", type=click.Choice(target_names(), case_sensitive=False))
+@click.argument("name", required=False, metavar="[NAME]", type=click.Choice([*target_names(), _HERE], False))
 def targets(name: str | None) -> None:
-    """List the GPUs that mpkc builds for, or print the target file of one."""
+    """List the GPUs that mpkc builds for, or print the target file of one. NAME may be `here`, for this GPU."""
+    if name == _HERE:
+        from mpkc.pipeline.targeting import target_here
+
+        target = target_here()
+        click.echo(f"# Save this as {target.name}.toml: a tuning goes by that name.\n{target.as_file()}", nl=False)
+        return
     if name:
         click.echo((CONFIGS / "targets" / f"{name}.toml").read_text(encoding="utf-8"), nl=False)
         return

@@ -1,10 +1,9 @@
-from pathlib import Path
-
 import click
 
 from mpkc.cli.options import numbers
 from runtime_loader.artifact import Artifact, open_artifact
 from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.paths import real_path
 from runtime_loader.progress import time_progress
 
 _USUAL_CONTEXT = 96
@@ -43,10 +42,10 @@ def tune(
         raise UsageError("--predict runs nothing, so --device and --devices have no effect. Drop one of them.")
     if target and not predict:
         raise UsageError("--target is for --predict. Without that, the GPU here decides.")
-    artifact, path = open_artifact(out), Path(file).absolute()
+    artifact, path = open_artifact(out), real_path(file)
     room = artifact.manifest.model.max_seq_len - new_tokens if artifact.manifest.model else _USUAL_CONTEXT
     workload = Workload(context := context or max(1, min(_USUAL_CONTEXT, room)), new_tokens)
-    if path.resolve().is_relative_to(artifact.folder):
+    if path.is_relative_to(artifact.folder):
         raise UsageError(f"-o {file!r} is inside OUT, which the next build replaces. Put it elsewhere.")
     check_replaceable(path)
     if artifact.manifest.model:

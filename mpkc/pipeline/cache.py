@@ -5,14 +5,16 @@ import logging
 import os
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import runtime_loader
 from mpkc.codegen import nvrtc
 from mpkc.ir.graph import Graph
 from mpkc.pipeline.compiled import Compiled
-from mpkc.pipeline.staging import staging_folder
+from mpkc.pipeline.staging import check_creatable, replacing_file
 from mpkc.target import Target
+from runtime_loader.errors import MpkcError
 from runtime_loader.manifest import Kernel
 
 logger = logging.getLogger("mpkc")
@@ -49,12 +51,21 @@ def compile_cached(graph: Graph, target: Target, folder: Path | None) -> Compile
     if compiled := _read(entry):
         logger.info("Kernel: from the cache in %s", entry.parent)
         return compiled
+    is_writable = _attempt(lambda: check_creatable(entry))
     compiled = _compile(graph, target)
-    try:
-        _write(entry, compiled)
-    except OSError as error:
-        logger.warning("The kernel is not cached: %s. Choose another --cache-dir, or --no-cache.", error)
+    if is_writable:
+        _attempt(lambda: _write(entry, compiled))
     return compiled
+
+
+def _attempt(writing: Callable[[], None]) -> bool:
+    """A build does not need the cache, so it goes on without."""
+    try:
+        writing()
+    except MpkcError as error:
+        logger.warning("The kernel is not cached. %s The cache is in --cache-dir, or else in MPKC_CACHE_DIR.", error)
+        return False
+    return True
 
 
 def _compile(graph: Graph, target: Target) -> Compiled:
@@ -74,8 +85,6 @@ def _read(entry: Path) -> Compiled | None:
 
 
 def _write(entry: Path, compiled: Compiled) -> None:
-    with staging_folder(entry.parent) as staging:
-        with zipfile.ZipFile(staging / entry.name, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, data in (compiled.files | {_DESCRIPTION: compiled.kernel.model_dump_json().encode()}).items():
-                archive.writestr(name, data)
-        (staging / entry.name).replace(entry)
+    with replacing_file(entry) as new, zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in (compiled.files | {_DESCRIPTION: compiled.kernel.model_dump_json().encode()}).items():
+            archive.writestr(name, data)

@@ -2,8 +2,9 @@
 
 from mpkc.ir.graph import Graph
 from mpkc.passes import lower_to_stages
+from mpkc.plan import Plan
 from mpkc.target import MAX_GPUS, Target
-from runtime_loader.errors import MpkcError
+from runtime_loader.errors import MpkcError, option
 from runtime_loader.progress import format_bytes
 
 _WORKING_BYTES = 2_000_000_000
@@ -11,20 +12,25 @@ _WORKING_BYTES = 2_000_000_000
 
 
 def check_memory(graph: Graph, target: Target) -> None:
-    def weight_bytes(gpus: int) -> int:
-        weights = lower_to_stages(graph, target.model_copy(update={"gpus": gpus})).weights
-        return sum(weight.bytes * weight.copies for weight in weights)
-
     room = target.memory_bytes - min(_WORKING_BYTES, target.memory_bytes // 10)
-    if (needed := weight_bytes(target.gpus)) <= room:
-        return
-    enough = next((gpus for gpus in range(target.gpus + 1, MAX_GPUS + 1) if weight_bytes(gpus) <= room), None)
-    cure = (
-        f"It fits with --gpus {enough}."
-        if enough
-        else f"Even --gpus {MAX_GPUS} is too few: choose a larger target, or a quantized model."
-    )
-    raise MpkcError(
-        f"With --gpus {target.gpus}, the weights take {format_bytes(needed)} on each GPU. --target {target.name} has "
-        f"{format_bytes(target.memory_bytes)}, of which weights can have {format_bytes(room)}. {cure}"
-    )
+    if (needed := _weight_bytes(graph, target)) > room:
+        raise MpkcError(
+            f"With {option('gpus', target.gpus)}, the weights take {format_bytes(needed)} on each GPU. The target "
+            f"{target.name} has {format_bytes(target.memory_bytes)}, of which weights can have {format_bytes(room)}. "
+            + _cure(graph, target, room)
+        )
+
+
+def _weight_bytes(graph: Graph, target: Target) -> int:
+    return sum(weight.bytes * weight.copies for weight in lower_to_stages(graph, target).weights)
+
+
+def _cure(graph: Graph, target: Target, room: int) -> str:
+    if not graph.has_token_loop:
+        return "A function runs on one GPU: choose a larger target, or divide the graph."
+    for gpus in range(target.gpus + 1, MAX_GPUS + 1):
+        if _weight_bytes(graph, target.model_copy(update={"gpus": gpus, "plan": Plan()})) <= room:
+            # A tuning is for one number of GPUs.
+            untuned = "" if target.plan == Plan() else f" and no {option('tuning')}"
+            return f"It fits with {option('gpus', gpus)}{untuned}."
+    return f"Even {option('gpus', MAX_GPUS)} is too few: choose a larger target, or a quantized model."

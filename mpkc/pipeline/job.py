@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
 from mpkc.frontend import Model, lower_model
 from mpkc.ir.rows import BATCH_ROWS
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
-from mpkc.pipeline.output import check_replaceable, write_artifact
+from mpkc.pipeline.output import write_artifact
 from mpkc.pipeline.reading import open_model, read_text_files
 from mpkc.pipeline.targeting import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
@@ -18,7 +19,7 @@ from mpkc.target import MAX_GPUS, TargetArgument, presets
 from runtime_loader.artifact import describe_file
 from runtime_loader.binding import check_origins, check_ties
 from runtime_loader.checkpoint import Source
-from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.jsonfile import parse_json
 from runtime_loader.manifest import BUNDLE_FOLDER, Kernel, Manifest, ModelInfo
 
@@ -39,23 +40,33 @@ class Options:
     tuning: TuningArgument | Sequence[TuningArgument] | None = None
 
     def __post_init__(self) -> None:
+        for name in ("gpus", "sms", "max_seq_len", "max_batch"):
+            if isinstance(value := getattr(self, name), Integral):
+                object.__setattr__(self, name, int(value))  # NumPy's integers would reach the manifest.
+            elif value is not None or name in ("gpus", "max_batch"):
+                raise UsageError(f"{option(name)} must be a whole number, not {value!r}.")
         if self.config_only and self.bundle_weights:
-            raise UsageError("--config-only reads no weights, so --bundle-weights has none to copy. Drop one of them.")
+            raise UsageError(
+                f"{option('config_only')} reads no weights, so {option('bundle_weights')} has none to copy. "
+                "Drop one of them."
+            )
         if self.quantize not in (None, "fp8", "int4"):
-            raise UsageError(f"--quantize must be fp8 or int4, not {self.quantize!r}.")
+            raise UsageError(f"{option('quantize')} must be fp8 or int4, not {self.quantize!r}.")
         if not 1 <= self.gpus <= MAX_GPUS:
-            raise UsageError(f"--gpus must be from 1 to {MAX_GPUS}, not {self.gpus}.")
+            raise UsageError(f"{option('gpus')} must be from 1 to {MAX_GPUS}, not {self.gpus}.")
         if not 1 <= self.max_batch <= BATCH_ROWS:
-            raise UsageError(f"--max-batch must be from 1 to {BATCH_ROWS}, not {self.max_batch}.")
+            raise UsageError(f"{option('max_batch')} must be from 1 to {BATCH_ROWS}, not {self.max_batch}.")
         if self.max_seq_len is not None and self.max_seq_len < 2:
-            raise UsageError(f"--max-seq-len must be at least 2, not {self.max_seq_len}.")
+            raise UsageError(f"{option('max_seq_len')} must be at least 2, not {self.max_seq_len}.")
 
 
 class BuildJob:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self._options = options
         shaping = {"max_batch": options.max_batch, "gpus": options.gpus}
-        self._targets = [target.model_copy(update=shaping) for target in choose_targets(options.target, options.sms)]
+        files = [options.tuning] if isinstance(options.tuning, str | os.PathLike) else options.tuning or ()
+        tunings = list(map(read_tuning, files))
+        targets = choose_targets(options.target, options.sms, options.gpus, [x.subject.target for x in tunings])
         self._checkpoint = open_model(model, options.revision, options.config_only)
         if self._checkpoint is None:
             name = os.fspath(model).lower()
@@ -68,8 +79,7 @@ class BuildJob:
             if not options.config_only:
                 check_origins(self._model.graph.origins, self._checkpoint.tensor_infos(), self._model.tied)
             self._text_files = read_text_files(self._checkpoint)
-        files = [options.tuning] if isinstance(options.tuning, str | os.PathLike) else options.tuning or ()
-        self._targets = with_plans(self._targets, self._model.graph, list(map(read_tuning, files)))
+        self._targets = with_plans([x.model_copy(update=shaping) for x in targets], self._model.graph, tunings)
         self._info = ModelInfo(
             name=name,
             model_type=self._model.model_type,
@@ -92,11 +102,13 @@ class BuildJob:
         return digest(*parts)
 
     def write(self, out: Path, cache_dir: Path | None) -> None:
-        check_replaceable(out)
         if self._source and self._source.kind == "folder" and Path(self._source.location).is_relative_to(out):
-            raise MpkcError(f"Replacing {str(out)!r} would delete the model inside it. Give -o another folder.")
+            raise MpkcError(f"Replacing {str(out)!r} would delete the model inside it. Write to another folder.")
         if cache_dir is not None and cache_dir.is_relative_to(out):
-            raise UsageError(f"--cache-dir {str(cache_dir)!r} is inside -o, which each build replaces. Move one away.")
+            raise UsageError(
+                f"{option('cache_dir')} {str(cache_dir)!r} is inside {option('out')}, which each build replaces. "
+                "Move one away."
+            )
         files: dict[str, bytes | Path] = {**self._text_files}
         kernels: list[Kernel] = []
         for target in self._targets:
@@ -138,5 +150,5 @@ def _max_seq_len(model: Model, wanted: int | None) -> int:
         return model.max_positions
     if wanted > model.max_positions:
         limit = reason or f"the model's maximum of {model.max_positions} positions"
-        raise UsageError(f"--max-seq-len {wanted} is past {limit}. Give {model.max_positions} or less.")
+        raise UsageError(f"{option('max_seq_len', wanted)} is past {limit}. Give {model.max_positions} or less.")
     return wanted

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from mpkc.pipeline.staging import staging_folder
+from mpkc.pipeline.staging import check_creatable, naming_errors, staging_folder
 from runtime_loader.artifact import describe_file
 from runtime_loader.errors import MpkcError
 from runtime_loader.manifest import FORMAT, MANIFEST_FILE, Manifest
@@ -18,15 +18,18 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def check_replaceable(out: Path) -> None:
     """Only an empty folder, or an artifact with nothing else in it, may be replaced."""
     if Path.cwd().is_relative_to(out):
-        raise MpkcError(f"{str(out)!r} holds the current folder and cannot be replaced. Give -o a subfolder.")
+        raise MpkcError(f"{str(out)!r} holds the current folder and cannot be replaced. Give a subfolder.")
+    check_creatable(out)
+    if out.is_mount():
+        raise MpkcError(f"{str(out)!r} is a mount point and cannot be replaced. Give a subfolder of it.")
     if not out.exists():
         return
     if not out.is_dir():
-        raise MpkcError(f"{str(out)!r} is a file. Give -o a new folder, or an artifact to replace.")
+        raise MpkcError(f"{str(out)!r} is a file. Give a new folder, or an artifact to replace.")
     if not any(out.iterdir()):
         return
     if (listed := _listed_files(out)) is None:
-        raise MpkcError(f"{str(out)!r} is not an artifact, so it is left alone. Give -o a new or empty folder.")
+        raise MpkcError(f"{str(out)!r} is not an artifact, so it is left alone. Give a new or empty folder.")
     for path in out.rglob("*"):
         if (path.is_symlink() or not path.is_dir()) and (name := path.relative_to(out).as_posix()) not in listed:
             raise MpkcError(f"Replacing {str(out)!r} would delete {name!r}, which mpkc did not write. Move it away.")
@@ -36,30 +39,24 @@ def _listed_files(out: Path) -> set[str] | None:
     try:
         manifest = json.loads((out / MANIFEST_FILE).read_bytes())
         return {MANIFEST_FILE, *manifest["files"]} if manifest["format"] == FORMAT else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
 def write_artifact(out: Path, manifest: Manifest, files: Mapping[str, bytes | Path]) -> None:
     """Fills in the manifest's list of files."""
-    try:
-        with staging_folder(out.parent) as staging:
-            new = staging / "new"
-            for name, contents in files.items():
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(contents, Path):
-                    shutil.copyfile(contents, new / name)
-                else:
-                    (new / name).write_bytes(contents)
-            complete = manifest.model_copy(
-                update={"files": {name: describe_file(new / name) for name in sorted(files)}}
-            )
-            (new / MANIFEST_FILE).write_text(json.dumps(complete.model_dump(mode="json"), indent=2) + "\n")
-            check_replaceable(out)
-            _swap_in(new, out)
-    except OSError as error:
-        cure = "Give -o a subfolder of it" if error.errno == errno.EBUSY else "Check the free space and permissions"
-        raise MpkcError(f"Cannot write {str(out)!r}: {error.strerror}. {cure}.") from None
+    with naming_errors(out), staging_folder(out.parent) as staging:
+        new = staging / "new"
+        for name, contents in files.items():
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(contents, Path):
+                shutil.copyfile(contents, new / name)
+            else:
+                (new / name).write_bytes(contents)
+        complete = manifest.model_copy(update={"files": {name: describe_file(new / name) for name in sorted(files)}})
+        (new / MANIFEST_FILE).write_text(json.dumps(complete.model_dump(mode="json"), indent=2) + "\n")
+        check_replaceable(out)
+        _swap_in(new, out)
 
 
 def _swap_in(new: Path, out: Path) -> None:

@@ -1,5 +1,6 @@
-"""Folders in which files are prepared before a rename makes them visible."""
+"""Folders in which files are prepared before a rename makes them visible, and errors that name the file."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -9,9 +10,46 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from runtime_loader.errors import MpkcError
+
 _PREFIX = ".mpkc-staging-"
 _GRACE_SECONDS = 10
 """Covers the moment between making a folder and locking it."""
+_CURES: dict[int | None, str] = {
+    errno.EBUSY: "Give a subfolder of it",
+    errno.ENOSPC: "Free some space, or choose another place",
+}
+
+
+@contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """The system's own error for a failed write has no file name."""
+    try:
+        yield
+    except OSError as error:
+        cure = _CURES.get(error.errno, "Choose another place")
+        raise MpkcError(f"Cannot write {str(path)!r}: {error.strerror}. {cure}.") from None
+
+
+def check_creatable(path: Path) -> None:
+    """Comes before slow work, so that the work does not end in a failed write."""
+    path = path.absolute()
+    with naming_errors(path):
+        parent = next((folder for folder in path.parents if os.path.lexists(folder)), path)
+        if not parent.is_dir():
+            raise MpkcError(f"Cannot write {str(path)!r}: {str(parent)!r} is not a folder. Choose another place.")
+        Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).rmdir()
+        for name in path.relative_to(parent).parts:
+            with suppress(FileNotFoundError):
+                (parent / name).lstat()  # Fails in another way for a name that the file system cannot have.
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which then takes the place of `path` as a whole."""
+    with naming_errors(path), staging_folder(path.parent) as staging:
+        yield staging / path.name
+        (staging / path.name).replace(path)
 
 
 @contextmanager

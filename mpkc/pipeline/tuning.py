@@ -9,11 +9,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph
 from mpkc.pipeline.cache import digest
-from mpkc.pipeline.staging import staging_folder
+from mpkc.pipeline.staging import check_creatable, naming_errors, replacing_file
 from mpkc.plan import Plan
-from mpkc.target import CONFIGS, Target
-from runtime_loader.errors import MpkcError, UsageError
+from mpkc.target import CONFIGS, Target, read_small_file
+from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.jsonfile import parse_json
+from runtime_loader.paths import real_path
 
 FORMAT, FORMAT_VERSION = "mpkc-tuning", 1
 
@@ -38,8 +39,9 @@ class Subject(_Record):
         shapes = digest(repr((sorted(weights), arrays, graph.rows.kind, graph.rows.count)))[:16]
         return Subject(shapes=shapes, target=target.name, sms=target.sms, gpus=target.gpus)
 
-    def __str__(self) -> str:
-        return f"the shapes {self.shapes} with --target {self.target} --sms {self.sms} --gpus {self.gpus}"
+    def describe(self) -> str:
+        options = option("target", self.target), option("sms", self.sms), option("gpus", self.gpus)
+        return f"the shapes {self.shapes} with {' '.join(options)}"
 
 
 class Tuning(_Record):
@@ -56,11 +58,9 @@ class Tuning(_Record):
     tuned_ms: float
 
     def save(self, file: TuningArgument) -> None:
-        path = Path(file).absolute()
-        check_replaceable(path)
-        with staging_folder(path.parent) as staging:
-            (staging / "tuning").write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n")
-            (staging / "tuning").replace(path)
+        check_replaceable(path := real_path(file))
+        with replacing_file(path) as new:
+            new.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
         how = f"on {self.timed_on}" if self.timed_on else "as predicted, not measured"
@@ -70,11 +70,18 @@ class Tuning(_Record):
 
 
 def check_replaceable(path: Path) -> None:
-    folder = next(parent for parent in path.parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise MpkcError(f"Cannot write {str(path)!r}: {str(folder)!r} is not a writable folder. Choose another place.")
-    if path.exists() and (path.is_dir() or f'"{FORMAT}"'.encode() not in path.read_bytes()[:256]):
-        raise MpkcError(f"{str(path)!r} is not a tuning file, so it is left alone. Choose another name.")
+    with naming_errors(path):
+        if path.exists() and not _starts_as_a_tuning(path):
+            raise MpkcError(f"{str(path)!r} is not a tuning file, so it is left alone. Choose another name.")
+    check_creatable(path)
+
+
+def _starts_as_a_tuning(path: Path) -> bool:
+    """It may be damaged further on, or saved as UTF-16: "tune again" has to work for those too."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return f'"{FORMAT}"'.encode() in file.read(256).replace(b"\0", b"")
 
 
 def shipped_tunings() -> dict[str, Path]:
@@ -86,7 +93,7 @@ def read_tuning(file: TuningArgument) -> Tuning:
     name, shipped = repr(os.fspath(file)), shipped_tunings()
     if isinstance(file, str) and not Path(file).is_file():
         file = shipped.get(file.lower(), file)
-    fields = parse_json(Path(file).read_bytes(), name) if Path(file).is_file() else {}
+    fields = parse_json(read_small_file(Path(file)), name) if Path(file).is_file() else {}
     if fields.get("format") != FORMAT:
         raise MpkcError(
             f"{name} is not a tuning file. Make one with `mpkc tune OUT -o FILE`, "
@@ -102,7 +109,7 @@ def read_tuning(file: TuningArgument) -> Tuning:
     except ValidationError as error:
         first = error.errors()[0]
         raise MpkcError(
-            f"{name} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}. Tune again."
+            f"{name} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}. Correct it, or tune again."
         ) from None
 
 
@@ -113,11 +120,11 @@ def with_plans(targets: Sequence[Target], graph: Graph, tunings: Sequence[Tuning
     for tuning in tunings:
         if tuning.subject not in subjects:
             raise UsageError(
-                f"--tuning is for {tuning.subject}, and this build has {' and '.join(map(str, subjects))}. "
-                "Build with the model and the flags that were tuned, or tune again."
+                f"{option('tuning')} is for {tuning.subject.describe()}, and this build has "
+                f"{' and '.join(subject.describe() for subject in subjects)}. Build what was tuned, or tune again."
             )
         if tuning.subject in plans:
-            raise UsageError(f"Two --tuning are for {tuning.subject}. Drop one of them.")
+            raise UsageError(f"Two {option('tuning')} are for {tuning.subject.describe()}. Drop one of them.")
         plans[tuning.subject] = tuning.plan
     return [
         x.model_copy(update={"plan": plans.get(subject, Plan())}) for x, subject in zip(targets, subjects, strict=True)

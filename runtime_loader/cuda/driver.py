@@ -11,7 +11,10 @@ _LIBRARY = "libcuda.so.1"
 # From cuda.h.
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 16, 75, 76, 97
-_KERNEL_EXEC_TIMEOUT = 17
+_KERNEL_EXEC_TIMEOUT, _MEMORY_KILOHERTZ, _MEMORY_BUS_BITS = 17, 36, 37
+
+LEAST_CAPABILITY = (8, 0)
+"""Older GPUs have neither BF16 tensor cores nor `cp.async`."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,20 @@ class Gpu:
     pci_bus_id: str = ""
     limits_launch_time: bool = False
     """Whether the driver kills a kernel that runs for seconds, as it does on a GPU that drives a display."""
+    memory_bytes: int = 0
+    memory_bytes_per_second: int = 0
+    """The peak that its clock and bus allow, or 0 if the driver does not report those."""
 
-    def likeness(self, device_name: str, sms: int) -> tuple[int, int]:
-        """Ranks the targets that this GPU could run: by how much of its name they have, then by their SMs."""
-        is_named = re.search(rf"\b{re.escape(device_name)}\b", self.name, re.IGNORECASE)
-        return len(device_name) if is_named else 0, -abs(self.sms - sms)
+    def is_named(self, words: str) -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", self.name, re.IGNORECASE))
+
+    def why_unsupported(self) -> str | None:
+        if self.compute_capability >= LEAST_CAPABILITY:
+            return None
+        return (
+            f"GPU {self.index} ({self.name}) has compute capability {dotted(self.compute_capability)}, "
+            f"and mpkc needs {dotted(LEAST_CAPABILITY)} or later."
+        )
 
 
 def find_gpus() -> list[Gpu]:
@@ -45,8 +57,8 @@ def find_gpus() -> list[Gpu]:
     if status != 0:
         raise MpkcError(f"The NVIDIA driver does not start (CUDA error {status}). Check it with nvidia-smi.")
 
-    def ask(function: str, *arguments: int) -> int:
-        answer = ctypes.c_int()
+    def ask(function: str, *arguments: int, kind: type[ctypes.c_int | ctypes.c_size_t] = ctypes.c_int) -> int:
+        answer = kind()
         if status := getattr(driver, function)(ctypes.byref(answer), *arguments):
             raise MpkcError(f"The NVIDIA driver fails in {function} (CUDA error {status}). Check it with nvidia-smi.")
         return answer.value
@@ -58,19 +70,28 @@ def find_gpus() -> list[Gpu]:
 
     def describe(index: int) -> Gpu:
         device, version = ask("cuDeviceGet", index), ask("cuDriverGetVersion")
-        major, minor, sms, shared_bytes = (
-            ask("cuDeviceGetAttribute", attribute, device)
-            for attribute in (
-                _CAPABILITY_MAJOR,
-                _CAPABILITY_MINOR,
-                _MULTIPROCESSOR_COUNT,
-                _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            )
+
+        def attribute(number: int) -> int:
+            return ask("cuDeviceGetAttribute", number, device)
+
+        def attribute_or_zero(number: int) -> int:
+            driver.cuDeviceGetAttribute(ctypes.byref(answer := ctypes.c_int()), number, device)
+            return answer.value
+
+        # Memory transfers on both edges of its clock.
+        bits_per_second = 2 * 1000 * attribute_or_zero(_MEMORY_KILOHERTZ) * attribute_or_zero(_MEMORY_BUS_BITS)
+        return Gpu(
+            index=index,
+            name=text("cuDeviceGetName", device),
+            compute_capability=(attribute(_CAPABILITY_MAJOR), attribute(_CAPABILITY_MINOR)),
+            sms=attribute(_MULTIPROCESSOR_COUNT),
+            shared_bytes=attribute(_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            driver_cuda=(version // 1000, version % 1000 // 10),
+            pci_bus_id=text("cuDeviceGetPCIBusId", device),
+            limits_launch_time=bool(attribute(_KERNEL_EXEC_TIMEOUT)),
+            memory_bytes=ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t),
+            memory_bytes_per_second=bits_per_second // 8,
         )
-        name, bus = text("cuDeviceGetName", device), text("cuDeviceGetPCIBusId", device)
-        driver_cuda = version // 1000, version % 1000 // 10
-        limits_launch_time = bool(ask("cuDeviceGetAttribute", _KERNEL_EXEC_TIMEOUT, device))
-        return Gpu(index, name, (major, minor), sms, shared_bytes, driver_cuda, bus, limits_launch_time)
 
     return [describe(index) for index in range(ask("cuDeviceGetCount"))]
 
