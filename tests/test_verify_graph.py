@@ -44,7 +44,7 @@ REFUSALS = [
     (function(b.elementwise("sinh", X)), "applies 'sinh'"),
     (function(b.elementwise("add", X)), "applies 'add'"),
     (function(b.reduce("min", X)), "reduces by 'min'"),
-    (function(X * float("inf")), "not finite"),
+    (function(X * b.constant([float("inf")])), "not finite"),
     (function(b.gather(Weight("w", (4, 4)), X)), "the token or the position as its index"),
     (function(b.concat(X, b.array_input("x", 5))), "'x' two shapes"),
     (function(b.matmul(b.matmul(X, Weight("w", (4, 12))), Weight("w", (12, 4)))), "'w' two shapes"),

@@ -7,14 +7,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from mpkc.ir import ops
 from mpkc.ir.rows import SINGLE, Rows
-from runtime_loader.errors import MpkcError
+from runtime_loader.errors import UsageError
 from runtime_loader.manifest import Array, DType
 from runtime_loader.origins import Origin
+
+_FP32_OVERFLOW = 2.0**128 - 2.0**103
+"""The least number that rounds to infinity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +86,31 @@ def constant(values: Iterable[float]) -> Value:
     return make_value(ops.Constant(rounded), (), (len(rounded),))
 
 
+def python_number(given: Any) -> Any:
+    """A real number as Python's own type, also from a scalar or an array without axes of NumPy or torch. Else None."""
+    number = given.item() if getattr(given, "ndim", None) == 0 else given
+    return number if isinstance(number, Real) else None
+
+
+def is_finite_in_fp32(number: float) -> bool:
+    return abs(number) < _FP32_OVERFLOW
+
+
+def _number_for(function: str, given: object) -> Value:
+    if (number := python_number(given)) is None:
+        kind = type(given).__name__
+        raise UsageError(f"{function} takes values of a graph and numbers, not {kind}. Declare it as a weight.")
+    if not is_finite_in_fp32(number):
+        raise UsageError(f"{function} takes numbers that are finite in float32, not {given!r}.")
+    return constant([number])
+
+
 def elementwise(function: str, *operands: Value | float) -> Value:
-    if strange := [type(x).__name__ for x in operands if not isinstance(x, Value | Real)]:
-        raise MpkcError(f"{function} takes values of a graph and numbers, not {strange[0]}. Declare it as a weight.")
-    inputs = [operand if isinstance(operand, Value) else constant([operand]) for operand in operands]
+    inputs = [x if isinstance(x, Value) else _number_for(function, x) for x in operands]
     try:
         shape = np.broadcast_shapes(*(value.shape for value in inputs))
     except ValueError:
-        raise MpkcError(f"{function}: shapes {[value.shape for value in inputs]} do not broadcast") from None
+        raise UsageError(f"{function}: shapes {[value.shape for value in inputs]} do not broadcast") from None
     return make_value(ops.Elementwise(function), inputs, shape)
 
 
@@ -139,6 +160,11 @@ class Graph:
         return tuple(sorted(order, key=lambda value: ends.get(value.loop, order[value])))
 
     @cached_property
+    def numbers(self) -> dict[Value, int]:
+        """Each value's place in `values`."""
+        return {value: n for n, value in enumerate(self.values)}
+
+    @cached_property
     def users(self) -> dict[Value, list[Value]]:
         users: dict[Value, list[Value]] = {value: [] for value in self.values}
         for value in self.values:
@@ -174,17 +200,22 @@ class Graph:
         return self.rewrite(rule)
 
     def substitute(self, replacements: dict[Value, Value]) -> Graph:
-        """The replacements are built over values that stay."""
-
-        def rule(original: Value, value: Value) -> Value:
-            return replacements.get(original, original if value.inputs == original.inputs else value)
-
-        return self.rewrite(rule)
+        """A replacement is built over earlier values, which may be replaced in turn. What is untouched stays itself."""
+        rebuilt: dict[Value, Value] = {}
+        stack = list(self.outputs.values())
+        while stack:
+            value = replacements.get(stack[-1], stack[-1])
+            if pending := [operand for operand in value.inputs if operand not in rebuilt]:
+                stack += pending
+            else:
+                inputs = tuple(rebuilt[operand] for operand in value.inputs)
+                rebuilt.setdefault(stack.pop(), value if inputs == value.inputs else replace(value, inputs=inputs))
+        return replace(self, outputs={name: rebuilt[value] for name, value in self.outputs.items()})
 
     @cached_property
     def structure(self) -> tuple[object, ...]:
         """Equal for graphs that are the same but for the identity of their values."""
-        numbers = {value: n for n, value in enumerate(self.values)}
+        numbers = self.numbers
         values = ((v.op, tuple(numbers[x] for x in v.inputs), v.shape, v.loop and v.loop.trips) for v in self.values)
         return *values, *((name, numbers[value]) for name, value in self.outputs.items()), self.rows, self.arrays
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil, prod
 from typing import Literal
 
 import numpy as np
@@ -44,6 +45,11 @@ class Index:
     @property
     def maximum(self) -> int:
         return self.offset + sum((atom.extent - 1) * coefficient for atom, coefficient in self.terms)
+
+    @property
+    def divisions(self) -> int:
+        """How many quotients and remainders its text has, which bounds both its length and its nesting."""
+        return sum(1 + atom.dividend.divisions for atom, _ in self.terms if isinstance(atom, Division))
 
     def uses(self, name: str) -> bool:
         return any(a.name == name if isinstance(a, Variable) else a.dividend.uses(name) for a, _ in self.terms)
@@ -94,8 +100,9 @@ def flatten(indices: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unflatten(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
-    indices = []
-    for extent in reversed(shape[1:]):
-        flat, index = divmod(flat, extent)
-        indices.append(index)
-    return (flat, *reversed(indices)) if shape else ()
+    """The shape is halved at each division, so that the indices of many axes nest only a few levels deep."""
+    if len(shape) == 1:
+        return (flat,)
+    middle = ceil(len(shape) / 2)
+    outer, inner = divmod(flat, prod(shape[middle:]))
+    return *unflatten(outer, shape[:middle]), *unflatten(inner, shape[middle:])

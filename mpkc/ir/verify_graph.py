@@ -19,8 +19,9 @@ def verify_graph(graph: Graph) -> None:
     if not graph.outputs:
         raise MpkcError("invalid graph: it has no output")
     named: dict[tuple[bool, str], ops.Shape] = {}
+    structure = _Structure(graph)
     for value in graph.values:
-        if problem := _structure_problem(graph, value) or _operand_problem(value) or _name_problem(value, named):
+        if problem := structure.problem(value) or _operand_problem(value) or _name_problem(value, named):
             raise _invalid(value, problem)
     if len(graph.arrays) > _MAX_ARRAYS:
         raise MpkcError(f"invalid graph: it has more than {_MAX_ARRAYS} inputs and outputs")
@@ -38,50 +39,58 @@ def _invalid(value: Value, problem: str) -> MpkcError:
     return MpkcError(f"invalid graph: {type(value.op).__name__}({shapes}) {problem}")
 
 
-def _function_problem(graph: Graph, value: Value) -> str | None:
-    is_sequence = any(isinstance(x.op, ops.CacheWrite) for x in graph.values)
-    grows = any(isinstance(x.op, ops.Input) and x.op.grows for x in graph.values)
-    match value.op:
-        case ops.Step(name) if name != "position":
-            return "needs a graph that samples tokens"
-        case ops.Step() if not (is_sequence or grows):
-            return "needs a graph that samples tokens, or attention over its rows or over a cache of open length"
-        case ops.Gather() if isinstance(value.inputs[0].op, ops.Step):
-            return "needs a graph that samples tokens"
-        case ops.CacheWrite() if graph.rows.kind != "prefill":
-            return "needs a graph that samples tokens, or rows that are a sequence"
-        case ops.CacheRead() if graph.rows.kind == "prefill":
-            return "cannot be in one graph with attention over its rows"
-        case ops.Input(grows=True) if not all(isinstance(x.op, ops.CacheRead) for x in graph.users[value]):
-            return "has an open length, so only attention can read it"
-    return None
+class _Structure:
+    """Checks how a value fits into its graph. What that needs of the whole graph is worked out once."""
 
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._vocabulary = next((x.inputs[0].size for x in graph.outputs.values() if isinstance(x.op, ops.Sample)), 0)
+        self._finished_loops = {x.inputs[0].loop for x in graph.values if isinstance(x.op, ops.Final)}
+        self._has_positions = any(
+            isinstance(x.op, ops.CacheWrite) or (isinstance(x.op, ops.Input) and x.op.grows) for x in graph.values
+        )
 
-def _structure_problem(graph: Graph, value: Value) -> str | None:
-    op, users = value.op, graph.users[value]
-    vocabulary = next((x.inputs[0].size for x in graph.outputs.values() if isinstance(x.op, ops.Sample)), 0)
-    has_token_loop = vocabulary > 0
-    if not has_token_loop and (problem := _function_problem(graph, value)):
-        return problem
-    if isinstance(op, ops.Input) and has_token_loop:
-        return "cannot feed a token loop"
-    if isinstance(op, ops.Sample) and (users or len(graph.outputs) > 1):
-        return "must be the graph's only output"
-    if isinstance(op, ops.Gather) and value.inputs[0].op == ops.Step("token") and op.table.origin.shape[0] < vocabulary:
-        return f"has no row for some of the {vocabulary} tokens that can be sampled"
-    if isinstance(op, _CACHES) and [(type(x.op), x.inputs[-1]) for x in users] != [(ops.Attention, value)]:
-        return "must be the cache of exactly one attention"
-    if isinstance(op, ops.Exchange) and (graph.ranks < 2 or graph.users[value.inputs[0]] != [value]):
-        return "needs several ranks, and must be the only user of what it sends"
-    if value.loop is None and any(weight.per_iteration for weight in ops.weights_of(op)):
-        return "has a weight with {} in its name outside a loop"
-    if isinstance(op, ops.Carried) and value.inputs[0].loop:
-        return "is inside another loop; loops do not nest"
-    escapes = any(user.loop is not value.loop and not isinstance(user.op, ops.Final) for user in users)
-    finished = any(isinstance(v.op, ops.Final) and v.inputs[0].loop is value.loop for v in graph.values)
-    if value.loop and (escapes or not finished or value in graph.outputs.values()):
-        return "is used outside its loop"
-    return None
+    def problem(self, value: Value) -> str | None:
+        graph, op, users, vocabulary = self._graph, value.op, self._graph.users[value], self._vocabulary
+        has_token_loop = vocabulary > 0
+        if not has_token_loop and (problem := self._function_problem(value)):
+            return problem
+        if isinstance(op, ops.Input) and has_token_loop:
+            return "cannot feed a token loop"
+        if isinstance(op, ops.Sample) and (users or len(graph.outputs) > 1):
+            return "must be the graph's only output"
+        is_token = bool(value.inputs) and value.inputs[0].op == ops.Step("token")
+        if isinstance(op, ops.Gather) and is_token and op.table.origin.shape[0] < vocabulary:
+            return f"has no row for some of the {vocabulary} tokens that can be sampled"
+        if isinstance(op, _CACHES) and [(type(x.op), x.inputs[-1]) for x in users] != [(ops.Attention, value)]:
+            return "must be the cache of exactly one attention"
+        if isinstance(op, ops.Exchange) and (graph.ranks < 2 or graph.users[value.inputs[0]] != [value]):
+            return "needs several ranks, and must be the only user of what it sends"
+        if value.loop is None and any(weight.per_iteration for weight in ops.weights_of(op)):
+            return "has a weight with {} in its name outside a loop"
+        if isinstance(op, ops.Carried) and value.inputs[0].loop:
+            return "is inside another loop; loops do not nest"
+        escapes = any(user.loop is not value.loop and not isinstance(user.op, ops.Final) for user in users)
+        if value.loop and (escapes or value.loop not in self._finished_loops or value in graph.outputs.values()):
+            return "is used outside its loop"
+        return None
+
+    def _function_problem(self, value: Value) -> str | None:
+        graph = self._graph
+        match value.op:
+            case ops.Step(name) if name != "position":
+                return "needs a graph that samples tokens"
+            case ops.Step() if not self._has_positions:
+                return "needs a graph that samples tokens, or attention over its rows or over a cache of open length"
+            case ops.Gather() if isinstance(value.inputs[0].op, ops.Step):
+                return "needs a graph that samples tokens"
+            case ops.CacheWrite() if graph.rows.kind != "prefill":
+                return "needs a graph that samples tokens, or rows that are a sequence"
+            case ops.CacheRead() if graph.rows.kind == "prefill":
+                return "cannot be in one graph with attention over its rows"
+            case ops.Input(grows=True) if not all(isinstance(x.op, ops.CacheRead) for x in graph.users[value]):
+                return "has an open length, so only attention can read it"
+        return None
 
 
 def _operand_problem(value: Value) -> str | None:

@@ -23,7 +23,7 @@ def search_forms(graph: Graph, seconds_of: Callable[[Graph], float], deadline: f
     It goes on from a form as soon as that is the best so far, and comes back for the rest of the chains afterwards.
     """
     best = seconds_of(graph)
-    met, open_forms = {graph.structure: (best, Steps())}, [(Steps(), _chains(graph))]
+    met, open_forms = {graph.structure: (best, Steps())}, [(Steps(), _chains(graph, deadline))]
     while open_forms and len(met) < _MOST_FORMS and time.monotonic() < deadline:
         steps, chains = open_forms[-1]
         form, chain = next(chains, (None, Steps()))
@@ -33,11 +33,11 @@ def search_forms(graph: Graph, seconds_of: Callable[[Graph], float], deadline: f
             met[form.structure] = (seconds := seconds_of(form)), steps + chain
             if seconds < best * (1 - _LEAST_GAIN):
                 best = seconds
-                open_forms.append((steps + chain, _chains(form)))
+                open_forms.append((steps + chain, _chains(form, deadline)))
     return sorted(met.values(), key=lambda found: found[0] * (1 + _LEAST_GAIN * len(found[1])))
 
 
-def _chains(graph: Graph) -> Iterator[tuple[Graph, Steps]]:
+def _chains(graph: Graph, deadline: float) -> Iterator[tuple[Graph, Steps]]:
     """The shortest first. A step may make things worse, so more follow, each near to what the one before has made."""
     frontier: list[tuple[Graph, Steps, set[Value] | None]] = [(graph, (), None)]
     seen = {graph.structure}
@@ -46,6 +46,8 @@ def _chains(graph: Graph) -> Iterator[tuple[Graph, Steps]]:
         for form, chain, made in reached:
             for name, rule in RULES.items():
                 for site, replacements in enumerate(rule(form)):
+                    if time.monotonic() >= deadline:
+                        return
                     if made is not None and made.isdisjoint(_neighbourhood(replacements)):
                         continue
                     if (rewritten := form.substitute(replacements)).structure not in seen:

@@ -118,7 +118,9 @@ def product(node: Node, name: str, parameters: Set[Node]) -> Op:
 
 
 def is_view_of(node: Node | None, tensors: Set[Node]) -> bool:
-    return node is not None and (node in tensors or is_view_of(base_of(node), tensors))
+    while node is not None and node not in tensors:
+        node = base_of(node)
+    return node is not None
 
 
 def is_number(value: object) -> bool:

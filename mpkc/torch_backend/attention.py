@@ -23,6 +23,7 @@ from mpkc.torch_backend.nodes import (
     is_barrier,
     name_of,
     shape_of,
+    with_inputs,
 )
 from mpkc.torch_backend.shapes import PERMUTATIONS, RESHAPES, permutation_of
 
@@ -155,15 +156,14 @@ def _keeps_size(node: Node) -> bool:
 
 def _is_causal(mask: Node, scores: Node) -> bool:
     """Only a mask that depends on no input can be known here."""
-
-    def evaluate(node: Node) -> Any:
-        if node.op != "call_function" or is_barrier(node) or any(map(is_barrier, node.users)):
-            raise UnsupportedError("its mask depends on an input. Use scaled_dot_product_attention with is_causal")
-        positional, named = torch.fx.node.map_arg((node.args, node.kwargs), evaluate)
-        return node.target(*positional, **named)
-
+    nodes, results = with_inputs(mask), dict[Node, Any]()
+    if any(node.op != "call_function" or is_barrier(node) or any(map(is_barrier, node.users)) for node in nodes):
+        raise UnsupportedError("its mask depends on an input. Use scaled_dot_product_attention with is_causal")
     with unset_fake_temporarily():
-        hidden = evaluate(mask)
+        for node in nodes:
+            positional, named = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
+            results[node] = node.target(*positional, **named)
+        hidden = results[mask]
         if hidden.shape[-2:] != shape_of(scores)[-2:]:
             return False
         return bool((hidden == torch.ones_like(hidden).triu(1)).all())

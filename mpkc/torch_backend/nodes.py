@@ -1,7 +1,7 @@
 """What the backend asks of an FX node, and how it describes one that it can take."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +99,18 @@ def base_of(node: Node) -> Node | None:
     if any(tensor is None for tensor in tensors) or _writes(node) or _OUT_OF_PLACE in node.meta:
         return None
     return source if len({StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}) == 1 else None
+
+
+def with_inputs(node: Node, known: Container[Node] = ()) -> list[Node]:
+    """The node and all that it is computed from, each after its inputs. The walk ends at those that are `known`."""
+    order: dict[Node, None] = {}
+    stack = [] if node in known else [node]
+    while stack:
+        if pending := [x for x in stack[-1].all_input_nodes if x not in known and x not in order]:
+            stack += reversed(pending)
+        else:
+            order[stack.pop()] = None
+    return list(order)
 
 
 def _writes(node: Node) -> bool:

@@ -5,13 +5,14 @@ closed when one of its own would need such a result, or at a side effect.
 """
 
 import operator
+from collections import Counter
 
 import torch
 from torch.fx import Node
 
 from mpkc.fx_report import Report
 from mpkc.torch_backend.kernel import Kernel, Options
-from mpkc.torch_backend.nodes import Layout, Op, base_of, is_barrier, name_of, shape_of, tensor_of
+from mpkc.torch_backend.nodes import Layout, Op, base_of, is_barrier, name_of, shape_of, tensor_of, with_inputs
 from mpkc.torch_backend.placement import ALONE, Placement, layout_of
 
 _MOST_ANCHORS, _MOST_NODES = 16, 400
@@ -36,13 +37,14 @@ class _Cutter:
         self._open: dict[Node, tuple[Op, Layout]] = {}
         self._waiting: list[Node] = []
         """PyTorch's nodes that need the open kernel. A view is among them even if the kernel has it too."""
-        self._seen: set[Node] = set()
+        self._later_uses = Counter(source for node in placement.needed for source in self._sources(node))
+        """For each node: how often the nodes that are still to be added read it."""
 
     def add(self, node: Node) -> None:
         taken = self._placement.taken.get(node)
         if node.op == "output" or is_barrier(node) or (taken and not base_of(node) and not self._may_join(*taken)):
             self._close()
-        self._seen.add(node)
+        self._later_uses.subtract(self._sources(node))
         if taken and not base_of(node):
             self._open[node] = taken
         elif all(source in self._copies for source in node.all_input_nodes):
@@ -72,8 +74,7 @@ class _Cutter:
 
     def _close(self) -> None:
         members, waiting, self._open, self._waiting = self._open, self._waiting, {}, []
-        later = [node for node in self._placement.needed if node not in self._seen]
-        wanted = {source for node in later for source in self._sources(node)}
+        wanted = {node for node in (*members, *waiting) if self._later_uses[node]}
         for node in reversed(waiting):
             wanted.update(node.all_input_nodes if node in wanted else ())
         outputs = [node for node in members if node in wanted and not base_of(node)]
@@ -92,11 +93,9 @@ class _Cutter:
             return list(node.all_input_nodes)
         return [operand.node for operand in self._placement.taken[node][0].operands]
 
-    def _copy(self, node: Node) -> Node:
+    def _copy(self, node: Node) -> None:
         """Leaves it to PyTorch, with all that it needs and that no kernel has stored."""
-        if node not in self._copies:
-            self._copies[node] = self.graph.node_copy(node, self._copy)
-            if node.op == "call_function" and tensor_of(node) is not None and not base_of(node):
-                reason = self._placement.reasons.get(node, ALONE)
-                self._report.leave(name_of(node), reason)
-        return self._copies[node]
+        for each in with_inputs(node, self._copies):
+            self._copies[each] = self.graph.node_copy(each, self._copies.__getitem__)
+            if each.op == "call_function" and tensor_of(each) is not None and not base_of(each):
+                self._report.leave(name_of(each), self._placement.reasons.get(each, ALONE))

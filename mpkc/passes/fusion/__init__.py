@@ -1,9 +1,12 @@
 """Op graph to stages: products, attention and sampling each get stages, and all other ops fuse into those."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from mpkc.ir import ops
+from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, elementwise
 from mpkc.ir.stages import (
     Advance,
@@ -31,11 +34,17 @@ from mpkc.ir.stages.sampling import CANDIDATE_WORDS, DECISION_WORDS
 from mpkc.ir.storage import Buffer, Slot, WeightRef
 from mpkc.passes.fusion.dots import spell_out_dots
 from mpkc.passes.fusion.epilogue import find_epilogues
-from mpkc.passes.fusion.inliner import EpilogueInliner, Inliner
+from mpkc.passes.fusion.inliner import EpilogueInliner, Inliner, NeedsStage
 from mpkc.passes.fusion.places import Places
 from mpkc.target import Target
+from runtime_loader.errors import MpkcError
 from runtime_loader.layout import ceil_div
 from runtime_loader.origins import Origin
+
+MAX_STAGES = 512
+"""A kernel has code for each stage, and NVRTC's time grows faster than their number."""
+
+_Built = TypeVar("_Built")
 
 
 def fuse(graph: Graph, target: Target) -> StageGraph:
@@ -56,8 +65,8 @@ class _Fusion:
         self._product = products[graph.rows.kind]
         self._stages: list[Stage] = []
         self._plans: dict[Value, Slot] = {}
-        self._roots = find_epilogues(graph)
-        self._places = Places(graph, {product for product, root in self._roots.items() if root.size < product.size})
+        self._epilogues = find_epilogues(graph)
+        self._places = Places(graph, {product for product, x in self._epilogues.items() if x.root.size < product.size})
 
     def run(self) -> StageGraph:
         places = self._places
@@ -75,7 +84,7 @@ class _Fusion:
                     places.written[value] = self.store(value.inputs[0], "send")
                 case ops.AddParts():
                     is_exchanged = isinstance(value.inputs[0].op, ops.Exchange)
-                    self.store(self._roots[value], "all_reduce" if is_exchanged else "sum")
+                    self.store(self._epilogues[value].root, "all_reduce" if is_exchanged else "sum")
                 case ops.Final():
                     places.straight_segment += 2
                 case _ if value in places.reserved:
@@ -97,26 +106,56 @@ class _Fusion:
 
     def store(self, value: Value, name: str = "map") -> Slot:
         if not self.stored(value):
-            reduces = isinstance(value.op, ops.Reduce)
-            size = (value.inputs[0] if reduces else value).shape[-1]
-            formula = Inliner(self, value.size // value.shape[-1], size).formula(value)
-            if not formula.totals and self._rows.kind == "single":
-                # With one row, only single elements give the SMs enough to share.
-                formula = Inliner(self, value.size, 1).formula(value)
-            name = "reduce" if reduces else name
-            self._add(Map, name, value, formula=formula, reduces=reduces, output=self._places.write(value, name))
+            self._after_its_stages(self._map_builder(value, name))
         return self._places.written[value]
 
+    def _after_its_stages(self, build: Callable[[], _Built]) -> _Built:
+        """Calls `build` until it succeeds, and in between stores each value that its formulas cannot inline.
+
+        Those values may need stages in turn, in a chain as long as the graph, so they wait on a list.
+        """
+        waiting: list[Callable[[], None]] = []
+        while True:
+            try:
+                if not waiting:
+                    return build()
+                waiting[-1]()
+                waiting.pop()
+            except NeedsStage as needed:
+                waiting.append(self._map_builder(needed.value, "map"))
+
+    def _map_builder(self, value: Value, name: str) -> Callable[[], None]:
+        """A function that adds the stage for `value`. It keeps its inliners from one call to the next."""
+        reduces = isinstance(value.op, ops.Reduce)
+        name, size = "reduce" if reduces else name, (value.inputs[0] if reduces else value).shape[-1]
+        by_vector, by_element = Inliner(self, value.size // value.shape[-1], size), Inliner(self, value.size, 1)
+
+        def build() -> None:
+            formula = by_vector.formula(value)
+            if not formula.totals and self._rows.kind == "single":
+                # With one row, only single elements give the SMs enough to share.
+                formula = by_element.formula(value)
+            self._add(Map, name, value, formula=formula, reduces=reduces, output=self._places.write(value, name))
+
+        return build
+
     def _add(self, kind: type[Stage], name: str, value: Value, /, **fields: Any) -> None:
+        if len(self._stages) == MAX_STAGES:
+            raise MpkcError(
+                f"The graph needs more than {MAX_STAGES} stages, which is the limit for one kernel. Put equal layers "
+                "into `Graph.repeat`, which compiles them once, or divide the graph into several functions."
+            )
         self._stages.append(kind(name=name, segment=self._places.segment(value), rows=self._rows, **fields))
 
     def _add_product(self, product: Value, op: ops.MatMul) -> None:
-        root, vector, first = self._roots[product], product.inputs[0], op.weights[0]
-        operand = Inliner(self, vector.size // first.shape[1], first.shape[1])
+        root, vector, first = self._epilogues[product].root, product.inputs[0], op.weights[0]
         single = self._rows.kind == "single"
-        operand_result = operand.result(vector if single else self._stored_as_operand(product))
-        lends_totals = single and not op.choices
-        epilogue = EpilogueInliner(self, root.size, product, operand if lends_totals else None).formula(root)
+        source = vector if single else self._stored_as_operand(product)
+        operand = Inliner(self, vector.size // first.shape[1], first.shape[1])
+        operand_result = self._after_its_stages(partial(operand.result, source))
+        lender = operand if single and not op.choices else None
+        inliner = EpilogueInliner(self, product, self._epilogues[product], lender)
+        epilogue = self._after_its_stages(partial(inliner.formula, root))
         name = "+".join(_label(weight.origin) for weight in op.weights)
         fields: dict[str, Any] = {
             "matrix": self.pack(product),
@@ -139,9 +178,8 @@ class _Fusion:
             return
         self._places.scatter(fields["output"])
         kind = GroupedProduct if self._rows.kind == "batch" else GroupedPrefillProduct
-        self._add(
-            kind, name, product, plan=self._plans[routes], tasks=min(self._sms, self._roots[product].size), **fields
-        )
+        tasks = min(self._sms, self._epilogues[product].root.size)
+        self._add(kind, name, product, plan=self._plans[routes], tasks=tasks, **fields)
 
     def _add_routing(self, routes: Value, renormalize: bool) -> None:
         (scores,), choices = routes.inputs, routes.size // 2
@@ -169,18 +207,21 @@ class _Fusion:
     def _add_attention(self, attention: Value, op: ops.Attention) -> None:
         (queries, source), heads = attention.inputs, attention.shape[0]
         cache, own = self._cache_of(source)
-        keys, values = [Inliner(self, *value.shape).formula(value) for value in own] or (None, None)
+        keys, values = [self._by_head(value) for value in own] or (None, None)
         fields: dict[str, Any] = {"cache": cache, "scale": op.scale, "window": op.window, "cap": float(op.cap)}
         if self._rows.kind == "prefill":
             appended = self._places.add(Buffer("appended", 1, self._places.segment(attention), "kept"))
             self._add(Append, "append", attention, keys=keys, values=values, cache=cache, appended=appended)
             fields |= {"queries": self.store(queries), "heads": heads, "appended": appended}
         else:
-            fields |= {"queries": Inliner(self, *queries.shape).formula(queries), "keys": keys, "values": values}
+            fields |= {"queries": self._by_head(queries), "keys": keys, "values": values}
             fields["group_heads"] = max(cache.group_sizes(heads))
         kind = PrefillAttend if self._rows.kind == "prefill" else Attend
         output = self._places.write(self._output_that_is(attention) or attention, "attention")
         self._add(kind, "attention", attention, output=output, **fields)
+
+    def _by_head(self, value: Value) -> Formula:
+        return self._after_its_stages(partial(Inliner(self, *value.shape).formula, value))
 
     def _output_that_is(self, value: Value) -> Value | None:
         """A function's output that has the same elements, if nothing else needs them. It then takes no stage."""

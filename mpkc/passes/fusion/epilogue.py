@@ -1,16 +1,28 @@
 """Finds how much of the graph after a product or a sum of parts can run on its outputs while they are on the SM."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.ir.stages.product import MAX_LANES
 
 _ANCHORS = ops.MatMul | ops.Route | ops.Attention | ops.Exchange | ops.AddParts | ops.Carried | ops.Final
+_MAX_OPS = 48
+"""No other stage can take over a part of an epilogue, so its length is bounded here and not by the inliner."""
 
 
-def find_epilogues(graph: Graph) -> dict[Value, Value]:
-    """For each product and each sum of parts, the value that its stage stores."""
+@dataclass(frozen=True)
+class Epilogue:
+    root: Value
+    """The value that the stage stores."""
+    values: Set[Value]
+    """The product and the values computed from it, which include all on the way to `root`."""
+
+
+def find_epilogues(graph: Graph) -> dict[Value, Epilogue]:
+    """For each product and each sum of parts."""
     latest_anchor: dict[Value, int] = {}
     for n, value in enumerate(graph.values):
         earlier = max((latest_anchor[operand] for operand in value.inputs), default=-1)
@@ -19,19 +31,19 @@ def find_epilogues(graph: Graph) -> dict[Value, Value]:
     return {value: _find_epilogue(graph, value, latest_anchor) for value in sums}
 
 
-def _find_epilogue(graph: Graph, product: Value, latest_anchor: Mapping[Value, int]) -> Value:
-    """The last value through which every use of `product` flows, and whose element i needs only the outputs i.
+def _find_epilogue(graph: Graph, product: Value, latest_anchor: Mapping[Value, int]) -> Epilogue:
+    """Ends at the last value through which every use of `product` flows, and whose element i needs only the outputs i.
 
     Storing that value alone is enough. What comes after it is recomputed by the stages that read it.
     """
     # Element i of each of these values reads the product's outputs i + offset.
     offsets = {product: {0}}
     unseen_users = {product: set(graph.users[product])}
-    root = product
-    for value in graph.values[graph.values.index(product) + 1 :]:
-        inside = [operand for operand in value.inputs if operand in offsets]
-        if not inside:
+    root, waiting = product, sorted(graph.numbers[user] for user in graph.users[product])
+    while waiting and len(offsets) <= _MAX_OPS:
+        if (value := graph.values[heapq.heappop(waiting)]) in offsets:
             continue
+        inside = [operand for operand in value.inputs if operand in offsets]
         others_ready = all(x in offsets or latest_anchor[x] < latest_anchor[product] for x in value.inputs)
         if isinstance(value.op, ops.Slice):
             offsets[value] = {offset + value.op.start for offset in offsets[inside[0]]}
@@ -49,7 +61,9 @@ def _find_epilogue(graph: Graph, product: Value, latest_anchor: Mapping[Value, i
         if value in graph.outputs.values():
             break
         unseen_users[value] = set(graph.users[value])
-    return root
+        for user in unseen_users[value]:
+            heapq.heappush(waiting, graph.numbers[user])
+    return Epilogue(root, offsets.keys())
 
 
 def _splits_into_lanes(product: Value, width: int, offsets: set[int]) -> bool:

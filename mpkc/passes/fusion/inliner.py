@@ -1,6 +1,12 @@
-"""Turns the ops between stored values into one formula, by asking each for its element at a symbolic index."""
+"""Turns the ops between stored values into one formula, by asking each for its element at a symbolic index.
 
+A formula is bounded. Where one would grow past the bounds, a value in it gets a stage of its own, and the formula reads
+that. Whatever recurses on a formula or unrolls it, from this file to NVRTC, then does bounded work for each stage.
+"""
+
+from collections.abc import Set
 from functools import reduce
+from itertools import islice
 from typing import Protocol
 
 from mpkc.ir import formula as f
@@ -8,16 +14,30 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.index import Index, flatten, unflatten
 from mpkc.ir.storage import Slot, WeightRef
+from mpkc.passes.fusion.epilogue import Epilogue
 
 Indices = tuple[Index, ...]
+
+_MAX_DEPTH = 64
+"""The longest chain of ops in a formula. Python's stack holds a few frames for each."""
+_MAX_DIVISIONS = 24
+"""The most divisions in the indices at which an op is inlined. Each view may nest an index deeper, or double it."""
+_MAX_COST = 512
+"""The most that inlining one value may add to a formula. An op costs 1 for each index at which it is needed."""
+_READ_COST, _TOTAL_COST = 8, 64
+"""A read also takes registers for the whole formula, and a total may take another pass over it."""
+
+
+class NeedsStage(Exception):
+    """A formula cannot inline `value`. Fusion stores that value and asks the same inliner again, which resumes."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
 
 
 class Storage(Protocol):
     def stored(self, value: Value) -> Slot | None:
         """Where `value` is, if a stage stores it."""
-
-    def store(self, value: Value) -> Slot:
-        """Where `value` is, after adding a stage that stores it if need be."""
 
     def pack(self, value: Value) -> WeightRef:
         """The packed form of `value`'s weights."""
@@ -26,8 +46,12 @@ class Storage(Protocol):
 
 
 class Inliner:
-    def __init__(self, storage: Storage, vectors: int, size: int) -> None:
-        self._storage, self._vectors, self.size = storage, vectors, size
+    def __init__(self, storage: Storage, vectors: int, size: int, *, unstorable: Set[Value] = frozenset()) -> None:
+        """No earlier stage can compute the values in `unstorable`, so they are inlined whatever they cost."""
+        self._storage, self._vectors, self.size, self._unstorable = storage, vectors, size, unstorable
+        self._depth = self._cost = 0
+        self._begun: dict[tuple[Value, Indices], tuple[int, int, int]] = {}
+        """For each element under way: the cost, and the numbers of instructions and of elements, when it began."""
         self._g, self._i = Index.variable("g", vectors), Index.variable("i", size)
         self._positions: dict[f.Instruction, int] = {}
         self._elements: dict[tuple[Value, Indices], int] = {}
@@ -46,10 +70,35 @@ class Inliner:
     def element(self, value: Value, at: Indices) -> int:
         if (value, at) not in self._elements:
             slot = self._storage.stored(value)
-            self._elements[value, at] = self._read(slot, value, at) if slot else self._compute(value, at)
+            self._elements[value, at] = self._read(slot, value, at) if slot else self._inline(value, at)
         return self._elements[value, at]
 
+    def _inline(self, value: Value, at: Indices) -> int:
+        # Storing a value without inputs saves nothing, and the formula's own value is what its stage computes.
+        is_storable = bool(value.inputs) and self._depth > 0 and value not in self._unstorable
+        if (key := (value, at)) not in self._begun:
+            is_full = self._depth >= _MAX_DEPTH or self._cost > 2 * _MAX_COST
+            if is_storable and (is_full or sum(index.divisions for index in at) > _MAX_DIVISIONS):
+                raise NeedsStage(value)
+            self._begun[key] = self._cost, len(self._positions), len(self._elements)
+            self._cost += 1
+        self._depth += 1
+        try:
+            result = self._compute(value, at)
+        finally:
+            self._depth -= 1
+        cost, instructions, elements = self._begun.pop(key)
+        if is_storable and self._cost - cost > _MAX_COST:
+            self._cost = cost
+            self._positions = dict(islice(self._positions.items(), instructions))
+            self._elements = dict(islice(self._elements.items(), elements))
+            raise NeedsStage(value)
+        return result
+
     def _emit(self, instruction: f.Instruction) -> int:
+        if instruction not in self._positions:
+            self._cost += _READ_COST * isinstance(instruction, f.Read)
+            self._cost += _TOTAL_COST * isinstance(instruction, f.Total | f.OperandTotal)
         return self._positions.setdefault(instruction, len(self._positions))
 
     def _read(self, slot: Slot, value: Value, at: Indices) -> int:
@@ -100,14 +149,14 @@ class Inliner:
             return self.element(operand, at)
         if operand.shape[-1] == self.size and not any(index.uses("i") for index in at):
             return self._emit(f.Total(function, operands=(self.element(operand, (*at[:-1], self._i)),)))
-        return self._read(self._storage.store(value), value, at)
+        raise NeedsStage(value)
 
 
 class EpilogueInliner(Inliner):
     """Reads `product` from the accumulators, and leaves reductions of the operand's length to the operand's sweep."""
 
-    def __init__(self, storage: Storage, outputs: int, product: Value, operand: Inliner | None) -> None:
-        super().__init__(storage, outputs, 1)
+    def __init__(self, storage: Storage, product: Value, epilogue: Epilogue, operand: Inliner | None) -> None:
+        super().__init__(storage, epilogue.root.size, 1, unstorable=epilogue.values)
         self._product, self._operand = product, operand
 
     def _compute(self, value: Value, at: Indices) -> int:

@@ -35,9 +35,17 @@ class Places:
         }
         # Sorted, so that every entry point finds the one copy of the weights in the same place.
         self.weights = sorted(set(self._packed.values()), key=repr)
+        self._references = {weight: WeightRef(n) for n, weight in enumerate(self.weights)}
+
+        # The values that something other than a product reads, directly or through reshapes.
+        self._read_as_rows: set[Value] = set()
+        for user in reversed(graph.values):
+            is_product = isinstance(user.op, ops.MatMul) and not user.op.weights[0].encoding.reordered
+            if not is_product and (user in self._read_as_rows or not isinstance(user.op, ops.Reshape)):
+                self._read_as_rows.update(user.inputs)
 
     def pack(self, value: Value) -> WeightRef:
-        return WeightRef(self.weights.index(self._packed[value]))
+        return self._references[self._packed[value]]
 
     def array(self, op: ops.Input) -> int:
         return [array.name for array in self._graph.arrays].index(op.name)
@@ -47,7 +55,7 @@ class Places:
 
     def add(self, buffer: Buffer) -> Slot:
         self.buffers.append(buffer)
-        return Slot(len(self.buffers) - 1, "current" if buffer.segment in self._loop_segments.values() else "first")
+        return Slot(len(self.buffers) - 1, "current" if buffer.segment % 2 else "first")
 
     def write(self, value: Value, name: str) -> Slot:
         """Where the stage that is being added stores `value`."""
@@ -61,7 +69,7 @@ class Places:
     def is_operand(self, value: Value) -> bool:
         """Whether a stage can store `value` in the form that a product of many rows reads, and in no other."""
         fixed = value in self.reserved or isinstance(value.op, ops.Carried | ops.Final | ops.Exchange | ops.Route)
-        return self._graph.rows.kind != "single" and not fixed and self._only_feeds_products(value)
+        return self._graph.rows.kind != "single" and not fixed and value not in self._read_as_rows
 
     def _buffer_for(self, value: Value, name: str) -> Buffer:
         # Whatever computes the input of an exchange sends it, so that it leaves as soon as it is known.
@@ -72,14 +80,6 @@ class Places:
             return Buffer(name, value.size, self.segment(value), "kept")  # For the host to read after the step.
         layout: Literal["rows", "operand"] = "operand" if self.is_operand(value) else "rows"
         return Buffer(name, value.size, self.segment(value), layout=layout, ordered_for=self.ordered_for.get(value))
-
-    def _only_feeds_products(self, value: Value) -> bool:
-        # A value that the graph lacks is a copy that fusion has made for a product.
-        return all(
-            (isinstance(user.op, ops.MatMul) and not user.op.weights[0].encoding.reordered)
-            or (isinstance(user.op, ops.Reshape) and self._only_feeds_products(user))
-            for user in self._graph.users.get(value, [])
-        )
 
     def _open_loop(self, final: Value) -> None:
         carried, result = final.inputs

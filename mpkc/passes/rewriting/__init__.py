@@ -11,7 +11,7 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.rows import SINGLE
 from mpkc.passes.fusion import fuse
 from mpkc.passes.rewriting import associativity, distributivity, scales, sharing
-from mpkc.passes.rewriting.rule import Rule
+from mpkc.passes.rewriting.rule import Rule, all_at_once
 from mpkc.passes.rewriting.selection import select_ops
 from mpkc.passes.split_attention import split_attention
 from mpkc.plan import Step
@@ -37,6 +37,8 @@ RULES: dict[str, Rule] = {
 """Tuning files name these and count their sites, so a rule keeps its name, its sites and their order."""
 
 _DESCENT = (sharing.merge_products, scales.defer_scale)
+_SINGLE_TRIALS = 32
+"""A trial fuses the whole graph. After this many, a rule's other sites get one trial together, so time stays linear."""
 
 
 def rewrite(graph: Graph, target: Target) -> Graph:
@@ -59,8 +61,10 @@ def descend(graph: Graph, target: Target) -> Graph:
         # Merging repacks the weights, which a model's entry points share. So one of them decides for all.
         rows = SINGLE if rule is sharing.merge_products and graph.has_token_loop else graph.rows
         site, seconds = 0, None
-        while rewritten := apply_step(graph, Step(rule=rule.__name__, site=site)):
-            rewritten = select_ops(rewritten)
+        for count in [*[1] * _SINGLE_TRIALS, None]:
+            if not (replacements := all_at_once(islice(islice(rule(graph), site, None), count))):
+                break
+            rewritten = select_ops(graph.substitute(replacements))
             seconds = seconds or _seconds(replace(graph, rows=rows), target)
             if (new_seconds := _seconds(replace(rewritten, rows=rows), target)) < seconds:
                 graph, seconds = rewritten, new_seconds

@@ -18,9 +18,9 @@ def multiply_weights(graph: Graph) -> Sites:
 
 def join_products(graph: Graph) -> Sites:
     """W x + V y = [W V] [x; y]: two parts of one reduction become whole."""
-    for total, first, second, others in pairs_of_terms(graph):
+    for total, first, second, others in pairs_of_terms(graph, lambda x: [x.shape] if plain_weight(graph, x) else []):
         left, right = plain_weight(graph, first), plain_weight(graph, second)
-        if left and right and first.shape == second.shape:
+        if left and right:
             operand = builder.concat(first.inputs[0], second.inputs[0])
             joined = product(operand, derived("join", (first.size, operand.size), left, right), total)
             yield {total: sum(others, joined)}

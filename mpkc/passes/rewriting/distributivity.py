@@ -1,6 +1,6 @@
 """a c + b c = (a + b) c, for numbers and for matrices, in both directions."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from mpkc.ir import ops
@@ -9,7 +9,7 @@ from mpkc.passes.rewriting.rule import Sites, derived, is_function, pairs_of_ter
 
 
 def factor_out(graph: Graph) -> Sites:
-    for total, first, second, others in pairs_of_terms(graph):
+    for total, first, second, others in pairs_of_terms(graph, _factors):
         for factored in _factored(graph, first, second, total):
             yield {total: sum(others, factored)}
 
@@ -21,6 +21,13 @@ def distribute(graph: Graph) -> Sites:
             x, y = operand.inputs
             if x.shape == y.shape and (plain_weight(graph, x) or plain_weight(graph, y)):
                 yield {value: product(x, weight, value) + product(y, weight, value)}
+
+
+def _factors(term: Value) -> tuple[Hashable, ...]:
+    """What a term could have in common with another."""
+    if isinstance(term.op, ops.MatMul):
+        return term.op, term.inputs
+    return term.inputs if is_function(term, "mul") else ()
 
 
 def _factored(graph: Graph, first: Value, second: Value, total: Value) -> Iterator[Value]:

@@ -1,16 +1,25 @@
 """What the rules share."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value, make_value
-from runtime_loader.origins import Recipe
+from runtime_loader.origins import Origin, Recipe
 
 Sites = Iterator[dict[Value, Value]]
 """For each place where an identity applies: values of the graph, and equal ones that are built over their inputs."""
 Rule = Callable[[Graph], Sites]
+
+_DEEPEST_RECIPE = 32
+"""A manifest holds recipes as nested JSON, which its parser reads only to a limited depth."""
+
+
+def all_at_once(sites: Sites) -> dict[Value, Value]:
+    """For a rule whose sites replace different values."""
+    return {value: equal for site in sites for value, equal in site.items()}
 
 
 def is_function(value: Value, name: str) -> bool:
@@ -22,7 +31,11 @@ def plain_weight(graph: Graph, value: Value) -> ops.Weight | None:
     if not isinstance(value.op, ops.MatMul) or value.op.choices or len(graph.users[value]) != 1:
         return None
     weight, *others = value.op.weights
-    return None if others or weight.scheme or weight.shards else weight
+    return None if others or weight.scheme or weight.shards or _depth(weight) >= _DEEPEST_RECIPE else weight
+
+
+def _depth(weight: ops.Weight | Origin) -> int:
+    return 1 + max(map(_depth, weight.recipe.parts)) if weight.recipe else 0
 
 
 def derived(
@@ -39,8 +52,10 @@ def product(x: Value, weight: ops.Weight, replaced: Value) -> Value:
     return replace(value, loop=replaced.loop) if weight.per_iteration else value
 
 
-def pairs_of_terms(graph: Graph) -> Iterator[tuple[Value, Value, Value, list[Value]]]:
-    """Each sum with any two of its terms and the others, however it is bracketed and ordered."""
+def pairs_of_terms(
+    graph: Graph, keys: Callable[[Value], Iterable[Hashable]]
+) -> Iterator[tuple[Value, Value, Value, list[Value]]]:
+    """Each sum with any two of its terms that share a key, and the others, however it is bracketed and ordered."""
 
     def is_inner(value: Value) -> bool:
         users = graph.users[value]
@@ -55,7 +70,10 @@ def pairs_of_terms(graph: Graph) -> Iterator[tuple[Value, Value, Value, list[Val
                 pending += value.inputs[::-1]
             else:
                 terms.append(value)
-        for second in range(len(terms)):
-            for first in range(second):
-                others = [term for n, term in enumerate(terms) if n not in (first, second)]
-                yield total, terms[first], terms[second], others
+        with_key: dict[Hashable, list[int]] = defaultdict(list)
+        for second, term in enumerate(terms):
+            groups = [with_key[key] for key in keys(term)]
+            for first in sorted(set[int]().union(*groups)):
+                yield total, terms[first], term, [*terms[:first], *terms[first + 1 : second], *terms[second + 1 :]]
+            for group in groups:
+                group.append(second)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, reduce
+from functools import reduce
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value, make_value
@@ -15,14 +15,12 @@ _Factors = tuple[Value | None, Value | None, Value | None]
 
 def defer_scale(graph: Graph) -> Sites:
     """Moves out only the scales that come from a reduction, for which L then need not wait."""
-
-    @cache
-    def comes_from_reduction(value: Value) -> bool:
-        if isinstance(value.op, ops.Elementwise):
-            return any(map(comes_from_reduction, value.inputs))
-        return isinstance(value.op, ops.Reduce)
-
-    return _move_out(graph, comes_from_reduction)
+    reduced: set[Value] = set()
+    for value in graph.values:
+        is_derived = isinstance(value.op, ops.Elementwise) and not reduced.isdisjoint(value.inputs)
+        if is_derived or isinstance(value.op, ops.Reduce):
+            reduced.add(value)
+    return _move_out(graph, reduced.__contains__)
 
 
 def move_scale_out(graph: Graph) -> Sites:
@@ -61,22 +59,26 @@ def _scaled(value: Value) -> list[tuple[Value, Value]]:
 
 
 def _move_out(graph: Graph, moves: Callable[[Value], bool]) -> Sites:
-    @cache
+    factors: dict[Value, _Factors] = {}
+
     def split(value: Value) -> _Factors:
         """What holds no scale stays the same value."""
         if value.shape[-1] == 1:
             return (value, None, None) if moves(value) else (None, None, value)
         if is_function(value, "mul"):
-            scales, divisors, rests = zip(*map(split, value.inputs), strict=True)
+            scales, divisors, rests = zip(*(factors[x] for x in value.inputs), strict=True)
             if any(scales + divisors):
                 return _product(*scales), _product(*divisors), _product(*rests)
         if is_function(value, "div") and value.inputs[1].shape[-1] == 1 and moves(value.inputs[1]):
-            scale, divisor, rest = split(value.inputs[0])
+            scale, divisor, rest = factors[value.inputs[0]]
             return scale, _product(divisor, value.inputs[1]), rest
         return None, None, value
 
-    for value in filter(_is_linear, graph.values):
-        scale, divisor, rest = split(value.inputs[0])
+    for value in graph.values:
+        factors[value] = split(value)
+        if not _is_linear(value):
+            continue
+        scale, divisor, rest = factors[value.inputs[0]]
         if (scale or divisor) and rest and rest.shape == value.inputs[0].shape:
             moved = replace(value, inputs=(rest, *value.inputs[1:]))
             moved = moved * scale if scale else moved

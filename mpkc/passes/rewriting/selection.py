@@ -6,11 +6,11 @@ The rules lead to such a form, and know nothing of it.
 from mpkc.ir import builder, ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.ir.verify_graph import cache_problem
-from mpkc.passes.rewriting.rule import Sites, is_function
+from mpkc.passes.rewriting.rule import Sites, all_at_once, is_function
 
 
 def select_ops(graph: Graph) -> Graph:
-    while replacements := next(_attention(graph), None):
+    while replacements := all_at_once(_attention(graph)):
         graph = graph.substitute(replacements)
     return graph
 
