@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from textwrap import indent
+from typing import assert_never
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class _Emitter:
         return bool((groups == groups[:, :1] // width * width + np.arange(width)).all())
 
     def _load(self, n: int) -> str:
-        match self._reads[n]:
+        match read := self._reads[n]:
             case f.ReadBuffer(slot, index):
                 return f"{self._bindings.buffer(slot)}::fetch(in.v{n}, c, {index})"
             case f.ReadArray(array, index):
@@ -95,6 +96,8 @@ class _Emitter:
             case f.ReadTable(values, index, stride):
                 start = self._bindings.number_table(values) + (f" + c.iteration * {stride}" if stride else "")
                 return f"ptx::load_constant(in.v{n}.word, {start} + ({index}))"
+            case _:
+                assert_never(read)
 
     def _expression(self, n: int, instruction: f.Instruction) -> str:
         operands = [f"v{operand}" for operand in instruction.operands]
@@ -118,3 +121,5 @@ class _Emitter:
                 return f"{index} < {bound} ? {operands[0]} : {operands[1]}"
             case f.Total():
                 return f"totals[{self._formula.totals.index(n)}]"
+            case _:
+                assert_never(instruction)

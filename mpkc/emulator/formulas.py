@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -104,3 +104,5 @@ class Evaluator:
             case f.Total(reduction):
                 reduce = REDUCTIONS[reduction].reduce
                 return lambda x: reduce(self._whole(x.values[operands[0]], x.rows), axis=2, keepdims=True)
+            case _:
+                assert_never(instruction)

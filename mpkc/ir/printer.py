@@ -3,18 +3,19 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from itertools import groupby
+from typing import assert_never
 
 from mpkc.ir import formula as f
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph
-from mpkc.ir.schedule import Command, Run, Schedule, Signal
+from mpkc.ir.schedule import Command, EndSegment, Run, Schedule, Signal
 from mpkc.ir.stages import StageGraph
 from mpkc.ir.storage import Region
 from mpkc.ir.tasks import TaskGraph, Wait
 
 
 def format_graph(graph: Graph) -> str:
-    names = {value: f"%{n}" for n, value in enumerate(graph.values)}
+    names = {value: f"%{n}" for value, n in graph.numbers.items()}
     lines = []
     for loop, values in groupby(graph.values, key=lambda value: value.loop):
         lines += [f"repeat {loop.trips}:"] if loop else []
@@ -119,6 +120,8 @@ def _instruction(instruction: f.Instruction) -> str:
             return f"select {index} < {bound}"
         case f.Total(function):
             return f"{function} over i"
+        case _:
+            assert_never(instruction)
 
 
 def _command(command: Command) -> str:
@@ -129,7 +132,10 @@ def _command(command: Command) -> str:
             return f"wait(e{event}.{instance})"
         case Signal(event):
             return f"signal(e{event})"
-    return "|"
+        case EndSegment():
+            return "|"
+        case _:
+            assert_never(command)
 
 
 def _weight(weight: ops.Weight) -> str:

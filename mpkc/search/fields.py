@@ -8,6 +8,7 @@ has no second part, and nor has what is computed from it. Every other function i
 import zlib
 from collections.abc import Callable
 from functools import cache
+from typing import assert_never
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -57,7 +58,8 @@ class Fields:
             return _pair(_RING[function](P, *firsts), _RING[function](Q, *(x % Q for x in seconds)), absent)
         if function == "max":
             return self.reduce("max", np.stack(np.broadcast_arrays(*operands), axis=-1))[..., 0]
-        hashed = self._hash(function, firsts[0])
+        (only,) = firsts  # A hash stands for any function of one operand, and would ignore a second.
+        hashed = self._hash(function, only)
         if function == "exp":
             power = _power(np.array([4], np.uint64), seconds[0], P)
             return _pair(np.where(seconds[0] == _ABSENT, hashed, power), hashed, True)
@@ -96,7 +98,12 @@ class Fields:
                 return self.apply("mul", self.linear(first, outputs, x), self.constant([origin.recipe.factor]))
             case "product":
                 return self.linear(first, outputs, self.linear(others[0], others[0].shape[0], x))
-        operands = np.split(x, [first.shape[1]]) if origin.recipe.operation == "join" else (x, x)
+            case "join":
+                operands = np.split(x, [first.shape[1]])
+            case "sum":
+                operands = [x, x]
+            case _:
+                assert_never(origin.recipe.operation)
         return self.apply("add", self.linear(first, outputs, operands[0]), self.linear(others[0], outputs, operands[1]))
 
     def _draw(self, label: str, shape: Shape) -> np.ndarray:

@@ -2,11 +2,25 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import assert_never
 
 import numpy as np
 
 from mpkc.ir import formula as f
-from mpkc.ir.stages import Append, Attend, Choose, Decide, Map, Merge, PrefillAttend, RoutedProduct, Stage
+from mpkc.ir.stages import (
+    Advance,
+    Append,
+    Attend,
+    Choose,
+    Decide,
+    Group,
+    Map,
+    Merge,
+    PrefillAttend,
+    Propose,
+    RoutedProduct,
+    Stage,
+)
 from mpkc.ir.stages.attention import Cache
 from mpkc.ir.stages.product import ProductBase
 from mpkc.ir.storage import Slot
@@ -59,12 +73,17 @@ class _Row:
                 self._write(stage.output, start, self._result(stage.epilogue, start, stop - start, own, operand))
             case Attend():
                 self._attend(stage, first)
-            case Merge() if (splits := stage.variant_at(self._position, self._iteration)) > 1:
-                self._merge(stage, *stage.outputs(first, count), splits)
+            case Merge():
+                if (splits := stage.variant_at(self._position, self._iteration)) > 1:
+                    self._merge(stage, *stage.outputs(first, count), splits)
             case Append():
                 self._appended[stage.cache] = [self._result(x, 0, x.vectors) for x in (stage.keys, stage.values)]
             case PrefillAttend():
                 self._prefill_attend(stage, first)
+            case Group() | Propose() | Decide() | Advance():
+                pass  # They sort rows by expert and sample. One row's logits depend on neither.
+            case _:
+                assert_never(stage)
 
     def _whole_product(self, stage: ProductBase, iteration: int, expert: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """All outputs by lane, of which each task takes its own, and the values of the operand's formula."""
@@ -185,8 +204,11 @@ class _Row:
                 return self._array(array).ravel()
             case f.ReadTable(table, _, stride):
                 return self._numbers.constant(table[self._iteration * stride :][: stride or None])
-        (weight,) = self._graph.weights[read.weight.weight].parts
-        origin = weight.origin.at(self._iteration)
-        if isinstance(read, f.ReadRow):
-            return self._random(f"{origin.name} {read.row}", weight.shape[1:])
-        return self._numbers.parameter(origin, weight.shape).ravel()
+            case f.ReadVector(reference):
+                (weight,) = self._graph.weights[reference.weight].parts
+                return self._numbers.parameter(weight.origin.at(self._iteration), weight.shape).ravel()
+            case f.ReadRow(reference, row):
+                (weight,) = self._graph.weights[reference.weight].parts
+                return self._random(f"{weight.origin.at(self._iteration).name} {row}", weight.shape[1:])
+            case _:
+                assert_never(read)

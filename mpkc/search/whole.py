@@ -1,6 +1,7 @@
 """Evaluates one row of an op graph, op by op."""
 
 from itertools import groupby
+from typing import assert_never
 
 import numpy as np
 
@@ -48,7 +49,9 @@ def _evaluate(
             return numbers.constant(rows[iteration])
         case ops.Parameter(weight):
             return numbers.parameter(weight.origin.at(iteration), value.shape)
-        case ops.Gather(table) if isinstance(step := value.inputs[0].op, ops.Step):
+        case ops.Gather(table):
+            step = value.inputs[0].op
+            assert isinstance(step, ops.Step)
             return numbers.random(f"{table.origin.at(iteration).name} {step.name}", value.shape)
         case ops.Elementwise(function):
             return numbers.apply(function, *operands)
@@ -86,7 +89,10 @@ def _evaluate(
             )
         case ops.Final():
             return operands[1]
-    return operands[0]
+        case ops.Carried() | ops.Sample() | ops.CacheWrite() | ops.CacheRead():
+            return operands[0]  # Attention reads a cache's inputs, and never its result.
+        case _:
+            assert_never(value.op)
 
 
 def _attention(
