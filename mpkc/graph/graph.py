@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import numpy as np
 
 from mpkc import api
+from mpkc.graph import arguments
 from mpkc.graph.operations import Operations, declared_weight
 from mpkc.graph.saving import save_function
 from mpkc.ir import builder, graph, ops
 from mpkc.ir.builder import Value
+from mpkc.ir.graph import python_number
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS, SINGLE, Rows
 from mpkc.ir.verify_graph import verify_graph, verify_operands
 from mpkc.measure.workload import Workload
@@ -46,10 +48,10 @@ class Graph(Operations):
         tuning: str | os.PathLike[str] | None = None,
     ) -> None:
         """The kernel is made for calls with `rows` rows. A call with more takes several launches."""
-        if not _is_size(rows):
-            raise UsageError(f"rows must be a positive integer, not {rows!r}.")
-        self._rows, self._target_name, self._sms = int(rows), target, sms
-        self.tuning: Tuning | None = None if tuning is None else read_tuning(tuning)
+        self._rows = arguments.size("rows", rows)
+        self._target_name = None if target is None else arguments.path("target", target)
+        self._sms = None if sms is None else arguments.size("sms", sms)
+        self.tuning: Tuning | None = None if tuning is None else read_tuning(arguments.path("tuning", tuning))
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
         self._output_types: dict[str, DType] = {}
@@ -58,11 +60,11 @@ class Graph(Operations):
 
     def input(self, name: str, shape: int | Sequence[int | None], dtype: Any = "float32") -> Value:
         """`shape` is that of one row. A cache for attention may be [heads, None, size]: each call gives its length."""
-        sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        sizes = arguments.items(shape)
         is_cache = len(sizes) == 3 and sizes[1] is None
-        if not sizes or not all(map(_is_size, sizes[::2] if is_cache else sizes)):
-            raise UsageError(f"The shape of {name!r} must be positive integers or [heads, None, size], not {shape!r}.")
-        value = builder.array_input(self._new_name(name), *(size and int(size) for size in sizes), dtype=_dtype(dtype))
+        known = _shape(name, sizes[::2] if is_cache else sizes)
+        sizes = (known[0], None, known[1]) if is_cache else known
+        value = builder.array_input(self._new_name(name), *sizes, dtype=arguments.data_type(dtype))
         return self._inputs.setdefault(name, verify_operands(value))
 
     def weight(self, name: str, values: Any) -> Value:
@@ -72,53 +74,59 @@ class Graph(Operations):
         """
         if not isinstance(name, str) or not name or "{e}" in name:
             raise UsageError(f"A weight's name must be a string without {{e}} in it, not {name!r}.")
-        arrays = [] if isinstance(values, tuple) else list(values) if "{}" in name else [values]
-        arrays = [np.asarray(array) if library_of(array) == "numpy" else array for array in arrays]
-        shapes = {tuple(array.shape) for array in arrays} or {tuple(values)}
-        shape = min(shapes)
-        if len(shapes) > 1 or not shape or not all(map(_is_size, shape)):
-            raise UsageError(f"{name!r} needs one shape of positive integers, and has {sorted(shapes)}.")
+        given = () if isinstance(values, tuple) else arguments.items(values) if "{}" in name else (values,)
+        try:
+            arrays = [np.asarray(array) if library_of(array) == "numpy" else array for array in given]
+        except ValueError:
+            raise UsageError(f"The values of {name!r} must be an array, and their rows differ in length.") from None
+        shape, *others = sorted({_shape(name, tuple(array.shape)) for array in arrays}) or [_shape(name, values)]
+        if others:
+            raise UsageError(f"{name!r} needs one shape, and has {[shape, *others]}.")
         named = {name.replace("{}", str(n)): array for n, array in enumerate(arrays)}
         if self._weight_shapes.setdefault(name, shape) != shape or any(
             self._tensors.get(key, x) is not x for key, x in named.items()
         ):
             raise UsageError(f"There already is another weight named {name!r}.")
         self._tensors |= named
-        return builder.parameter(ops.Weight(name, tuple(map(int, shape))))
+        return builder.parameter(ops.Weight(name, shape))
 
     def embed(self, table: Value, *, by_position: bool = False) -> Value:
         """In a decoder: the row of a weight [entries, size] for the step's token, or for its position."""
-        return builder.gather(declared_weight(table), builder.position() if by_position else builder.token())
+        index = builder.position() if arguments.flag("by_position", by_position) else builder.token()
+        return builder.gather(declared_weight("table", table), index)
 
     def output(self, name: str, value: Value, dtype: Any = "float32") -> None:
         if not isinstance(value, Value):
             raise UsageError(f"The output {name!r} must be a value of the graph, not {type(value).__name__}.")
-        self._output_types[name] = _dtype(dtype)
-        self._outputs[self._new_name(name)] = value
+        self._output_types[self._new_name(name)] = arguments.data_type(dtype)
+        self._outputs[name] = value
 
     def compile(
         self, *, device: str = "auto", weights: str | os.PathLike[str] | None = None, gpu: int | None = None
     ) -> Function:
         """Builds the kernel, or takes it from the cache, and loads it as `load_function` does."""
+        weights = None if weights is None else arguments.path("weights", weights)
+        gpu = None if gpu is None else arguments.integer("gpu", gpu)
         with TemporaryDirectory(prefix="mpkc-") as folder:
             out = self._save(Path(folder, "out"), bundles=weights is None)
             return api.load_function(out, device=device, weights=weights, gpu=gpu)
 
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Writes an artifact, with the weights if they were given. It needs no GPU."""
-        return self._save(real_path(out), bundles=True)
+        return self._save(real_path(arguments.path("out", out)), bundles=True)
 
     def superoptimize(self, *, seconds: float = 60, context: int = 1024, timed: bool | None = None) -> Self:
         """Gives a copy with the best `tuning` that it finds. `context` is the length of caches that leave it open.
 
         It times its best candidates if there is a GPU, unless `timed` says otherwise.
         """
-        if not (seconds > 0 and _is_size(context)):
-            raise UsageError(f"seconds and context must be positive, not {seconds!r} and {context!r}.")
+        if not (python_number(seconds) or 0) > 0:
+            raise UsageError(f"seconds must be a positive number, not {seconds!r}.")
+        seconds, context = float(seconds), arguments.size("context", context)
         tuned, target = copy.copy(self), choose_target(self._target_name, self._sms)
         vars(tuned).update({name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)})
         function = self._function(target)
-        if bool(find_gpus()) if timed is None else timed:
+        if bool(find_gpus()) if timed is None else arguments.flag("timed", timed):
             trials = Trials(function, target, None, Workload(context, _TIMED_LAUNCHES), "cuda", None)
             with time_progress(seconds) as progress:
                 tuned.tuning = time_best(function, target, context, seconds, trials, progress)
@@ -164,14 +172,9 @@ def _rows_for(function: graph.Graph, rows: int, target: Target) -> Rows:
     return SINGLE if rows == 1 else Rows("batch", min(rows, BATCH_ROWS))
 
 
-def _is_size(size: object) -> bool:
-    return isinstance(size, int | np.integer) and not isinstance(size, bool) and int(size) > 0
-
-
-def _dtype(given: Any) -> DType:
-    """Also takes the types of NumPy, CuPy and torch."""
-    name = str(getattr(given, "__name__", given)).removeprefix("torch.")
-    known: tuple[DType, ...] = get_args(DType)
-    if name not in known:
-        raise UsageError(f"dtype must be one of {', '.join(known)}, not {given!r}.")
-    return known[known.index(name)]
+def _shape(name: str, sizes: Sequence[Any]) -> ops.Shape:
+    if not len(sizes) or not all(arguments.is_integer(size) and size > 0 for size in sizes):
+        raise UsageError(
+            f"The shape of {name!r} must be positive integers, or for a cache [heads, None, size], not {sizes!r}."
+        )
+    return arguments.for_each_axis(f"The shape of {name!r}", tuple(sizes))

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from mpkc.ir.graph import Graph
@@ -12,7 +13,7 @@ from mpkc.pipeline.cache import compile_cached, default_cache_dir, digest, kerne
 from mpkc.pipeline.output import check_replaceable, write_artifact
 from mpkc.target import Target
 from runtime_loader.artifact import describe_file
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.manifest import BUNDLE_FOLDER, Manifest
 from runtime_loader.paths import real_path
 
@@ -29,7 +30,10 @@ def save_function(out: Path, graph: Graph, target: Target, tensors: Mapping[str,
     files: dict[str, bytes | Path] = {**compiled.files}
     with TemporaryDirectory(prefix="mpkc-") as folder:
         if stored:
-            save_file(stored, weights := Path(folder, "model.safetensors"))
+            try:
+                save_file(stored, weights := Path(folder, "model.safetensors"))
+            except SafetensorError as error:
+                raise MpkcError(f"Cannot write the weights to {folder!r}: {error}. Set TMPDIR elsewhere.") from None
             files[f"{BUNDLE_FOLDER}/{weights.name}"], key = weights, digest(key, describe_file(weights).sha256)
         write_artifact(out, Manifest(key=key, files={}, kernel=compiled.kernel, model=None, source=None), files)
 
