@@ -106,7 +106,7 @@ def test_a_seed_of_minus_one_draws_a_seed(server):
 @pytest.mark.parametrize("route", ["chat/completions", "completions"])
 def test_a_long_whole_answer_is_its_stream_joined(server, route):
     """Its text spells the keys of the arrays that are filled in after it."""
-    said = server.will_say('"content":[é"tokens":["token_ids":[' * 9)
+    said = server.will_say('"content":[]é"tokens":[]"token_ids":[]' * 9)
     chat = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
     body = ({"prompt": "Hi", "logprobs": 20} if route == "completions" else chat) | {"return_token_ids": True}
     (whole,) = server.request("POST", f"/v1/{route}", body).json()["choices"]

@@ -54,6 +54,8 @@ def test_a_full_queue_answers_429_until_there_is_room(start):
         streams = [server.chat(stream=True) for _ in range(server.engine.max_batch + 1)]
         with pytest.raises(openai.RateLimitError) as refusal:
             server.chat()
+        large = {"prompt": "Hi", "user": "x" * 4_000_000}
+        assert server.request("POST", "/v1/completions", large, {"Connection": "close"}).status == 429
     assert refusal.value.response.headers["Retry-After"] == "1"
     assert [streamed_text(stream) for stream in streams] == ["Fine"] * 3
     assert server.chat().choices[0].message.content == "Fine"

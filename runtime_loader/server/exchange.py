@@ -35,11 +35,12 @@ class Exchange(Response):
         self._service, self._parameters_type, self._format_type = service, parameters_type, format_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, model = self._service, self._service.ready_model()
-        job = service.admit(self._format_type.id_prefix)
-        watcher, failure = None, None
+        service = self._service
+        job, watcher, failure = None, None, None
         try:
             async with service.bodies.receive(Request(scope, receive)) as body:
+                # Only after the body: a client that is still sending may lose a refusal to a reset.
+                model, job = service.ready_model(), service.admit(self._format_type.id_prefix)
                 watcher = asyncio.create_task(_abort_on_disconnect(job, receive))
                 prepared = await service.bodies.process(partial(job.prepare, model, self._parameters_type), body)
             service.require_place()
@@ -61,7 +62,10 @@ class Exchange(Response):
                 watcher.cancel()
             if failure:  # The frames of its traceback hold the parsed body, in a cycle with this one.
                 failure.__traceback__ = failure.__context__ = None
-            service.retire(job, failure)
+            if job:
+                service.retire(job, failure)
+            elif failure:
+                service.note_refusal(failure)
 
 
 async def _abort_on_disconnect(job: Job, receive: Receive) -> None:

@@ -55,7 +55,8 @@ def warm_up(engine: Engine, settings: Settings) -> ServedModel:
 def _allow_all_files() -> None:
     """The usual soft limit of 1,024 open files is below the server's limit on connections."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with suppress(ValueError):  # The system's own maximum can be below the hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _shorten_pauses() -> None:

@@ -62,7 +62,7 @@ class Service:
         return job
 
     def require_place(self) -> None:
-        """A job takes its place only when it starts, so requests that are slow or invalid keep no others out."""
+        """A job takes its place only when it starts, so costly requests that prove invalid keep no others out."""
         assert self._model is not None, "only an open service has jobs"
         if sum(job.needs_engine for job in self._jobs) >= self._model.engine.max_batch + self.settings.max_queue:
             raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
