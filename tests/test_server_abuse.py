@@ -195,7 +195,7 @@ def test_bodies_in_chunks_of_one_byte(server, connect):
     body = b"".join(b"1\r\n%c\r\n" % byte for byte in b'{"prompt": [5], "max_tokens": 1}'.ljust(10_000)) + b"0\r\n\r\n"
     request = POST + b"Connection: close\r\nTransfer-Encoding: chunked\r\n\r\n" + body
     with server.unharmed():
-        clients = [connect(server, request) for _ in range(16)]
+        clients = [connect(server, request) for _ in range(32)]
         assert all(read_to_end(client).startswith(b"HTTP/1.1 200") for client in clients)
 
 
