@@ -1,5 +1,6 @@
 """GPU targets and model presets: the data files in `configs/`, and users' own target files."""
 
+import io
 import json
 import os
 import re
@@ -107,8 +108,9 @@ def load_target(given: TargetArgument) -> Target:
 
 
 def _read_target(path: Path) -> Target:
+    text = io.TextIOWrapper(io.BytesIO(read_small_file(path)), "utf-8-sig")  # It takes any line ending.
     try:
-        fields = _TargetFile.model_validate(tomllib.loads(read_small_file(path).decode("utf-8-sig")))
+        fields = _TargetFile.model_validate(tomllib.loads(text.read()))
     except ValidationError as error:
         problems = "; ".join(": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
     except UnicodeDecodeError:

@@ -18,6 +18,7 @@ from runtime_loader.cuda import driver
 from runtime_loader.cuda.choosing import choose_gpus, choose_kernel
 from runtime_loader.cuda.driver import Gpu, find_gpus
 from tests import functions
+from tests.artifacts.make import HERE as STORED
 from tests.machines import A100, H100
 from tests.user import assert_refused, cli, succeeds, toy, toy_artifact
 
@@ -175,6 +176,13 @@ def test_the_loader_advises_no_build_that_cannot_be_made(gpus, tmp_path, quick_b
     gpus[:] = [A100]
     with pytest.raises(mpkc.MpkcError, match="Save the graph again on this machine"):
         mpkc.load_function(functions.mlp().graph.save(tmp_path / "function"))
+
+
+def test_profile_does_not_advise_the_emulator_that_it_refuses(gpus, tmp_path):
+    for cards in ([], [T4]):
+        gpus[:] = cards
+        assert_refused(outcome := cli("profile", STORED / "v1" / "dense", "-o", tmp_path), 1, "needs a GPU")
+        assert "--device cpu" not in outcome.err
 
 
 def test_doctor_names_the_target_of_the_card_here(gpus, monkeypatch):

@@ -205,7 +205,8 @@ def test_wrong_source_is_a_bug():
         ("--target", b"sms = " + b"9" * 5000, "not TOML"),
         ("--target", "sms = 1".encode("utf-16"), "saved as UTF-8"),
         ("--target", b"#" * (2 << 20), "larger than 1 MiB"),
-        ("--tuning", b"[" * 100_000, "not valid JSON"),
+        ("--tuning", b"[" * 100_000, "nest"),
+        ("--tuning", b'{"format": "mpkc-tuning", "format_version": "1"}', "'1' is not a number"),
         ("--tuning", b"[]", "JSON object"),
         ("--tuning", b" " * (2 << 20), "larger than 1 MiB"),
         ("--tuning", b'{"format": "mpkc-tuning", "format_version": 1, "plan": 3}', "damaged at subject"),
@@ -218,8 +219,9 @@ def test_an_odd_file_is_refused_by_its_name(tmp_path, flag, data, cause):
 
 
 def test_a_file_as_an_editor_saves_it_means_the_same(tmp_path):
-    (card := tmp_path / "l4.toml").write_text((CONFIGS / "targets/l4.toml").read_text(), "utf-8-sig", newline="\r\n")
-    assert load_target(card) == load_target("l4")
+    for ending in ("\r\n", "\r"):
+        (card := tmp_path / "l4.toml").write_text((CONFIGS / "targets/l4.toml").read_text(), "utf-8-sig", None, ending)
+        assert load_target(card) == load_target("l4")
     text = json.dumps(json.loads(shipped_tunings()["gemma-3-1b-h100"].read_bytes()), indent=8)
     (file := tmp_path / "tuning.json").write_text(text, "utf-16", newline="\r\n")
     assert read_tuning(file) == read_tuning("gemma-3-1b-h100")

@@ -10,6 +10,7 @@ from mpkc import api
 from mpkc.cli.options import loading_options, without_fallback
 from mpkc.measure.workload import Workload
 from runtime_loader.artifact import open_artifact
+from runtime_loader.cuda.choosing import NoUsableGpu
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.paths import real_path
 
@@ -48,7 +49,11 @@ def profile(context: int, batch: int, prefill: bool, output: Path, **loading: An
         check_creatable(path)
         if path.is_dir():
             raise MpkcError(f"Cannot write {str(path)!r}: it is a folder. Move it away, or give another --output.")
-    with api.load(**without_fallback(loading)) as engine:
+    try:
+        engine = api.load(**without_fallback(loading))
+    except NoUsableGpu:
+        raise MpkcError("`mpkc profile` needs a GPU that mpkc supports. `mpkc doctor` lists those here.") from None
+    with engine:
         # The engine has picked one of the artifact's targets.
         schedule = read_schedule(engine.artifact, "prefill" if prefill else "batch" if batch > 1 else "single")
         cubin = compile_instrumented(schedule, engine.artifact.manifest.kernel.requires.architecture)

@@ -99,7 +99,9 @@ def read_tuning(file: TuningArgument) -> Tuning:
             f"{name} is not a tuning file. Make one with `mpkc tune OUT -o FILE`, "
             f"or name one that is shipped: {', '.join(shipped)}."
         )
-    if (version := fields.get("format_version")) != FORMAT_VERSION:
+    if not isinstance(version := fields.get("format_version"), int | float):
+        raise MpkcError(f"{name} is damaged at format_version: {version!r} is not a number. Correct it, or tune again.")
+    if version != FORMAT_VERSION:
         raise MpkcError(
             f"{name} has format version {version!r}, and this mpkc reads version {FORMAT_VERSION}. "
             "Upgrade mpkc, or tune again."

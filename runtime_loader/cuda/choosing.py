@@ -14,6 +14,10 @@ _EMULATOR = option("device", "cpu")
 _OLDEST_NVRTC = (12, 0)
 
 
+class NoUsableGpu(MpkcError):
+    """Its message advises the emulator, which a caller that cannot use that has to replace."""
+
+
 def choose_gpus(manifest: Manifest, present: Sequence[Gpu], devices: Sequence[int] | None) -> list[Gpu]:
     """One for each rank. Several ranks may have the same."""
     needs = manifest.kernel.requires
@@ -23,7 +27,7 @@ def choose_gpus(manifest: Manifest, present: Sequence[Gpu], devices: Sequence[in
             f"{option('gpus', needs.gpus)}."
         )
     if not present:
-        raise MpkcError(f"There is no NVIDIA GPU here. Use a machine that has one, or the emulator: {_EMULATOR}.")
+        raise NoUsableGpu(f"There is no NVIDIA GPU here. Use a machine that has one, or the emulator: {_EMULATOR}.")
     if devices is None and len(present) < needs.gpus:
         fits_one = needs.gpus * needs.sms <= present[0].sms
         sharing = f", or put all its ranks on one with {option('devices')} {','.join('0' * needs.gpus)}"
@@ -38,7 +42,7 @@ def choose_gpus(manifest: Manifest, present: Sequence[Gpu], devices: Sequence[in
     for gpu in gpus:
         if problem := gpu.why_unsupported():
             others = ", ".join(str(other.index) for other in present if not other.why_unsupported())
-            raise MpkcError(f"{problem} Use {f'GPU {others}' if others else 'another machine'}, or {_EMULATOR}.")
+            raise NoUsableGpu(f"{problem} Use {f'GPU {others}' if others else 'another machine'}, or {_EMULATOR}.")
     for gpu, other in permutations(dict.fromkeys(gpus), 2):
         if not can_reach(gpu, other):
             raise MpkcError(
