@@ -142,3 +142,14 @@ def test_address_sanitizer_finds_a_planted_overrun(out):
 )
 def test_a_planted_indexing_error_does_not_match(out, reference, edit):
     assert not reference.compare(logits_on_host(out, edit=edit)).matches
+
+
+def test_a_producer_warp_that_runs_a_step_ahead_waits_for_the_cache(tmp_path):
+    """A whole step of this toy fits the ring, so nothing else holds that warp back."""
+    sizes = {"hidden_size": 24, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    toy = write_toy(tmp_path / "toy", "qwen3", head_dim=16, num_hidden_layers=1, vocab_size=40, **sizes)
+    out, tokens = HOST.build_model(toy, sms=2), toy_tokens(12, 40)
+    reference = run_reference(toy, tokens)
+    for edit in (None, ("tasks/attend.cuh", "ring.wait_for_earlier_steps(c);", "")):
+        with load_on_host(out, edit=edit) as engine:
+            assert reference.compare(engine.logits(tokens)).matches == (edit is None)
