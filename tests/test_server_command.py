@@ -21,9 +21,9 @@ def out(tmp_path_factory):
 
 
 def test_the_official_client_gets_the_engines_answers(out, tmp_path):
-    (tmp_path / "template").write_text("{{ bos_token }}{{ greeting }}{{ messages[-1].content }}")
+    (tmp_path / "template").write_text("{{ greeting }}{{ messages[-1].content }}")
     flags = "--api-key", "sesame", "--served-model-name", "toy", "--chat-template", tmp_path / "template"
-    with mpkc_serve(tmp_path / "log", out, *flags, "--chat-template-kwargs", '{"greeting": "Oh, "}') as process:
+    with mpkc_serve(tmp_path / "log", out, *flags, "--chat-template-kwargs", '{"greeting": "<|bos|>Oh, "}') as process:
         with mpkc.load(out, "cpu") as engine:
             tokens = list(engine.generate(engine.tokenizer.encode_raw("Oh, Hello"), 8))
             expected = engine.tokenizer.decode(tokens)

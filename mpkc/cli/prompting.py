@@ -52,13 +52,13 @@ class Prompting:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_checkpoint(self.text_files)
+        tokenizer = Tokenizer.from_checkpoint(self.text_files).with_template_variables(self.chat_template_kwargs)
         tokenizer = tokenizer.for_prompts(self.model.max_seq_len, self.allow_special_tokens)
         return tokenizer if self.chat_template is None else tokenizer.with_chat_template(self.chat_template)
 
     def encode_chat(self, turns: list[Message]) -> list[int]:
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return self.tokenizer.encode_chat([*opening, *turns], **self.chat_template_kwargs)
+        return self.tokenizer.encode_chat([*opening, *turns])
 
     def for_single_prompts(self, raw: bool) -> PromptEncoder:
         """A prompt is a user's message, unless `raw` or there is no template."""

@@ -31,7 +31,6 @@ class ServedModel:
         self.max_seq_len = info.max_seq_len
         self._created = int(time.time())
         self._tokenizer = _choose_tokenizer(engine, info.max_seq_len, settings)
-        self._template_defaults = settings.chat_template_kwargs
         self._stop_strings = engine.generation_config.stop_strings()
         engine.generation_config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), info.max_seq_len)
 
@@ -53,7 +52,7 @@ class ServedModel:
         param = "messages" if isinstance(parameters, ChatParameters) else "prompt"
         try:
             if isinstance(parameters, ChatParameters):
-                prompt = chat_prompt(parameters, self._tokenizer, self._template_defaults)
+                prompt = chat_prompt(parameters, self._tokenizer)
             else:
                 prompt = completion_prompt(parameters, self._tokenizer)
             if len(prompt.token_ids) >= self.max_seq_len:
@@ -95,9 +94,10 @@ def _choose_tokenizer(engine: Engine, max_seq_len: int, settings: Settings) -> T
         logger.info("There is no tokenizer: prompts must be token ids, and the output is token ids.")
         return None
     tokenizer = engine.tokenizer.for_prompts(max_seq_len, settings.allow_special_tokens)
+    tokenizer = tokenizer.with_template_variables(settings.chat_template_kwargs)
     if settings.chat_template is None:
         return tokenizer
     tokenizer = tokenizer.with_chat_template(settings.chat_template)
     # A broken template is to stop the server now, and not to be blamed on every client later.
-    tokenizer.render_chat([{"role": "user", "content": "Hello"}], **settings.chat_template_kwargs)
+    tokenizer.render_chat([{"role": "user", "content": "Hello"}])
     return tokenizer

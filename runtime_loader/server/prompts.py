@@ -1,8 +1,6 @@
 """Turns a request's text or messages into token ids. It can take seconds, so it runs off the event loop."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from runtime_loader.server.errors import ApiError, unsupported
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
@@ -26,12 +24,12 @@ def completion_prompt(parameters: CompletionParameters, tokenizer: Tokenizer | N
     return Prompt(tokenizer.encode_raw(parameters.prompt))
 
 
-def chat_prompt(parameters: ChatParameters, tokenizer: Tokenizer | None, defaults: Mapping[str, Any]) -> Prompt:
+def chat_prompt(parameters: ChatParameters, tokenizer: Tokenizer | None) -> Prompt:
     if tokenizer is None or not tokenizer.has_chat_template:
         message = "The model has no chat template. Use /v1/completions, or start the server with --chat-template."
         raise ApiError(400, message, param="messages", code="no_chat_template")
     messages = [message.for_template() for message in parameters.messages]
-    without_tools = {**defaults, **parameters.chat_template_kwargs, "tools": None}
+    without_tools = {**parameters.chat_template_kwargs, "tools": None}
     variables = without_tools | {"tools": parameters.offered_tools or None}
     try:
         text = tokenizer.render_chat(messages, **variables)

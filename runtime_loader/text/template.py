@@ -42,22 +42,31 @@ class ChatTemplate:
     where: str
     marker: Marker = field(default_factory=lambda: Marker(()))
     max_tokens: int | None = None
+    own_variables: Mapping[str, Any] = field(default_factory=dict)
+    """The operator's defaults. They count as part of the template, so they may spell special tokens."""
     _compiled: "dict[str, Compiled]" = field(default_factory=dict, init=False)
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> ChatText:
         if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise UsageError("A chat needs a list of one or more messages, each with a role and content.")
-        template, words = self._compile(has_tools=variables.get("tools") is not None)
-        own_tokens = {role: self.marker.tokens(token) for role, token in self.special_tokens.items()}
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **own_tokens}
+        own = self._marked({**self.special_tokens, **self.own_variables})
+        variables = {"tools": None, "documents": None, "add_generation_prompt": True} | own | variables
+        template, words = self._compile(has_tools=variables["tools"] is not None)
         try:
-            marked = self._join(template.generate(defaults | variables, messages=list(map(self._prepare, messages))))
+            marked = self._join(template.generate(variables, messages=list(map(self._prepare, messages))))
         except PromptTooLong:
             raise
         except Exception as error:  # A template's expressions can raise anything.
             reason = f"failed on these messages: {without_marks(str(error))}"
             raise TemplateError.of(self.where, reason, "Change the messages") from error
         return ChatText.from_marked(marked, words | {first_word(str(message.get("role"))) for message in messages})
+
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._marked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._marked, value))
+        return self.marker.tokens(value) if isinstance(value, str) else value
 
     def _prepare(self, message: Message) -> Message:
         # Templates test for an absent key, where clients of chat APIs send None.

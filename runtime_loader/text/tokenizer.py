@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -34,6 +34,7 @@ class Tokenizer:
     _declared: DeclaredTokens
     _max_tokens: int | None = None
     _allow_special_tokens: bool = False
+    _template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -43,6 +44,10 @@ class Tokenizer:
         """A tokenizer that renders conversations with this Jinja source."""
         template = ChatTemplate({"default": text}, self._declared.template_variables(), "--chat-template")
         return replace(self, _template=template)
+
+    def with_template_variables(self, variables: Mapping[str, Any]) -> Self:
+        """A tokenizer whose template has these defaults, which are trusted as the template is."""
+        return replace(self, _template_variables=variables)
 
     def for_prompts(self, max_tokens: int, allow_special_tokens: bool) -> Self:
         """A tokenizer that gives up on text far past `max_tokens`, and that may let messages spell special tokens."""
@@ -108,7 +113,9 @@ class Tokenizer:
                 "or use an instruction-tuned model."
             )
         marker = Marker({token.content for token in self._control_tokens.values()})
-        return replace(self._template, marker=marker, max_tokens=self._max_tokens)
+        return replace(
+            self._template, marker=marker, max_tokens=self._max_tokens, own_variables=self._template_variables
+        )
 
     @cached_property
     def _control_tokens(self) -> "dict[int, tokenizers.AddedToken]":
