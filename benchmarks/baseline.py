@@ -17,7 +17,7 @@ import torch._inductor.config
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from mpkc.target import presets
+from mpkc.targets.target import presets
 
 
 def noise(*shape: int) -> Tensor:

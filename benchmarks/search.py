@@ -10,9 +10,9 @@ from mpkc import Graph, Value
 from mpkc.cost import predict_step_seconds
 from mpkc.passes import lower_to_stages
 from mpkc.passes.fusion import fuse
-from mpkc.plan import Plan
 from mpkc.search import Space
-from mpkc.target import load_target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import load_target
 
 HIDDEN, INNER, HEADS, CACHE_HEADS, HEAD_SIZE, LENGTH = 4096, 14336, 32, 8, 128, 8192
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import mpkc
 from benchmarks.loopback import Stream, starting_server
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.engine import Engine
 
 BATCH = 8

@@ -11,9 +11,9 @@ from mpkc.version import VERSION as __version__
 from runtime_loader import Engine, Function, KernelError, MpkcError, Sampling, UsageError
 
 if TYPE_CHECKING:
-    from mpkc.decoders import register_decoder
-    from mpkc.fx_report import torch_report
     from mpkc.graph import Graph
+    from mpkc.graph.decoders import register_decoder
+    from mpkc.graph.torch_report import torch_report
     from mpkc.ir.graph import Value
 
 __all__ = [
@@ -36,8 +36,8 @@ __all__ = [
 _OF_THE_COMPILER = {
     "Graph": "mpkc.graph",
     "Value": "mpkc.ir.graph",
-    "register_decoder": "mpkc.decoders",
-    "torch_report": "mpkc.fx_report",
+    "register_decoder": "mpkc.graph.decoders",
+    "torch_report": "mpkc.graph.torch_report",
 }
 """Imported when first used, so that running never loads the compiler."""
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.engine import Engine
 from runtime_loader.errors import UsageError, option
 from runtime_loader.functions import Function
 from runtime_loader.loading import load_function as load_function_on_gpu
 from runtime_loader.loading import load_on_gpu
-from runtime_loader.paths import real_path
 from runtime_loader.scheduling import SchedulingOptions
-from runtime_loader.weights import find_weights
+from runtime_loader.support.paths import real_path
+from runtime_loader.weights.sources import find_weights
 
 logger = logging.getLogger("mpkc")
 

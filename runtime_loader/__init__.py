@@ -4,6 +4,6 @@ from runtime_loader.engine import Engine
 from runtime_loader.errors import KernelError, MpkcError, UsageError
 from runtime_loader.functions import Function
 from runtime_loader.loading import load, load_function
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.sampling import Sampling
 
 __all__ = ["Engine", "Function", "KernelError", "MpkcError", "Sampling", "UsageError", "load", "load_function"]

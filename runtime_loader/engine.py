@@ -7,17 +7,17 @@ from typing import Self
 
 import numpy as np
 
-from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Backend, Floats, Row, prefill_all
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import ModelInfo
 from runtime_loader.errors import UsageError
-from runtime_loader.manifest import ModelInfo
-from runtime_loader.prompts import check_prompt
-from runtime_loader.sampling import Sampling
-from runtime_loader.sampling_defaults import GREEDY, GenerationConfig, with_options
 from runtime_loader.scheduling import Generation, Scheduler, SchedulingOptions, Stats
+from runtime_loader.scheduling.backend import Backend, Floats, Row, prefill_all
 from runtime_loader.scheduling.options import optional_count
+from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.text import Tokenizer, end_token_ids
-from runtime_loader.weights import Weights
+from runtime_loader.text.generation_config import GREEDY, GenerationConfig, with_options
+from runtime_loader.text.prompts import check_prompt
+from runtime_loader.weights.sources import Weights
 
 _LOGITS_BYTES_PER_LAUNCH = 1 << 28
 

@@ -4,16 +4,16 @@ import logging
 import os
 from collections.abc import Sequence
 
-from runtime_loader.artifact import Artifact, open_artifact
+from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.cuda.backend import CudaBackend
-from runtime_loader.cuda.choosing import choose_gpus, choose_kernel
 from runtime_loader.cuda.cupy_device import CupyDevice
+from runtime_loader.cuda.device_selection import choose_gpus, choose_kernel
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.cuda.launcher import CudaLauncher
 from runtime_loader.engine import Engine
 from runtime_loader.functions import Function
 from runtime_loader.scheduling import SchedulingOptions
-from runtime_loader.weights import WeightsArgument, find_weights
+from runtime_loader.weights.sources import WeightsArgument, find_weights
 
 logger = logging.getLogger("mpkc")
 

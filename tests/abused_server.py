@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
-from runtime_loader.backend import Choice
+from runtime_loader.scheduling.backend import Choice
 from tests.fake_backend import FakeBackend, fake_artifact, wait_until
 from tests.scripted_engine import TOOL_TEMPLATE, ScriptedBackend, scripted_engine
 from tests.servers import HOST, python_process

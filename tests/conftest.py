@@ -39,10 +39,10 @@ def device(request):
 def gpus(monkeypatch):
     """The GPUs that the driver reports: none until a test adds some. All can reach each other."""
     found = []
-    for module in ("mpkc.api", "mpkc.pipeline.targeting", "runtime_loader.loading"):
+    for module in ("mpkc.api", "mpkc.pipeline.target_selection", "runtime_loader.loading"):
         monkeypatch.setattr(f"{module}.find_gpus", lambda: found)
     monkeypatch.setattr(importlib.import_module("mpkc.cli.doctor"), "find_gpus", lambda: found)
-    monkeypatch.setattr("runtime_loader.cuda.choosing.can_reach", lambda gpu, other: True)
+    monkeypatch.setattr("runtime_loader.cuda.device_selection.can_reach", lambda gpu, other: True)
     return found
 
 

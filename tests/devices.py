@@ -12,17 +12,17 @@ from mpkc.codegen.describe import describe_kernel
 from mpkc.codegen.source import entry_point_name, generate_source
 from mpkc.frontend import lower_model
 from mpkc.ir import tables
-from mpkc.ir.stages import Attend
 from mpkc.ir.stored import dump_program, read_program
+from mpkc.kernels.attention.tasks import Attend
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.compiler import Compiled, emit, lower_entry_points
-from mpkc.pipeline.given import dump_given
 from mpkc.pipeline.output import write_artifact
-from mpkc.pipeline.targeting import choose_target
-from runtime_loader.artifact import open_artifact
+from mpkc.pipeline.stored_graph import dump_given
+from mpkc.pipeline.target_selection import choose_target
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE, GIVEN_FILE, IR_FILES, PROGRAM_FILE, Manifest, ModelInfo
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.cuda.driver import find_gpus
-from runtime_loader.manifest import CUBIN_FILE, GIVEN_FILE, IR_FILES, PROGRAM_FILE, Manifest, ModelInfo
 from tests import host_gpu
 from tests.sharing import compile_once
 

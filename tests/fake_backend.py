@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Choice
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import Kernel, Manifest, ModelInfo
 from runtime_loader.engine import Engine
-from runtime_loader.manifest import Kernel, Manifest, ModelInfo
-from runtime_loader.sampling import Sampling
 from runtime_loader.scheduling import SchedulingOptions
-from runtime_loader.weights import Weights
+from runtime_loader.scheduling.backend import Choice
+from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.weights.sources import Weights
 
 VOCAB = 301
 UNWRITTEN = -1

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from mpkc.emulator import Emulator
-from mpkc.ir.stages.base import PAGE_TOKENS
+from mpkc.ir.stages import PAGE_TOKENS
 from mpkc.oracle import Reference, run_reference
-from runtime_loader.backend import Row, prefill_all
-from runtime_loader.layout import ceil_div
+from runtime_loader.scheduling.backend import Row, prefill_all
+from runtime_loader.weights.layout import ceil_div
 
 EXACT_ERROR = 2e-5
 """The mean error that the emulator may have when it rounds no activation."""

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from mpkc.ir import builder, ops
 from mpkc.oracle import MEAN_ALLOWANCE
 from runtime_loader import Function
-from runtime_loader.manifest import ModelInfo
+from runtime_loader.artifact.manifest import ModelInfo
 from tests.devices import write_graph_artifact
 from tests.dialects import GraphDialect, TorchDialect
 from tests.matching import EXACT_ERROR

@@ -1,7 +1,7 @@
 """What the tests of several ranks share."""
 
 from mpkc.codegen import nvrtc
-from runtime_loader.manifest import IR_FILES
+from runtime_loader.artifact.manifest import IR_FILES
 from tests.devices import ALL_ENTRY_POINTS
 from tests.toys import write_toy
 

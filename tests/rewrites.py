@@ -11,8 +11,8 @@ from mpkc.passes.fusion import fuse
 from mpkc.passes.rewriting import RULES
 from mpkc.passes.sharding import shard
 from mpkc.pipeline.tuning import read_tuning, with_plans
-from mpkc.plan import Plan, Step
-from mpkc.target import load_target, presets
+from mpkc.targets.plan import Plan, Step
+from mpkc.targets.target import load_target, presets
 
 H100 = load_target("h100")
 BATCH = Rows("batch", 8)

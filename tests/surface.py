@@ -23,7 +23,7 @@ from mpkc.measure.export import write_perfetto
 from mpkc.measure.trace import Span, Trace
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.tuning import shipped_tunings
-from mpkc.target import _TargetFile, presets, target_names
+from mpkc.targets.target import _TargetFile, presets, target_names
 from mpkc.torch_backend import Options as TorchOptions
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
 from tests.scripted_engine import TOOL_TEMPLATE, scripted_engine

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runtime_loader.manifest import FORMAT_VERSION
+from runtime_loader.artifact.manifest import FORMAT_VERSION
 from tests.user import (
     answer,
     assert_refused,

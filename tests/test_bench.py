@@ -10,8 +10,8 @@ import mpkc
 from benchmarks import chart
 from mpkc.measure.bench import run_benchmark
 from mpkc.measure.workload import Workload
-from runtime_loader.backend import Choice
 from runtime_loader.cuda.backend import CudaBackend
+from runtime_loader.scheduling.backend import Choice
 from tests.user import POSITIONS, assert_refused, cli, succeeds, toy_artifact
 
 # The toy has 2 layers, a width of 96, 2 KV heads of 24, an MLP of 160 and 301 tokens, at 2 bytes an element.

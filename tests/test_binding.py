@@ -5,11 +5,11 @@ import logging
 import pytest
 from safetensors.numpy import save_file
 
-from runtime_loader import binding
-from runtime_loader.binding import check_ties
 from runtime_loader.checkpoint import TensorInfo, open_checkpoint
 from runtime_loader.errors import MpkcError
-from runtime_loader.quantized.containers import Expected
+from runtime_loader.weights import binding
+from runtime_loader.weights.binding import check_ties
+from runtime_loader.weights.quantized.containers import Expected
 from tests.graph_interpreter import read_tensors
 from tests.toys import write_toy
 

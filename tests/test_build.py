@@ -10,7 +10,7 @@ import pytest
 
 import mpkc
 from mpkc.pipeline import output
-from mpkc.target import presets
+from mpkc.targets.target import presets
 from tests.fake_hub import FakeHub
 from tests.user import (
     SMALL,

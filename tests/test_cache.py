@@ -7,12 +7,12 @@ import signal
 
 import pytest
 
-from mpkc import target
 from mpkc.codegen import nvrtc
 from mpkc.frontend import lower_model
 from mpkc.pipeline import compiler
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.staging import staging_folder
+from mpkc.targets import target
 from tests.fake_hub import FakeHub
 from tests.sharing import compile_once
 from tests.toys import toy_config
@@ -146,7 +146,7 @@ def test_an_edited_target_file_misses(hits, tmp_path, monkeypatch):
     assert not hits()
 
 
-@pytest.mark.parametrize("file", ["passes/tile.py", "codegen/device/tasks/product.cuh", "codegen/kernel.cu.j2"])
+@pytest.mark.parametrize("file", ["passes/tile.py", "kernels/matmul/matmul.cuh", "codegen/kernel.cu.j2"])
 def test_an_edited_compiler_misses(hits, tmp_path, monkeypatch, file):
     package = copy_of_mpkc(tmp_path / "copy") / "mpkc"
     monkeypatch.setattr("mpkc.pipeline.cache.__file__", str(package / "pipeline" / "cache.py"))

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 import mpkc
-from mpkc.pipeline.given import read_given
-from mpkc.pipeline.targeting import choose_target
-from mpkc.target import load_target, target_names
-from runtime_loader.artifact import open_artifact
+from mpkc.pipeline.stored_graph import read_given
+from mpkc.pipeline.target_selection import choose_target
+from mpkc.targets.target import load_target, target_names
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda import driver
-from runtime_loader.cuda.choosing import choose_gpus, choose_kernel
+from runtime_loader.cuda.device_selection import choose_gpus, choose_kernel
 from runtime_loader.cuda.driver import Gpu, find_gpus
 from tests import functions
 from tests.artifacts.make import HERE as STORED

@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 
 from runtime_loader.checkpoint import Source, TensorInfo, open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.jsonfile import parse_json
-from runtime_loader.paths import checked_relative_path
+from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.paths import checked_relative_path
 from tests.fake_hub import FakeHub
 
 ROOT = Path(__file__).parent.parent

@@ -12,9 +12,9 @@ from torch import zeros
 
 from mpkc.frontend import lower_model, lowering
 from mpkc.oracle import run_reference
+from runtime_loader.artifact.settings import check_settings
 from runtime_loader.checkpoint import open_bundle, open_checkpoint
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import check_settings
 from tests.graph_interpreter import read_tensors, run_decoder
 from tests.matching import EXACT_ERROR
 from tests.other_toys import write_other_toy

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import mpkc
-from runtime_loader.manifest import IR_FILES
+from runtime_loader.artifact.manifest import IR_FILES
 from tests.toys import BOS_ID
 from tests.user import (
     POSITIONS,

@@ -8,8 +8,8 @@ import pytest
 
 from mpkc.oracle import MEAN_ALLOWANCE, Reference
 from runtime_loader import Sampling
-from runtime_loader.artifact import open_artifact
-from runtime_loader.manifest import FORMAT_VERSION
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.artifact.manifest import FORMAT_VERSION
 from tests import functions, host_gpu
 from tests.artifacts.make import MODELS, checksums
 from tests.devices import MARKS, on

@@ -11,7 +11,7 @@ from mpkc.frontend import layers, lower_model
 from mpkc.ir import builder as b
 from mpkc.ir.builder import Weight
 from mpkc.ir.rows import Rows
-from mpkc.ir.stages import Attend, Merge
+from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.passes import lower, run_passes
 from mpkc.passes.dependencies import derive_dependencies
 from mpkc.passes.fusion import fuse

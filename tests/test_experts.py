@@ -16,9 +16,9 @@ from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.oracle import run_reference
 from mpkc.passes import lower
 from mpkc.passes.sharding import shard
-from runtime_loader.artifact import open_artifact
-from runtime_loader.backend import Row
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import KernelError, MpkcError
+from runtime_loader.scheduling.backend import Row
 from tests.damage import build_damaged, drop, find_tasks
 from tests.devices import ALL_ENTRY_POINTS, COUNTERS_ONLY, EMULATOR, on
 from tests.graph_interpreter import read_tensors

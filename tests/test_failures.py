@@ -15,8 +15,8 @@ import pytest
 import mpkc
 from mpkc.codegen import nvrtc
 from mpkc.pipeline.tuning import read_tuning, shipped_tunings
-from mpkc.plan import Plan
-from mpkc.target import CONFIGS, load_target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import CONFIGS, load_target
 from mpkc.tuner import Trials
 from tests.artifacts.make import HERE
 from tests.fake_backend import wait_until

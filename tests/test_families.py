@@ -8,7 +8,7 @@ import pytest
 import mpkc
 from mpkc.frontend import lower_model
 from mpkc.oracle import run_reference
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
 from tests.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, on

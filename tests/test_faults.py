@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from mpkc.oracle import run_reference
-from runtime_loader.backend import Row, prefill_all
 from runtime_loader.errors import KernelError, NonFiniteLogits
+from runtime_loader.scheduling.backend import Row, prefill_all
 from tests.damage import build_damaged, drop_a_signal, drop_a_task, drop_an_early_signal
 from tests.devices import ALL_ENTRY_POINTS
 from tests.graph_interpreter import read_tensors

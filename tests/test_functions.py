@@ -15,7 +15,7 @@ from mpkc import KernelError, MpkcError, UsageError
 from mpkc.ir.schedule import Signal
 from mpkc.oracle import MEAN_ALLOWANCE
 from mpkc.passes import lower
-from mpkc.plan import Plan
+from mpkc.targets.plan import Plan
 from runtime_loader.functions import arrays
 from tests import functions
 from tests.damage import drop, find

@@ -5,7 +5,7 @@ import transformers
 
 from runtime_loader import MpkcError, Sampling
 from runtime_loader.checkpoint import open_checkpoint
-from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig
+from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig
 from tests.fake_backend import fake_engine
 from tests.toy_tokenizers import save, write_json
 

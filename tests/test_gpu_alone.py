@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import mpkc
-from runtime_loader.artifact import open_artifact
-from runtime_loader.backend import Row, prefill_all
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import KernelError
+from runtime_loader.scheduling.backend import Row, prefill_all
 from tests.damage import build_damaged, drop_a_signal
 from tests.devices import GPU, first_split_position
 from tests.toys import toy_tokens, write_toy

@@ -8,8 +8,8 @@ import pytest
 
 import mpkc
 from mpkc.pipeline.tuning import read_tuning, shipped_tunings
-from mpkc.plan import Plan
-from mpkc.target import presets
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import presets
 from runtime_loader.checkpoint import open_checkpoint
 from tests.devices import GPU, first_split_position
 from tests.matching import (

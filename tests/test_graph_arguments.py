@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 import mpkc
 from mpkc import UsageError
-from mpkc.pipeline.given import dump_given
-from mpkc.pipeline.targeting import choose_target
+from mpkc.pipeline.stored_graph import dump_given
+from mpkc.pipeline.target_selection import choose_target
 from tests.large_graphs import random
 
 INTEGERS = [np.int64, np.int32, np.int8, np.array, torch.tensor]

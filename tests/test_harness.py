@@ -135,8 +135,8 @@ def test_address_sanitizer_finds_a_planted_overrun(out):
 @pytest.mark.parametrize(
     "edit",
     [
-        ("tasks/softmax.cuh", "element < tokens", "element <= tokens"),
-        ("tasks/merge.cuh", "record + 4 * quad", "record + 4 * (quad ^ 1)"),
+        ("attention/softmax.cuh", "element < tokens", "element <= tokens"),
+        ("attention/merge.cuh", "record + 4 * quad", "record + 4 * (quad ^ 1)"),
     ],
     ids=lambda edit: edit[0],
 )
@@ -150,6 +150,6 @@ def test_a_producer_warp_that_runs_a_step_ahead_waits_for_the_cache(tmp_path):
     toy = write_toy(tmp_path / "toy", "qwen3", head_dim=16, num_hidden_layers=1, vocab_size=40, **sizes)
     out, tokens = HOST.build_model(toy, sms=2), toy_tokens(12, 40)
     reference = run_reference(toy, tokens)
-    for edit in (None, ("tasks/attend.cuh", "ring.wait_for_earlier_steps(c);", "")):
+    for edit in (None, ("attention/attend.cuh", "ring.wait_for_earlier_steps(c);", "")):
         with load_on_host(out, edit=edit) as engine:
             assert reference.compare(engine.logits(tokens)).matches == (edit is None)

@@ -16,17 +16,18 @@ from mpkc.ir import builder
 from mpkc.ir.formula import Formula, Read
 from mpkc.ir.graph import make_value
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
-from mpkc.ir.stages import Map, Product
-from mpkc.ir.stages.base import StageBase
+from mpkc.ir.stages import Stage
 from mpkc.ir.stored import dump_program
+from mpkc.kernels.elementwise.tasks import Map
+from mpkc.kernels.matmul.tasks import Product
 from mpkc.passes import lower, lower_to_stages, tile
 from mpkc.passes.fusion import MAX_STAGES, fuse, inliner
-from mpkc.pipeline.given import dump_given, read_given
+from mpkc.pipeline.stored_graph import dump_given, read_given
 from mpkc.search.equivalence import Checker
 from mpkc.search.floats import Floats
 from mpkc.search.tiled import evaluate_tasks
 from mpkc.search.whole import evaluate_graph
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from tests import large_graphs
 from tests.devices import EMULATOR, on
 from tests.large_graphs import FAMILIES, build, outputs_and_expected, random_graph
@@ -183,7 +184,7 @@ class UnknownOp:
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnknownStage(StageBase):
+class UnknownStage(Stage):
     units = 1
 
     def touches(self, first, count, variant):

@@ -11,11 +11,13 @@ from mpkc.ir.builder import Weight
 from mpkc.ir.formula import OperandTotal
 from mpkc.ir.rows import SHORT_PROMPT_ROWS, Rows
 from mpkc.ir.schedule import Run
-from mpkc.ir.stages import Attend, Map, Merge, Product
+from mpkc.kernels.attention.tasks import Attend, Merge
+from mpkc.kernels.elementwise.tasks import Map
+from mpkc.kernels.matmul.tasks import Product
 from mpkc.passes import lower, lower_to_stages
 from mpkc.passes.rewriting import rewrite
 from mpkc.pipeline.compiler import lower_entry_points
-from mpkc.target import load_target, presets
+from mpkc.targets.target import load_target, presets
 from runtime_loader.errors import MpkcError
 from tests import functions
 from tests.devices import ALL_ENTRY_POINTS, COUNTERS_ONLY, EARLY_SPLIT, EMULATOR

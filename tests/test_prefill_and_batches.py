@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from mpkc.ir.rows import PREFILL_BLOCK_ROWS, SHORT_PROMPT_ROWS
-from runtime_loader.backend import Row, prefill_all
+from runtime_loader.scheduling.backend import Row, prefill_all
 from tests.devices import first_split_position, on
 from tests.matching import (
     PROMPT_LENGTHS,

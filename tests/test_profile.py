@@ -19,8 +19,8 @@ from mpkc.ir.stored import read_schedule
 from mpkc.measure.export import write_html, write_perfetto
 from mpkc.measure.summary import longest_stalls, time_by_op
 from mpkc.measure.trace import Span, Trace, compile_instrumented, record_trace, traced_tasks
-from runtime_loader.artifact import open_artifact
-from runtime_loader.manifest import CUBIN_FILE
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE
 from tests.devices import HOST, needs_host
 from tests.host_gpu import load_on_host
 from tests.ranks import UNEVEN

@@ -12,14 +12,14 @@ from mpkc.frontend import lower_model
 from mpkc.ir import builder, ops
 from mpkc.oracle import run_reference
 from mpkc.passes.sharding import shard
-from mpkc.plan import Plan, StagePlan
-from runtime_loader.artifact import open_artifact
+from mpkc.targets.plan import Plan, StagePlan
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
-from runtime_loader.origins import Origin, View
-from runtime_loader.quantized.containers import read_codes
-from runtime_loader.quantized.rounding import quantize
-from runtime_loader.quantized.scheme import Scheme
+from runtime_loader.weights.origins import Origin, View
+from runtime_loader.weights.quantized.containers import read_codes
+from runtime_loader.weights.quantized.rounding import quantize
+from runtime_loader.weights.quantized.scheme import Scheme
 from tests.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_graph_artifact
 from tests.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.other_toys import write_other_toy

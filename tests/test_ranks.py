@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mpkc.emulator.sampling import choose
-from runtime_loader.backend import Row
 from runtime_loader.errors import KernelError
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Row
+from runtime_loader.scheduling.sampling import Sampling
 from tests.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, HOST, first_split_position, needs_host, on
 from tests.host_gpu import load_on_host
 from tests.matching import (

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from mpkc.pipeline.compiler import lower_entry_points
-from runtime_loader.backend import Row
+from runtime_loader.artifact.manifest import ModelInfo
 from runtime_loader.errors import KernelError
-from runtime_loader.manifest import ModelInfo
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Row
+from runtime_loader.scheduling.sampling import Sampling
 from tests.damage import build_damaged, drop_the_waits_of
 from tests.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, on, write_graph_artifact
 from tests.other_toys import write_other_toy

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from runtime_loader import KernelError, Sampling, UsageError
-from runtime_loader.backend import Row
 from runtime_loader.cuda.request import encode_request
+from runtime_loader.scheduling.backend import Row
 from tests.fake_backend import Decode, Prefill, expected_answer, fake_engine, wait_until
 from tests.test_scheduling import ask, at_step, prompt, tokens
 from tests.user import finish, start_python

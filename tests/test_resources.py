@@ -7,7 +7,7 @@ import pytest
 from benchmarks import search
 from mpkc.frontend import lower_model
 from mpkc.pipeline.compiler import compile_graph
-from mpkc.target import load_target, presets, target_names
+from mpkc.targets.target import load_target, presets, target_names
 
 
 def graph_of(preset, **changes):

@@ -258,7 +258,7 @@ def test_a_malformed_setting_is_refused_before_loading(commands, command):
 @pytest.mark.parametrize("command", ["run", "chat"])
 def test_a_prompt_far_past_the_context_or_the_limit_of_a_pipe(commands, command, monkeypatch):
     assert_refused(commands(command, stdin=b"a " * 500_000), 1, f"more than {CONTEXT} tokens", "--max-seq-len")
-    monkeypatch.setattr("mpkc.cli.reading.MAX_PIPED_BYTES", 1 << 20)
+    monkeypatch.setattr("mpkc.cli.prompt_files.MAX_PIPED_BYTES", 1 << 20)
     assert_refused(commands(command, stdin=bytes(10 << 20)), 1, "standard input", "1 MiB")
 
 

@@ -10,8 +10,8 @@ import transformers
 from safetensors.numpy import save_file
 
 from mpkc.emulator.sampling import choose
-from runtime_loader.backend import Row
-from runtime_loader.sampling import MAX_TOP_LOGPROBS, Sampling
+from runtime_loader.scheduling.backend import Row
+from runtime_loader.scheduling.sampling import MAX_TOP_LOGPROBS, Sampling
 from tests.programs import build_graph, trace, write_weights
 
 VOCABULARY = {"emulator": 1001, "host": 1001, "gpu": 40_003}

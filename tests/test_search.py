@@ -8,14 +8,14 @@ import pytest
 from benchmarks import programs, search
 from mpkc.cost import predict_step_seconds
 from mpkc.ir.formula import OperandTotal
-from mpkc.ir.stages import Attend, Merge
+from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.passes import lower, lower_to_stages
 from mpkc.passes.fusion import fuse
 from mpkc.passes.rewriting import RULES
-from mpkc.plan import Plan
 from mpkc.search import Space
 from mpkc.search.candidates import fastest
-from mpkc.target import load_target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import load_target
 from tests import functions
 from tests.devices import on
 from tests.functions import Case, error, noise
@@ -78,7 +78,7 @@ def test_a_wrong_rule_never_wins(monkeypatch):
 
     monkeypatch.setitem(RULES, "drop_a_term", drop_a_term)
     case, logged = functions.mlp(), []
-    monkeypatch.setattr("mpkc.tuner.choosing.logger.info", lambda text, *parts: logged.append(text % parts))
+    monkeypatch.setattr("mpkc.tuner.selection.logger.info", lambda text, *parts: logged.append(text % parts))
     assert "drop_a_term" not in str(case.graph.superoptimize(timed=False).tuning)
     assert any("differs over the finite fields" in line for line in logged)
 

@@ -7,7 +7,7 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.sampling import Sampling
 from tests.scripted_engine import POSITIONS, scripted_engine
 from tests.scripted_server import scripted_server
 from tests.servers import HELLO, streamed_text

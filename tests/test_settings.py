@@ -4,8 +4,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from mpkc.frontend import lower_model
+from runtime_loader.artifact.settings import Setting, check_settings
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Setting, check_settings
 from tests.toys import ABSENT, toy_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

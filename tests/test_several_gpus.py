@@ -9,7 +9,7 @@ import pytest
 
 import mpkc
 import runtime_loader
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.checkpoint import open_checkpoint
 from tests.devices import HOST, needs_host
 from tests.host_gpu import HostMachine, compile_for_host
@@ -89,7 +89,9 @@ def test_too_few_gpus_are_refused_with_both_cures(out, gpus):
 
 def test_gpus_without_peer_access_are_refused(out, gpus, monkeypatch):
     gpus += [replace(H100, index=index) for index in range(4)]
-    monkeypatch.setattr("runtime_loader.cuda.choosing.can_reach", lambda gpu, other: (gpu.index, other.index) != (2, 1))
+    monkeypatch.setattr(
+        "runtime_loader.cuda.device_selection.can_reach", lambda gpu, other: (gpu.index, other.index) != (2, 1)
+    )
     assert_refused_before_weights(bench(out), 1, "GPU 2", "no peer access to GPU 1", "--devices")
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert_refused(bench(out, "--devices", "0,1,3"), 1, "needs CuPy")

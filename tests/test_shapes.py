@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import pytest
 
 from mpkc.ir.schedule import MIN_RING_SLOTS, Run
-from mpkc.ir.stages import Product
-from mpkc.ir.stages.base import SLOT_BYTES
+from mpkc.ir.stages import SLOT_BYTES
 from mpkc.ir.stored import read_schedule
+from mpkc.kernels.matmul.tasks import Product
 from mpkc.passes import lower
-from runtime_loader.layout import TILE_ROWS
+from runtime_loader.weights.layout import TILE_ROWS
 from tests.devices import COUNTERS_ONLY, EARLY_SPLIT, MARKS, first_split_position, read_model
 from tests.matching import assert_matches
 from tests.toys import ABSENT, toy_tokens, write_toy

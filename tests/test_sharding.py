@@ -16,7 +16,7 @@ from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.passes import lower, lower_to_stages
 from mpkc.passes.sharding import shard
 from mpkc.passes.sharding.splits import Split
-from mpkc.target import presets
+from mpkc.targets.target import presets
 from runtime_loader.errors import KernelError
 from tests.damage import build_damaged, find
 from tests.devices import COUNTERS_ONLY, EMULATOR, on

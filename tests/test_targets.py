@@ -11,9 +11,9 @@ import mpkc
 from mpkc.cost import predict_step_seconds
 from mpkc.frontend import lower_model
 from mpkc.passes import lower_to_stages
-from mpkc.target import load_target, presets, target_names
-from runtime_loader.artifact import open_artifact
-from runtime_loader.cuda.choosing import choose_kernel
+from mpkc.targets.target import load_target, presets, target_names
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.cuda.device_selection import choose_kernel
 from tests.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, HOST, needs_host, on, read_model, write_model_artifact
 from tests.host_gpu import HostMachine, compile_for_host, load_on_host
 from tests.machines import A100, H100, plug_in

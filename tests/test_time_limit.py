@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from runtime_loader.backend import Row, prefill_all
+from runtime_loader.artifact.manifest import Kernel
 from runtime_loader.cuda import time_limit
 from runtime_loader.cuda.time_limit import LaunchPacer
-from runtime_loader.manifest import Kernel
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Row, prefill_all
+from runtime_loader.scheduling.sampling import Sampling
 from tests.devices import on
 from tests.matching import assert_same_bits
 from tests.toys import toy_tokens

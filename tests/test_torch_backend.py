@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, repeat_kv
 
 import mpkc
-from mpkc import fx_report
+from mpkc.graph import torch_report as fx_report
 from mpkc.oracle import MEAN_ALLOWANCE
 from runtime_loader.functions import Function
 from tests.devices import on

@@ -10,13 +10,14 @@ import mpkc
 from mpkc.frontend import lower_model
 from mpkc.ir.stored import read_program
 from mpkc.passes import lower_to_stages
-from mpkc.pipeline.given import read_given
+from mpkc.pipeline.stored_graph import read_given
 from mpkc.pipeline.tuning import read_tuning, with_plans
-from mpkc.plan import Plan, StagePlan
 from mpkc.search import Space
-from mpkc.target import load_target, presets
-from mpkc.tuner import choosing, time_best
-from runtime_loader.artifact import open_artifact
+from mpkc.targets.plan import Plan, StagePlan
+from mpkc.targets.target import load_target, presets
+from mpkc.tuner import selection as choosing
+from mpkc.tuner import time_best
+from runtime_loader.artifact.folder import open_artifact
 from tests import functions
 from tests.devices import EMULATOR, on
 from tests.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches

@@ -10,15 +10,17 @@ from mpkc.ir import builder, tables
 from mpkc.ir.ops import Window
 from mpkc.ir.rows import Rows
 from mpkc.ir.schedule import Run, Signal
-from mpkc.ir.stages import Attend, Merge, PrefillAttend, RoutedProduct
 from mpkc.ir.stored import read_schedule, read_tables
 from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
+from mpkc.kernels.attention.prefill import PrefillAttend
+from mpkc.kernels.attention.tasks import Attend, Merge
+from mpkc.kernels.experts.tasks import RoutedProduct
 from mpkc.passes import lower
 from mpkc.pipeline.compiler import compile_graph
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE
 from runtime_loader.errors import KernelError, MpkcError
-from runtime_loader.manifest import CUBIN_FILE
 from tests.damage import drop, find, find_tasks, splice
 from tests.devices import COUNTERS_ONLY, EARLY_SPLIT, EMULATOR, read_model, write_model_artifact
 from tests.other_toys import MIXTURES

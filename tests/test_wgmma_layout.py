@@ -11,7 +11,7 @@ from mpkc.codegen.nvrtc import compile_cubin
 from runtime_loader.cuda.cupy_device import CupyDevice
 from runtime_loader.cuda.device import argument
 from runtime_loader.cuda.driver import find_gpus
-from runtime_loader.layout import BF16
+from runtime_loader.weights.layout import BF16
 
 ROWS, COLUMNS = 80, 256
 

@@ -1,7 +1,7 @@
 """A short way through all three entry points, for a process that runs under a memory checker. It needs no torch."""
 
-from runtime_loader.backend import Row
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Row
+from runtime_loader.scheduling.sampling import Sampling
 
 _EVERY_OPTION = Sampling(
     temperature=1, top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2, frequency_penalty=0.1, seed=1, logprobs=20

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from runtime_loader.backend import Choice
 from runtime_loader.engine import Engine
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Choice
+from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.text import AnswerText, Tokenizer
 
 

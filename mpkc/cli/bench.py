@@ -10,9 +10,9 @@ from mpkc import api
 from mpkc.cli.options import loading_options, numbers, without_fallback
 from mpkc.measure.bench import Benchmark, run_benchmark
 from mpkc.measure.workload import Workload
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import UsageError
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.sampling import Sampling
 
 
 @click.command()

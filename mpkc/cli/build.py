@@ -46,7 +46,7 @@ def build(
 ) -> None:
     """Compile MODEL, a Hub id or a folder. Needs no GPU."""
     if plugins:
-        from mpkc.decoders import run_plugins
+        from mpkc.graph.decoders import run_plugins
 
         run_plugins(plugins)
     if print_key:

@@ -15,11 +15,11 @@ from mpkc.cli.options import (
     scheduling_options,
     template_options,
 )
+from mpkc.cli.prompt_files import read_standard_input
 from mpkc.cli.prompting import Prompting
-from mpkc.cli.reading import read_standard_input
 from runtime_loader.errors import MpkcError, as_flag
-from runtime_loader.prompts import PromptTooLong
-from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig, with_options
+from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig, with_options
+from runtime_loader.text.prompts import PromptTooLong
 from runtime_loader.text.template import Message
 
 logger = logging.getLogger("mpkc")

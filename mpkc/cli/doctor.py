@@ -4,12 +4,12 @@ from importlib import metadata
 
 import click
 
-from mpkc.target import target_names
+from mpkc.targets.target import target_names
 from mpkc.version import VERSION
 from runtime_loader.cuda.cupy_device import CupyDevice, import_cupy
 from runtime_loader.cuda.driver import LEAST_CAPABILITY, dotted, find_gpus
 from runtime_loader.errors import MpkcError, as_flag
-from runtime_loader.progress import format_bytes
+from runtime_loader.support.progress import format_bytes
 
 
 @click.command()
@@ -37,7 +37,7 @@ def _building() -> str:
 
 
 def _building_for_here() -> str:
-    from mpkc.pipeline.targeting import target_here
+    from mpkc.pipeline.target_selection import target_here
 
     target = target_here()
     return f"target {target.name}: {target.architecture}, {target.sms} SMs, {format_bytes(target.memory_bytes)}"

@@ -3,10 +3,10 @@ from itertools import chain
 
 import click
 
-from runtime_loader.artifact import Artifact, open_artifact
+from runtime_loader.artifact.folder import Artifact, open_artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE, IR_FILES, EntryPoint
 from runtime_loader.cuda.driver import dotted
-from runtime_loader.manifest import CUBIN_FILE, IR_FILES, EntryPoint
-from runtime_loader.progress import format_bytes
+from runtime_loader.support.progress import format_bytes
 
 
 @click.command()
@@ -37,7 +37,7 @@ def _summary(artifact: Artifact) -> Iterator[tuple[str, str]]:
 
 
 def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
-    from mpkc.pipeline.given import read_given
+    from mpkc.pipeline.stored_graph import read_given
 
     kernel, needs = artifact.manifest.kernel, artifact.manifest.kernel.requires
     gpus = f"{needs.gpus} GPUs of " if needs.gpus > 1 else ""

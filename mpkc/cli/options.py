@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import click
 
 from mpkc.api import DEVICES
-from mpkc.cli.reading import decode_text
-from runtime_loader.sampling import Sampling
+from mpkc.cli.prompt_files import decode_text
+from runtime_loader.scheduling.sampling import Sampling
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -9,10 +9,10 @@ from rich.text import Text
 from mpkc import api
 from mpkc.cli.options import loading_options, without_fallback
 from mpkc.measure.workload import Workload
-from runtime_loader.artifact import open_artifact
-from runtime_loader.cuda.choosing import NoUsableGpu
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.cuda.device_selection import NoUsableGpu
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.paths import real_path
+from runtime_loader.support.paths import real_path
 
 if TYPE_CHECKING:
     from mpkc.measure.trace import Trace

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from runtime_loader.artifact import Artifact, open_artifact
+from runtime_loader.artifact.folder import Artifact, open_artifact
+from runtime_loader.artifact.manifest import ModelInfo
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import UsageError
-from runtime_loader.manifest import ModelInfo
-from runtime_loader.prompts import PromptTooLong
 from runtime_loader.text import Tokenizer
 from runtime_loader.text.files import TOKENIZER
+from runtime_loader.text.prompts import PromptTooLong
 from runtime_loader.text.template import Message
-from runtime_loader.weights import RANDOM, find_text
+from runtime_loader.weights.sources import RANDOM, find_text
 
 logger = logging.getLogger("mpkc")
 

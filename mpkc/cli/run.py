@@ -15,11 +15,11 @@ from mpkc.cli.options import (
     scheduling_options,
     template_options,
 )
+from mpkc.cli.prompt_files import Prompt, read_prompts, read_standard_input
 from mpkc.cli.prompting import Prompting
-from mpkc.cli.reading import Prompt, read_prompts, read_standard_input
 from runtime_loader.errors import UsageError
-from runtime_loader.prompts import check_prompt
-from runtime_loader.sampling_defaults import GREEDY, STOP_STRINGS, GenerationConfig, with_options
+from runtime_loader.text.generation_config import GREEDY, STOP_STRINGS, GenerationConfig, with_options
+from runtime_loader.text.prompts import check_prompt
 
 
 @click.command()

@@ -7,7 +7,7 @@ import click
 
 from mpkc import api
 from mpkc.cli.options import loading_options, scheduling_options, template_options, without_fallback
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.server.settings import Settings
 

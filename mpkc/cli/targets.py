@@ -2,8 +2,8 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from mpkc.target import CONFIGS, load_target, target_names
-from runtime_loader.progress import format_bytes
+from mpkc.targets.target import CONFIGS, load_target, target_names
+from runtime_loader.support.progress import format_bytes
 
 _HERE = "here"
 
@@ -13,7 +13,7 @@ _HERE = "here"
 def targets(name: str | None) -> None:
     """List the GPUs that mpkc builds for, or print the target file of one. NAME may be `here`, for this GPU."""
     if name == _HERE:
-        from mpkc.pipeline.targeting import target_here
+        from mpkc.pipeline.target_selection import target_here
 
         target = target_here()
         click.echo(f"# Save this as {target.name}.toml: a tuning goes by that name.\n{target.as_file()}", nl=False)

@@ -1,10 +1,10 @@
 import click
 
 from mpkc.cli.options import numbers
-from runtime_loader.artifact import Artifact, open_artifact
+from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.paths import real_path
-from runtime_loader.progress import time_progress
+from runtime_loader.support.paths import real_path
+from runtime_loader.support.progress import time_progress
 
 _USUAL_CONTEXT = 96
 
@@ -34,7 +34,7 @@ def tune(
 ) -> None:
     """Search for a faster kernel than the one in OUT, for `mpkc build --tuning`. It uses random weights."""
     from mpkc.measure.workload import Workload
-    from mpkc.pipeline.given import read_given
+    from mpkc.pipeline.stored_graph import read_given
     from mpkc.pipeline.tuning import check_replaceable
     from mpkc.tuner import Trials, predict_best, time_best
 
@@ -68,7 +68,7 @@ def tune(
 
 
 def _for_the_gpu(artifact: Artifact, devices: tuple[int, ...] | None) -> Artifact:
-    from runtime_loader.cuda.choosing import choose_gpus, choose_kernel
+    from runtime_loader.cuda.device_selection import choose_gpus, choose_kernel
     from runtime_loader.cuda.driver import find_gpus
 
     if not (present := find_gpus()):

@@ -8,13 +8,13 @@ from click.core import ParameterSource
 
 from mpkc import api
 from mpkc.cli.options import loading_options
-from runtime_loader.artifact import Artifact, open_artifact
-from runtime_loader.backend import Row
+from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.scheduling.backend import Row
 from runtime_loader.text.files import TOKENIZER
-from runtime_loader.weights import RANDOM
+from runtime_loader.weights.sources import RANDOM
 
 _SAMPLE = (
     "A lighthouse keeper writes down the weather three times a day. On 14 March the wind turned from south-west to "

@@ -10,12 +10,14 @@ from mpkc.cost import predict_step_seconds
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph
 from mpkc.ir.schedule import Schedule
-from mpkc.ir.stages import Attend, Choose, PrefillAttend, StageGraph
-from mpkc.ir.stages.base import PAGE_TOKENS, THREADS
-from mpkc.target import Target
+from mpkc.ir.stages import PAGE_TOKENS, THREADS, StageGraph
+from mpkc.kernels.attention.prefill import PrefillAttend
+from mpkc.kernels.attention.tasks import Attend
+from mpkc.kernels.experts.tasks import Choose
+from mpkc.targets.target import Target
 from mpkc.version import VERSION
-from runtime_loader.layout import CODE_BITS, ceil_div
-from runtime_loader.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes
+from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes
+from runtime_loader.weights.layout import CODE_BITS, ceil_div
 
 _PEER = ("weights", "arena", "counters", "status")
 _ARRAY = ("address", "row_stride", "head_stride")

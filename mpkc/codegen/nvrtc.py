@@ -14,7 +14,7 @@ from pathlib import Path
 
 from runtime_loader.errors import MpkcError
 
-DEVICE_FOLDER = Path(__file__).with_name("device")
+HEADER_FOLDERS = Path(__file__).with_name("device"), Path(__file__).parents[1] / "kernels"
 _PROGRAM = str(Path(__file__).with_name("nvrtc_process.py"))
 
 _WHEEL, _WHEEL_LIBRARY = "nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
@@ -101,11 +101,16 @@ def require_architecture(architecture: str) -> None:
         )
 
 
+def read_headers() -> dict[str, bytes]:
+    """The device runtime and every kind of task, by the names under which they are included."""
+    paths = ((folder, path) for folder in HEADER_FOLDERS for path in sorted(folder.rglob("*.cuh")))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for folder, path in paths}
+
+
 def compile_cubin(source: str, architecture: str, defines: Sequence[str] = ()) -> Cubin:
     require_architecture(architecture)
     # The headers go in by name and content, so no path of this machine can reach the cubin.
-    paths = sorted(DEVICE_FOLDER.rglob("*.cuh"))
-    headers = {bytes(path.relative_to(DEVICE_FOLDER)): path.read_bytes() for path in paths}
+    headers = {name.encode(): text for name, text in read_headers().items()}
     options = [f"--gpu-architecture={architecture}", *_OPTIONS, *(f"-D{define}" for define in defines)]
     request = marshal.dumps((_library()._name, source.encode(), headers, [option.encode() for option in options]))
     # Outside the terminal's process group, it leaves what Ctrl-C means to this process. An exception here kills it.

@@ -14,12 +14,11 @@ from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.ir.schedule import CONTROL_BYTES, MAX_RING_SLOTS, Schedule
-from mpkc.ir.stages import Product, Stage
-from mpkc.ir.stages.attention import Cache, GivenCache
-from mpkc.ir.stages.base import PAGE_TOKENS, SLOT_BYTES, WARPS
-from mpkc.ir.stages.product import SingleProductBase
+from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import Slot, WeightRef
-from runtime_loader.layout import Encoding
+from mpkc.kernels.attention.tasks import Cache, GivenCache
+from mpkc.kernels.matmul.tasks import Product, SingleProductBase
+from runtime_loader.weights.layout import Encoding
 
 _GEOMETRY = {
     "kWarps": WARPS,

@@ -2,7 +2,7 @@
 
 from mpkc.cost.yardstick import Yardstick
 from mpkc.ir.stages import StageGraph
-from mpkc.target import Target
+from mpkc.targets.target import Target
 
 
 class CostModel(Yardstick):

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mpkc.ir import formula as f
-from mpkc.ir.stages import Attend, Map, Merge, Stage, StageGraph
-from mpkc.ir.stages.base import THREADS, WARPS
-from mpkc.ir.stages.product import SingleProductBase, WideProductBase
+from mpkc.ir.stages import THREADS, WARPS, Stage, StageGraph
 from mpkc.ir.storage import Slot
-from mpkc.target import Target
-from runtime_loader.layout import ceil_div
+from mpkc.kernels.attention.tasks import Attend, Merge
+from mpkc.kernels.elementwise.tasks import Map
+from mpkc.kernels.matmul.tasks import SingleProductBase, WideProductBase
+from mpkc.targets.target import Target
+from runtime_loader.weights.layout import ceil_div
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 from mpkc.emulator.formulas import Evaluator
 from mpkc.emulator.state import State
 from mpkc.ir.index import Integers
-from mpkc.ir.stages import Append, Attend, Merge, PrefillAttend
-from mpkc.ir.stages.attention import Cache
-from mpkc.ir.stages.base import PAGE_TOKENS
-from runtime_loader.backend import Floats
+from mpkc.ir.stages import PAGE_TOKENS
+from mpkc.kernels.attention.prefill import Append, PrefillAttend
+from mpkc.kernels.attention.tasks import Attend, Cache, Merge
+from runtime_loader.scheduling.backend import Floats
 
 Runner = Callable[[State, int, slice], None]
 """Runs a task in an iteration, for those of its rows that are in use."""

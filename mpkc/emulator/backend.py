@@ -13,17 +13,20 @@ from numpy.typing import NDArray
 from mpkc.emulator.machine import Machine
 from mpkc.emulator.state import Memory, State
 from mpkc.emulator.weights import convert
-from mpkc.ir.stages import Append, Attend, Choose, Decide
-from mpkc.ir.stages.base import PAGE_TOKENS
+from mpkc.ir.stages import PAGE_TOKENS
 from mpkc.ir.storage import Slot
 from mpkc.ir.stored import read_program, read_tables
-from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Choice, Floats, Row, ends_any
+from mpkc.kernels.attention.prefill import Append
+from mpkc.kernels.attention.tasks import Attend
+from mpkc.kernels.experts.tasks import Choose
+from mpkc.kernels.sampling.tasks import Decide
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import EntryKind
 from runtime_loader.checkpoint import Checkpoint
+from runtime_loader.cuda.faults import Fault, FaultRecord, explain
 from runtime_loader.errors import MpkcError
-from runtime_loader.faults import Fault, FaultRecord, explain
-from runtime_loader.manifest import EntryKind
-from runtime_loader.progress import byte_progress, format_bytes
+from runtime_loader.scheduling.backend import Choice, Floats, Row, ends_any
+from runtime_loader.support.progress import byte_progress, format_bytes
 
 
 class Emulator:

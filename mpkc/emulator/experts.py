@@ -7,9 +7,8 @@ import numpy as np
 from mpkc.emulator.attention import Runner
 from mpkc.emulator.formulas import Evaluator
 from mpkc.emulator.state import State
-from mpkc.ir.stages import Choose, Group, RoutedProduct
-from mpkc.ir.stages.experts import GroupedProductBase, block_pairs
-from runtime_loader.layout import TILE_ROWS
+from mpkc.kernels.experts.tasks import Choose, Group, GroupedProductBase, RoutedProduct, block_pairs
+from runtime_loader.weights.layout import TILE_ROWS
 
 
 def choose(stage: Choose) -> Runner:

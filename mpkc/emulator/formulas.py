@@ -10,7 +10,7 @@ from mpkc.emulator.state import State
 from mpkc.ir import formula as f
 from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
 from mpkc.ir.index import Integers
-from runtime_loader.backend import Floats
+from runtime_loader.scheduling.backend import Floats
 
 
 @dataclass(slots=True)

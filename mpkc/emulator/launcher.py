@@ -6,12 +6,12 @@ from math import prod
 import numpy as np
 
 from mpkc.emulator.backend import Emulator
-from runtime_loader.artifact import Artifact
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import Array
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.functions.arrays import Strided, host_bytes, numpy_type
 from runtime_loader.functions.launches import Launch, Layout, Pointer
-from runtime_loader.layout import ceil_div
-from runtime_loader.manifest import Array
+from runtime_loader.weights.layout import ceil_div
 
 
 class EmulatedLauncher:

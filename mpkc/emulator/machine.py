@@ -13,8 +13,8 @@ from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.storage import Access, Slot, elements_of
 from mpkc.ir.tables import Opcode, Tables
+from runtime_loader.cuda.faults import Fault, FaultRecord
 from runtime_loader.errors import KernelError
-from runtime_loader.faults import Fault, FaultRecord
 
 
 @dataclass(frozen=True)

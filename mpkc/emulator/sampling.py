@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_loader.backend import Choice, Floats
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Choice, Floats
+from runtime_loader.scheduling.sampling import Sampling
 
 
 def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> Choice:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.storage import Slot
-from runtime_loader.backend import Choice, Floats, Row
+from runtime_loader.scheduling.backend import Choice, Floats, Row
 
 _WITHOUT_TAG = np.uint32(0xFFFFFFFC)
 

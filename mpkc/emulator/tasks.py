@@ -7,23 +7,13 @@ from mpkc.emulator.attention import Runner
 from mpkc.emulator.formulas import Evaluator
 from mpkc.emulator.sampling import choose
 from mpkc.emulator.state import State
-from mpkc.ir.stages import (
-    Advance,
-    Append,
-    Attend,
-    Choose,
-    Decide,
-    Group,
-    Map,
-    Merge,
-    PrefillAttend,
-    Propose,
-    RoutedProduct,
-    Stage,
-)
-from mpkc.ir.stages.experts import GroupedProductBase
-from mpkc.ir.stages.product import ProductBase
-from mpkc.ir.stages.sampling import CANDIDATE_WORDS, DECISION_WORDS
+from mpkc.ir.stages import Stage
+from mpkc.kernels.attention.prefill import Append, PrefillAttend
+from mpkc.kernels.attention.tasks import Attend, Merge
+from mpkc.kernels.elementwise.tasks import Map
+from mpkc.kernels.experts.tasks import Choose, Group, GroupedProductBase, RoutedProduct
+from mpkc.kernels.matmul.tasks import ProductBase
+from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, Decide, Propose
 
 
 def prepare_task(stage: Stage, number: int, first: int, count: int) -> Runner:

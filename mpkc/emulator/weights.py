@@ -5,8 +5,8 @@ import numpy as np
 
 from mpkc.ir.ops import Weight
 from mpkc.ir.storage import PackedWeight
-from runtime_loader.backend import Floats
 from runtime_loader.checkpoint import Checkpoint
+from runtime_loader.scheduling.backend import Floats
 
 
 def convert(weight: PackedWeight, copy: int, expert: int, checkpoint: Checkpoint | None, ranks: int) -> list[Floats]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mpkc.frontend.config import ConfigReader
 from mpkc.ir.builder import Value, elementwise
-from runtime_loader.settings import Lookup
+from runtime_loader.artifact.settings import Lookup
 
 Activation = Callable[[Value], Value]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from runtime_loader.artifact.settings import Lookup, Setting, show
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Lookup, Setting, show
 
 LARGEST_NUMBER = 1e18
 """The product of two such numbers is still finite in FP32."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.layers import Heads
+from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Lookup
 
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 256

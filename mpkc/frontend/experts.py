@@ -8,11 +8,11 @@ from mpkc.frontend.decoder import LAYER, Decoder
 from mpkc.frontend.dimensions import MAX_WIDTH
 from mpkc.ir import builder
 from mpkc.ir.builder import Value, Weight
-from mpkc.ir.stages.experts import MAX_CHOICES, MAX_EXPERTS
+from mpkc.kernels.experts.tasks import MAX_CHOICES, MAX_EXPERTS
+from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
-from runtime_loader.layout import STRIP_COLUMNS, TILE_ROWS
-from runtime_loader.origins import View
-from runtime_loader.settings import Lookup
+from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS
+from runtime_loader.weights.origins import View
 
 _FUSED = f"{LAYER}.mlp"
 

@@ -9,7 +9,7 @@ import numpy as np
 from mpkc.frontend.rope import Rope
 from mpkc.ir import builder
 from mpkc.ir.builder import Value, Weight, Window, elementwise
-from runtime_loader.origins import View
+from runtime_loader.weights.origins import View
 
 Rotation = Callable[[Value], Value]
 

@@ -13,12 +13,12 @@ from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.model import Model
 from mpkc.frontend.quantization import SECTION, as_the_checkpoint_is_quantized, quantized_at_load
 from mpkc.frontend.rope import ORIGINAL_LENGTH
+from runtime_loader.artifact.settings import Lookup, show
 from runtime_loader.errors import UsageError, option
-from runtime_loader.settings import Lookup, show
 
 logger = logging.getLogger("mpkc")
 
-PLUGIN_GROUP = "mpkc.decoders"
+PLUGIN_GROUP = "mpkc.graph.decoders"
 REGISTERED: dict[str, Callable[[ConfigReader], Model]] = {}
 """Users' own families."""
 RENAMED_TYPES = {"ministral": "mistral"}

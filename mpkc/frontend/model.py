@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mpkc.ir.graph import Graph
-from runtime_loader.settings import Setting
+from runtime_loader.artifact.settings import Setting
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pydantic import JsonValue
 
 from mpkc.frontend import frequencies
 from mpkc.frontend.config import ConfigReader, key
+from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Lookup
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 FEWEST_TURNS = 1e-6

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.ir.builder import Window
+from runtime_loader.artifact.settings import Condition, Lookup
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Condition, Lookup
 
 Conditions = tuple[Condition, ...]
 

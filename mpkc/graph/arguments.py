@@ -7,8 +7,8 @@ from numbers import Integral
 from typing import Any, get_args
 
 from mpkc.ir.graph import Value, is_finite_in_fp32, python_number
+from runtime_loader.artifact.manifest import DType
 from runtime_loader.errors import UsageError
-from runtime_loader.manifest import DType
 
 MAX_AXES = 32
 """NumPy broadcasts no more."""

@@ -20,18 +20,18 @@ from mpkc.ir.graph import python_number
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS, SINGLE, Rows
 from mpkc.ir.verify_graph import verify_graph, verify_operands
 from mpkc.measure.workload import Workload
-from mpkc.pipeline.targeting import choose_target
+from mpkc.pipeline.target_selection import choose_target
 from mpkc.pipeline.tuning import Tuning, read_tuning, with_plans
-from mpkc.target import Target
+from mpkc.targets.target import Target
 from mpkc.tuner import Trials, predict_best, time_best
+from runtime_loader.artifact.manifest import DType
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.errors import UsageError
 from runtime_loader.functions import Function
 from runtime_loader.functions.arrays import library_of, to_numpy
-from runtime_loader.layout import round_up
-from runtime_loader.manifest import DType
-from runtime_loader.paths import real_path
-from runtime_loader.progress import time_progress
+from runtime_loader.support.paths import real_path
+from runtime_loader.support.progress import time_progress
+from runtime_loader.weights.layout import round_up
 
 _TIMED_LAUNCHES = 50
 

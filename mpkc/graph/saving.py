@@ -11,11 +11,11 @@ from safetensors.numpy import save_file
 from mpkc.ir.graph import Graph
 from mpkc.pipeline.cache import compile_cached, default_cache_dir, digest, kernel_key
 from mpkc.pipeline.output import check_replaceable, write_artifact
-from mpkc.target import Target
-from runtime_loader.artifact import describe_file
+from mpkc.targets.target import Target
+from runtime_loader.artifact.folder import describe_file
+from runtime_loader.artifact.manifest import BUNDLE_FOLDER, Manifest
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.manifest import BUNDLE_FOLDER, Manifest
-from runtime_loader.paths import real_path
+from runtime_loader.support.paths import real_path
 
 _STORED_AS_THEY_ARE = ("bfloat16", "float16", "float32")
 

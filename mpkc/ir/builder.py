@@ -10,7 +10,7 @@ import numpy as np
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value, constant, elementwise, make_value
 from mpkc.ir.ops import Weight, Window
-from runtime_loader.manifest import DType
+from runtime_loader.artifact.manifest import DType
 
 __all__ = ["Graph", "Value", "Weight", "Window", "constant", "elementwise"]
 

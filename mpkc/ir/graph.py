@@ -13,9 +13,9 @@ import numpy as np
 
 from mpkc.ir import ops
 from mpkc.ir.rows import SINGLE, Rows
+from runtime_loader.artifact.manifest import Array, DType
 from runtime_loader.errors import UsageError
-from runtime_loader.manifest import Array, DType
-from runtime_loader.origins import Origin
+from runtime_loader.weights.origins import Origin
 
 _FP32_OVERFLOW = 2.0**128 - 2.0**103
 """The least number that rounds to infinity."""

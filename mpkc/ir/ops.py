@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Literal
 
-from runtime_loader.layout import BF16, STRIP_COLUMNS, Encoding, Shards
-from runtime_loader.manifest import DType
-from runtime_loader.origins import Origin, Recipe, View
-from runtime_loader.quantized.scheme import Scheme
+from runtime_loader.artifact.manifest import DType
+from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards
+from runtime_loader.weights.origins import Origin, Recipe, View
+from runtime_loader.weights.quantized.scheme import Scheme
 
 Shape = tuple[int, ...]
 StepScalar = Literal["token", "position", "length"]

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from runtime_loader.manifest import MAX_BATCH, EntryKind
+from runtime_loader.artifact.manifest import MAX_BATCH, EntryKind
 
 BATCH_ROWS = MAX_BATCH
 """The tall side of an `mma` tile."""
 PREFILL_BLOCK_ROWS = 256
 """The wide side of a `wgmma` tile."""
 SHORT_PROMPT_ROWS = 64
-"""The most rows for which prefill_product.cuh uses its narrow `wgmma`."""
+"""The most rows for which prefill_matmul.cuh uses its narrow `wgmma`."""
 
 
 @dataclass(frozen=True)

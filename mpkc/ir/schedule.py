@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from mpkc.ir.stages import StageGraph
-from mpkc.ir.stages.base import SLOT_BYTES
+from mpkc.ir.stages import SLOT_BYTES, StageGraph
 from mpkc.ir.storage import Slot
 from mpkc.ir.tasks import Handoff, Wait
-from runtime_loader.layout import round_up
+from runtime_loader.weights.layout import round_up
 
 COMMAND_BYTES = 16
 CONTROL_BYTES = 1536

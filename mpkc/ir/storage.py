@@ -10,7 +10,7 @@ import numpy as np
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Routing, Weight
 from mpkc.ir.rows import Rows
-from runtime_loader.layout import TILE_ROWS, Encoding, padded_columns, round_up
+from runtime_loader.weights.layout import TILE_ROWS, Encoding, padded_columns, round_up
 
 Version = Literal["first", "current", "next", "last"]
 Region = tuple[tuple[int, int], ...]
@@ -84,7 +84,7 @@ class CacheAccess:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """Checkpoint tensors as they lie on the device; `runtime_loader.layout` describes the two layouts."""
+    """Checkpoint tensors as they lie on the device; `runtime_loader.weights.layout` describes the two layouts."""
 
     parts: tuple[Weight, ...]
     layout: Literal["tiles", "vector"]

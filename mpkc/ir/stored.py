@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from mpkc.ir import tables
 from mpkc.ir.schedule import Schedule
-from runtime_loader.artifact import Artifact
-from runtime_loader.manifest import CUBIN_FILE, PROGRAM_FILE, EntryKind
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE, PROGRAM_FILE, EntryKind
 
 _PROGRAM = TypeAdapter(dict[EntryKind, Schedule])
 

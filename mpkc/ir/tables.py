@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from mpkc.ir.schedule import Command, EndSegment, Run, Schedule, Signal
 from mpkc.ir.tasks import Instance, Wait
+from runtime_loader.artifact.manifest import EntryKind
 from runtime_loader.errors import MpkcError
-from runtime_loader.manifest import EntryKind
 
 Tables = NDArray[np.int32]
 """[SM, command, word]"""

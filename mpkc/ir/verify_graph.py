@@ -5,10 +5,10 @@ from typing import get_args
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.stages.attention import MAX_HEAD_SIZE, Cache
-from mpkc.ir.stages.experts import MAX_CHOICES, MAX_EXPERTS
+from mpkc.kernels.attention.tasks import MAX_HEAD_SIZE, Cache
+from mpkc.kernels.experts.tasks import MAX_CHOICES, MAX_EXPERTS
 from runtime_loader.errors import MpkcError
-from runtime_loader.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
+from runtime_loader.weights.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
 
 _CACHES = ops.CacheWrite | ops.CacheRead
 _MAX_ARRAYS = 128

@@ -22,7 +22,6 @@ import numpy as np
 from mpkc.ir.cells import CellIndex, Cells
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Run, Schedule, Signal, split_segments
-from mpkc.ir.stages import Advance
 from mpkc.ir.storage import Access, CacheAccess
 from mpkc.ir.tasks import Wait
 from runtime_loader.errors import MpkcError
@@ -166,7 +165,7 @@ class _Player:
         cache_accesses = stage.cache_accesses(run.first, run.count, variant)
         if stage.waits_for_last_step and (streamed or cache_accesses):
             np.maximum(clocks.producer, clocks.last_step, out=clocks.producer)
-        if isinstance(stage, Advance):
+        if stage.ends_step:
             clocks.last_step = clocks.tasks.copy()
         for cache_access in cache_accesses:
             self._cache.note(cache_access, task, sm, clocks, step, iteration)

@@ -4,7 +4,6 @@ from collections import Counter
 from itertools import pairwise
 
 from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, EndSegment, Run, Schedule, Signal, split_segments
-from mpkc.ir.stages import Advance
 from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_order import ScheduleError, verify_order
 from mpkc.ir.verify_tags import verify_tags
@@ -65,7 +64,7 @@ def _check_lists(schedule: Schedule) -> None:
                         raise ScheduleError(f"SM {sm} uses e{command.event} in the wrong segment")
                 if isinstance(command, Signal):
                     signals[command.event] += 1
-        choices = [c for c in commands if isinstance(c, Run) and isinstance(graph.stages[c.stage], Advance)]
+        choices = [c for c in commands if isinstance(c, Run) and graph.stages[c.stage].ends_step]
         if graph.has_token_loop and choices != [commands[-2]]:
             raise ScheduleError(f"SM {sm} does not end its step by choosing the token")
     for number, event in enumerate(schedule.events):

@@ -7,9 +7,9 @@ from statistics import fmean, median
 
 from mpkc.measure.hardware import energy_meter, read_bandwidth
 from mpkc.measure.workload import Workload
-from runtime_loader.backend import Backend, Row, prefill_all
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.engine import Engine
+from runtime_loader.scheduling.backend import Backend, Row, prefill_all
 
 _ENERGY_SECONDS = 1.5
 """NVML's counter moves only about ten times a second."""

@@ -14,7 +14,7 @@ from runtime_loader.cuda.staging import fill_random
 from runtime_loader.engine import Engine
 from runtime_loader.functions import Function, Launch, Pointer
 from runtime_loader.functions.arrays import numpy_type
-from runtime_loader.layout import ceil_div
+from runtime_loader.weights.layout import ceil_div
 
 _ROUNDS = 5
 

@@ -8,7 +8,7 @@ import numpy as np
 from mpkc.codegen import nvrtc
 from mpkc.codegen.source import generate_source
 from mpkc.ir.schedule import EndSegment, Run, Schedule
-from mpkc.ir.stages.base import WARPS
+from mpkc.ir.stages import WARPS
 from mpkc.measure.hardware import read_bandwidth
 from mpkc.measure.workload import Workload
 from runtime_loader.cuda.backend import CudaBackend

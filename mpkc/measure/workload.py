@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Row
+from runtime_loader.artifact.folder import Artifact
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.staging import fill_random
 from runtime_loader.engine import Engine
 from runtime_loader.errors import UsageError
-from runtime_loader.layout import ceil_div
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Row
+from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.weights.layout import ceil_div
 
 LONGEST_REAL_PROMPT = 4096
 """Beyond this, and for a batch, the cache is filled with noise in place of running the prompt."""

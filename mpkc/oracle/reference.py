@@ -11,9 +11,9 @@ import transformers
 from mpkc.oracle.comparison import Reference, position_errors
 from mpkc.oracle.copies import dequantized, in_plain_utf8
 from mpkc.oracle.routing import Routes, impose_routes, routing_gap
-from runtime_loader.backend import Floats
 from runtime_loader.errors import MpkcError
-from runtime_loader.origins import Origin
+from runtime_loader.scheduling.backend import Floats
+from runtime_loader.weights.origins import Origin
 
 
 def run_reference(

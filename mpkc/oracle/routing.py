@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from runtime_loader.backend import Floats
+from runtime_loader.scheduling.backend import Floats
 
 Routes = NDArray[np.int64]
 """[router, position, choice]"""

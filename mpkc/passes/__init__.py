@@ -24,8 +24,8 @@ from mpkc.passes.rewriting import rewrite
 from mpkc.passes.sharding import shard
 from mpkc.passes.split_attention import split_attention
 from mpkc.passes.tile import tile
-from mpkc.plan import Plan
-from mpkc.target import Target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import Target
 
 PASSES: tuple[Callable[[Any, Target], Any], ...] = (
     shard,

@@ -13,7 +13,7 @@ import numpy as np
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Command, EndSegment, Event, Features, MemoryPlan, Placement, Run, Schedule, Signal
 from mpkc.ir.tasks import TaskGraph
-from mpkc.target import Target
+from mpkc.targets.target import Target
 
 _TYPICAL_POSITION = 128
 """Longer contexts spread their cache evenly, so it is short ones that the balance has to allow for."""

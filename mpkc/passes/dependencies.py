@@ -10,7 +10,7 @@ from mpkc.ir.cells import Cells
 from mpkc.ir.index import Integers
 from mpkc.ir.storage import Access, Slot, Version
 from mpkc.ir.tasks import Dependency, Instance, TaskGraph
-from mpkc.target import Target
+from mpkc.targets.target import Target
 
 # For each version that is read: the versions under which it may have been written, and in which iteration.
 _SOURCES: dict[Version, tuple[tuple[Version, Instance], ...]] = {

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from mpkc.ir.tasks import Instance, TaskGraph, Trigger, Wait
-from mpkc.target import Target
+from mpkc.targets.target import Target
 
 Producer = tuple[int, Instance, bool]
 """A task, its iteration, and whether it must have ended on every rank."""

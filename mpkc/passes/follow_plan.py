@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mpkc.ir.stages import StageGraph
-from mpkc.target import Target
+from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
 
 

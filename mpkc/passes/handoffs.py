@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from mpkc.ir.stages import Decide, Merge
 from mpkc.ir.tasks import Handoff, TaskGraph
-from mpkc.target import Target
+from mpkc.kernels.attention.tasks import Merge
+from mpkc.kernels.sampling.tasks import Decide
+from mpkc.targets.target import Target
 
 
 def choose_handoffs(tasks: TaskGraph, target: Target) -> TaskGraph:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.stages.attention import Cache
-from mpkc.target import Target
+from mpkc.kernels.attention.tasks import Cache
+from mpkc.targets.target import Target
 
 
 def place_caches(graph: Graph, target: Target) -> Graph:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, Placement, Schedule
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
-from mpkc.target import Target
+from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
-from runtime_loader.layout import round_up
+from runtime_loader.weights.layout import round_up
 
 _MAX_ARENA_WORDS = 2**32
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from mpkc.ir.stages import Append, StageGraph
-from mpkc.target import Target
+from mpkc.ir.stages import StageGraph
+from mpkc.kernels.attention.prefill import Append
+from mpkc.targets.target import Target
 
 
 def prune_prefill(graph: StageGraph, target: Target) -> StageGraph:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from math import gcd
 
-from mpkc.ir.stages import Attend, Merge, Stage, StageGraph
+from mpkc.ir.stages import Stage, StageGraph
 from mpkc.ir.storage import Buffer, Slot
-from mpkc.target import Target
+from mpkc.kernels.attention.tasks import Attend, Merge
+from mpkc.targets.target import Target
 
 
 def split_attention(graph: StageGraph, target: Target) -> StageGraph:

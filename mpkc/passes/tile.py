@@ -4,8 +4,8 @@ from itertools import pairwise
 
 from mpkc.ir.stages import StageGraph
 from mpkc.ir.tasks import Task, TaskGraph
-from mpkc.target import Target
-from runtime_loader.layout import ceil_div
+from mpkc.targets.target import Target
+from runtime_loader.weights.layout import ceil_div
 
 
 def tile(graph: StageGraph, target: Target) -> TaskGraph:

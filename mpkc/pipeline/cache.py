@@ -13,9 +13,9 @@ from mpkc.codegen import nvrtc
 from mpkc.ir.graph import Graph
 from mpkc.pipeline.compiled import Compiled
 from mpkc.pipeline.staging import check_creatable, replacing_file
-from mpkc.target import Target
+from mpkc.targets.target import Target
+from runtime_loader.artifact.manifest import Kernel
 from runtime_loader.errors import MpkcError
-from runtime_loader.manifest import Kernel
 
 logger = logging.getLogger("mpkc")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime_loader.manifest import Kernel
+from runtime_loader.artifact.manifest import Kernel
 
 
 @dataclass(frozen=True)

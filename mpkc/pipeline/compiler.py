@@ -8,15 +8,15 @@ from mpkc.codegen.source import generate_source
 from mpkc.ir.graph import Graph
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
 from mpkc.ir.rows import PREFILL_BLOCK_ROWS, Rows
-from mpkc.ir.stages import Attend
 from mpkc.ir.stored import dump_program
+from mpkc.kernels.attention.tasks import Attend
 from mpkc.passes import Lowered, lower
 from mpkc.pipeline.compiled import Compiled
 from mpkc.pipeline.fitting import check_memory
-from mpkc.pipeline.given import dump_given
-from mpkc.target import Target
-from runtime_loader.layout import round_up
-from runtime_loader.manifest import CUBIN_FILE, GIVEN_FILE, IR_FILES, PROGRAM_FILE
+from mpkc.pipeline.stored_graph import dump_given
+from mpkc.targets.target import Target
+from runtime_loader.artifact.manifest import CUBIN_FILE, GIVEN_FILE, IR_FILES, PROGRAM_FILE
+from runtime_loader.weights.layout import round_up
 
 
 def compile_graph(graph: Graph, target: Target) -> Compiled:

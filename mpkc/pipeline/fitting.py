@@ -2,10 +2,10 @@
 
 from mpkc.ir.graph import Graph
 from mpkc.passes import lower_to_stages
-from mpkc.plan import Plan
-from mpkc.target import MAX_GPUS, Target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import MAX_GPUS, Target
 from runtime_loader.errors import MpkcError, option
-from runtime_loader.progress import format_bytes
+from runtime_loader.support.progress import format_bytes
 
 _WORKING_BYTES = 2_000_000_000
 """For the CUDA context, the activations and a small KV cache."""

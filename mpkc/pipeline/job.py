@@ -11,17 +11,17 @@ from typing import Literal
 from mpkc.frontend import Model, lower_model
 from mpkc.ir.rows import BATCH_ROWS
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
+from mpkc.pipeline.model_source import open_model, read_text_files
 from mpkc.pipeline.output import write_artifact
-from mpkc.pipeline.reading import open_model, read_text_files
-from mpkc.pipeline.targeting import choose_targets
+from mpkc.pipeline.target_selection import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
-from mpkc.target import MAX_GPUS, TargetArgument, presets
-from runtime_loader.artifact import describe_file
-from runtime_loader.binding import check_origins, check_ties
+from mpkc.targets.target import MAX_GPUS, TargetArgument, presets
+from runtime_loader.artifact.folder import describe_file
+from runtime_loader.artifact.manifest import BUNDLE_FOLDER, Kernel, Manifest, ModelInfo
 from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.jsonfile import parse_json
-from runtime_loader.manifest import BUNDLE_FOLDER, Kernel, Manifest, ModelInfo
+from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.weights.binding import check_origins, check_ties
 
 logger = logging.getLogger("mpkc")
 

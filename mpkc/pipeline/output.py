@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mpkc.pipeline.staging import check_creatable, naming_errors, staging_folder
-from runtime_loader.artifact import describe_file
+from runtime_loader.artifact.folder import describe_file
+from runtime_loader.artifact.manifest import FORMAT, MANIFEST_FILE, Manifest
 from runtime_loader.errors import MpkcError
-from runtime_loader.manifest import FORMAT, MANIFEST_FILE, Manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

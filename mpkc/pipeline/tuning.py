@@ -10,11 +10,11 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Graph
 from mpkc.pipeline.cache import digest
 from mpkc.pipeline.staging import check_creatable, naming_errors, replacing_file
-from mpkc.plan import Plan
-from mpkc.target import CONFIGS, Target, read_small_file
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import CONFIGS, Target, read_small_file
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.jsonfile import parse_json
-from runtime_loader.paths import real_path
+from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.paths import real_path
 
 FORMAT, FORMAT_VERSION = "mpkc-tuning", 1
 

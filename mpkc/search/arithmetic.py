@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpkc.ir.ops import Reduction, Shape
-from runtime_loader.origins import Origin
+from runtime_loader.weights.origins import Origin
 
 _BLOCK_ELEMENTS = 1 << 17
 

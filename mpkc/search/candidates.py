@@ -17,11 +17,11 @@ from mpkc.passes.rewriting import descend, rewrite
 from mpkc.passes.sharding import shard
 from mpkc.passes.split_attention import split_attention
 from mpkc.passes.tile import tile
-from mpkc.plan import Plan
 from mpkc.search.equivalence import Checker
 from mpkc.search.forms import Steps, search_forms
 from mpkc.search.variations import Variation, across_sms, within_an_sm
-from mpkc.target import Target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
 
 _FORMS_KEPT = 4

@@ -5,8 +5,9 @@ from functools import cache
 import numpy as np
 
 from mpkc.ir.graph import Graph
-from mpkc.ir.stages import Attend, PrefillAttend
 from mpkc.ir.tasks import TaskGraph
+from mpkc.kernels.attention.prefill import PrefillAttend
+from mpkc.kernels.attention.tasks import Attend
 from mpkc.search.fields import Fields, first_field
 from mpkc.search.floats import Floats
 from mpkc.search.tiled import evaluate_tasks

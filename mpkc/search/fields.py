@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from mpkc.ir.ops import Reduction, Shape
 from mpkc.search.arithmetic import generator, row_blocks
-from runtime_loader.origins import Origin
+from runtime_loader.weights.origins import Origin
 
 P, Q = 4_294_967_087, 2_147_483_543
 _MODULI, _LOW = (P, Q), 2**32 - 1

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
 from mpkc.ir.ops import Reduction, Shape
 from mpkc.search.arithmetic import generator, row_blocks
-from runtime_loader.origins import Origin
+from runtime_loader.weights.origins import Origin
 
 _BYTE_DEVIATION = 74
 """Of a random signed byte."""

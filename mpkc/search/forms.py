@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from mpkc.ir.graph import Graph, Value
 from mpkc.passes.rewriting import RULES
-from mpkc.plan import Step
+from mpkc.targets.plan import Step
 
 Steps = tuple[Step, ...]
 

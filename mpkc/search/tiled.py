@@ -7,27 +7,18 @@ from typing import assert_never
 import numpy as np
 
 from mpkc.ir import formula as f
-from mpkc.ir.stages import (
-    Advance,
-    Append,
-    Attend,
-    Choose,
-    Decide,
-    Group,
-    Map,
-    Merge,
-    PrefillAttend,
-    Propose,
-    RoutedProduct,
-    Stage,
-)
-from mpkc.ir.stages.attention import Cache
-from mpkc.ir.stages.product import ProductBase
+from mpkc.ir.stages import Stage
 from mpkc.ir.storage import Slot
 from mpkc.ir.tasks import TaskGraph
+from mpkc.kernels.attention.prefill import Append, PrefillAttend
+from mpkc.kernels.attention.tasks import Attend, Cache, Merge
+from mpkc.kernels.elementwise.tasks import Map
+from mpkc.kernels.experts.tasks import Choose, Group, RoutedProduct
+from mpkc.kernels.matmul.tasks import ProductBase
+from mpkc.kernels.sampling.tasks import Advance, Decide, Propose
 from mpkc.search.arithmetic import Arithmetic, attend, past, route
 from mpkc.search.whole import ITERATIONS, step_scalar
-from runtime_loader.layout import TILE_ROWS
+from runtime_loader.weights.layout import TILE_ROWS
 
 
 def evaluate_tasks(tasks: TaskGraph, numbers: Arithmetic, position: int) -> dict[str, np.ndarray]:

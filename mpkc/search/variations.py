@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from mpkc.ir.stages import Attend, Product, Stage, StageGraph
-from mpkc.plan import Plan
-from mpkc.target import Target
-from runtime_loader.layout import ceil_div
+from mpkc.ir.stages import Stage, StageGraph
+from mpkc.kernels.attention.tasks import Attend
+from mpkc.kernels.matmul.tasks import Product
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import Target
+from runtime_loader.weights.layout import ceil_div
 
 Variation = Callable[[Plan], Plan]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mpkc.fx_report import Report
+from mpkc.graph.torch_report import Report
 from mpkc.torch_backend.kernel import Options
 from mpkc.torch_backend.nodes import drop_unseen_writes
 from mpkc.torch_backend.partition import partition

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from mpkc.graph import Graph
 from mpkc.ir.graph import Value
-from mpkc.ir.stages.attention import MAX_HEAD_SIZE, Cache
+from mpkc.kernels.attention.tasks import MAX_HEAD_SIZE, Cache
 from mpkc.torch_backend.arithmetic import is_number
 from mpkc.torch_backend.nodes import (
     Layout,

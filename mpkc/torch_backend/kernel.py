@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mpkc.fx_report import tally
 from mpkc.graph import Graph
+from mpkc.graph.torch_report import tally
 from mpkc.ir.graph import Value
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.torch_backend.nodes import Layout, Op, base_of, inner_shape, name_of, shape_of, tensor_of

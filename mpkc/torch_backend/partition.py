@@ -10,7 +10,7 @@ from collections import Counter
 import torch
 from torch.fx import Node
 
-from mpkc.fx_report import Report
+from mpkc.graph.torch_report import Report
 from mpkc.torch_backend.kernel import Kernel, Options
 from mpkc.torch_backend.nodes import Layout, Op, base_of, is_barrier, name_of, shape_of, tensor_of, with_inputs
 from mpkc.torch_backend.placement import ALONE, Placement, layout_of

@@ -14,11 +14,11 @@ from mpkc.measure.workload import Workload
 from mpkc.pipeline.compiled import Compiled
 from mpkc.pipeline.compiler import compile_graph
 from mpkc.pipeline.output import write_artifact
-from mpkc.plan import Plan
-from mpkc.target import Target
+from mpkc.targets.plan import Plan
+from mpkc.targets.target import Target
+from runtime_loader.artifact.manifest import Manifest, ModelInfo
 from runtime_loader.errors import MpkcError
-from runtime_loader.manifest import Manifest, ModelInfo
-from runtime_loader.weights import RANDOM
+from runtime_loader.weights.sources import RANDOM
 
 logger = logging.getLogger("mpkc")
 

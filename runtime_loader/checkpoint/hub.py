@@ -18,7 +18,7 @@ from runtime_loader.checkpoint.hub_requests import (
 from runtime_loader.checkpoint.source import Source
 from runtime_loader.checkpoint.store import CONFIG_FILE, FileStart, read_local_start
 from runtime_loader.errors import MpkcError
-from runtime_loader.jsonfile import parse_json
+from runtime_loader.support.jsonfile import parse_json
 
 logger = logging.getLogger("mpkc")
 

@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from runtime_loader.artifact.settings import show
 from runtime_loader.checkpoint.header import StoredTensor, read_header
 from runtime_loader.checkpoint.missing import missing_shard, missing_weights
 from runtime_loader.checkpoint.store import CONFIG_FILE, Store, read_whole
 from runtime_loader.errors import MpkcError
-from runtime_loader.jsonfile import parse_json
-from runtime_loader.paths import checked_relative_path
-from runtime_loader.settings import show
+from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.paths import checked_relative_path
 
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 """As in transformers, a single file beats an index, which may be left over from an earlier save."""

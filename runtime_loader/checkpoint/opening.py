@@ -9,7 +9,7 @@ from runtime_loader.checkpoint.reader import Checkpoint
 from runtime_loader.checkpoint.source import Source
 from runtime_loader.checkpoint.store import FolderStore, explained_os_errors
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.paths import real_path
+from runtime_loader.support.paths import real_path
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{_NAME}/)?{_NAME}", re.ASCII)

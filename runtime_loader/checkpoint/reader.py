@@ -14,8 +14,8 @@ from runtime_loader.checkpoint.layout import PARALLEL_FILES, WEIGHTS_KEY, Weight
 from runtime_loader.checkpoint.missing import missing_config
 from runtime_loader.checkpoint.store import CONFIG_FILE, Store, explained_os_errors, read_whole
 from runtime_loader.errors import MpkcError
-from runtime_loader.jsonfile import parse_json
-from runtime_loader.paths import checked_relative_path
+from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.paths import checked_relative_path
 
 _MAX_CONFIG_BYTES = 16 * 2**20
 

@@ -12,19 +12,19 @@ from itertools import permutations
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Choice, Floats, Row, ends_any
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE, EntryKind, EntryPoint
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.device import Device, argument
+from runtime_loader.cuda.faults import explain
 from runtime_loader.cuda.packing import pack_weights
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.request import PENDING, decode_result, encode_request, result_words
 from runtime_loader.cuda.staging import STAGING_BYTES
 from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
 from runtime_loader.errors import MpkcError
-from runtime_loader.faults import explain
-from runtime_loader.manifest import CUBIN_FILE, EntryKind, EntryPoint
-from runtime_loader.progress import format_bytes
+from runtime_loader.scheduling.backend import Choice, Floats, Row, ends_any
+from runtime_loader.support.progress import format_bytes
 
 _POLL_SECONDS = 20e-6
 _SPARE_BYTES = 512 << 20

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime_loader.artifact import Artifact
-from runtime_loader.backend import Row
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import CUBIN_FILE
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.device import Device, argument
+from runtime_loader.cuda.faults import explain
 from runtime_loader.cuda.packing import pack_weights
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.request import encode_request
 from runtime_loader.cuda.time_limit import patience_us
-from runtime_loader.faults import explain
 from runtime_loader.functions.arrays import Strided, host_bytes
 from runtime_loader.functions.launches import Launch, Layout
-from runtime_loader.layout import ceil_div
-from runtime_loader.manifest import CUBIN_FILE
+from runtime_loader.scheduling.backend import Row
+from runtime_loader.weights.layout import ceil_div
 
 
 class CudaLauncher:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from math import prod
 
+from runtime_loader.artifact.manifest import Kernel, PackStep
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.device import argument
 from runtime_loader.cuda.packing_codes import CodePacker
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.staging import STAGING_BYTES, THREADS, Staging, pieces_of
-from runtime_loader.layout import CODE_BITS
-from runtime_loader.manifest import Kernel, PackStep
-from runtime_loader.origins import Origin
-from runtime_loader.progress import byte_progress
+from runtime_loader.support.progress import byte_progress
+from runtime_loader.weights.layout import CODE_BITS
+from runtime_loader.weights.origins import Origin
 
 
 def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint | None) -> None:

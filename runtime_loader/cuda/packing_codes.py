@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from runtime_loader.artifact.manifest import PackStep
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.device import argument
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.staging import THREADS, Staging, pieces_of
 from runtime_loader.errors import MpkcError
-from runtime_loader.layout import Span, ceil_div, round_up
-from runtime_loader.manifest import PackStep
-from runtime_loader.origins import Origin
-from runtime_loader.quantized.codes import Codes, Offsets
+from runtime_loader.weights.layout import Span, ceil_div, round_up
+from runtime_loader.weights.origins import Origin
+from runtime_loader.weights.quantized.codes import Codes, Offsets
 
 _NONE = 0xFFFFFFFF
 """In a table of `mpkc_pack_codes`: padding."""

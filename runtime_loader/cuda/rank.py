@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from runtime_loader.artifact.manifest import EntryKind, EntryPoint, Kernel
 from runtime_loader.cuda.device import Device
-from runtime_loader.faults import FaultRecord
-from runtime_loader.manifest import EntryKind, EntryPoint, Kernel
+from runtime_loader.cuda.faults import FaultRecord
 
 # `Status` in context.cuh: a stop request, whether any SM gave up, then a record for each SM.
 _STATUS_WORDS, _RECORD_WORDS = 2, 5

@@ -1,12 +1,12 @@
-"""The words that a launch reads and writes: `Sequence` in context.cuh with its lists, and the results of decide.cuh."""
+"""The words that a launch reads and writes: `Sequence` in context.cuh with its lists, and the results of final_sampling.cuh."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_loader.backend import Choice, Row
-from runtime_loader.layout import round_up
+from runtime_loader.scheduling.backend import Choice, Row
+from runtime_loader.weights.layout import round_up
 
 PENDING = -1
 """A result's first word until the kernel writes it."""

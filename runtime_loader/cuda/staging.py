@@ -4,11 +4,11 @@ from math import prod
 
 import numpy as np
 
+from runtime_loader.artifact.manifest import PackStep
 from runtime_loader.cuda.device import Device, argument
-from runtime_loader.layout import Span, ceil_div
-from runtime_loader.manifest import PackStep
-from runtime_loader.origins import Origin
-from runtime_loader.random_weights import seed_of
+from runtime_loader.weights.layout import Span, ceil_div
+from runtime_loader.weights.origins import Origin
+from runtime_loader.weights.random import seed_of
 
 STAGING_BYTES = 64 << 20
 

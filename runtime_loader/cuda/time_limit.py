@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from runtime_loader.artifact.manifest import EntryKind, Kernel
 from runtime_loader.cuda.device import Device
-from runtime_loader.manifest import EntryKind, Kernel
 
 _PATIENCE_US, _SHORT_PATIENCE_US = 3_000_000, 500_000
 """A kernel may wait twice this long before it has given up on everything."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from runtime_loader.artifact.manifest import DType
 from runtime_loader.errors import UsageError
-from runtime_loader.manifest import DType
 
 
 @dataclass(frozen=True)

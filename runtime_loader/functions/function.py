@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from runtime_loader.artifact.manifest import Array, Kernel
 from runtime_loader.errors import UsageError
 from runtime_loader.functions.arrays import Strided, describe, library_of, numpy_type
 from runtime_loader.functions.launches import Launcher, Layout
-from runtime_loader.manifest import Array, Kernel
 
 
 class Function:

@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
+from runtime_loader.artifact.manifest import Array, Kernel
 from runtime_loader.errors import UsageError
 from runtime_loader.functions.arrays import Strided, numpy_type
-from runtime_loader.manifest import Array, Kernel
 
 _COPY_ALIGNMENT = 16
 _MAX_POSITIONS = 2**24

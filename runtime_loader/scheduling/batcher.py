@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import closing
 
-from runtime_loader.backend import Backend, Choice
 from runtime_loader.errors import NonFiniteLogits
+from runtime_loader.scheduling.backend import Backend, Choice
 from runtime_loader.scheduling.cache import KvCache
 from runtime_loader.scheduling.request import Request
 from runtime_loader.scheduling.roster import Roster

@@ -2,12 +2,12 @@
 
 import logging
 
-from runtime_loader.backend import Backend
+from runtime_loader.artifact.manifest import Manifest
 from runtime_loader.errors import MpkcError, option
-from runtime_loader.manifest import Manifest
-from runtime_loader.progress import format_bytes
+from runtime_loader.scheduling.backend import Backend
 from runtime_loader.scheduling.options import SchedulingOptions
 from runtime_loader.scheduling.pages import PagePool
+from runtime_loader.support.progress import format_bytes
 
 logger = logging.getLogger("mpkc")
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, Self
 
-from runtime_loader.backend import Choice
+from runtime_loader.scheduling.backend import Choice
 
 logger = logging.getLogger("mpkc")
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from runtime_loader.backend import Backend
+from runtime_loader.artifact.manifest import MAX_BATCH
 from runtime_loader.errors import UsageError, option
-from runtime_loader.manifest import MAX_BATCH
+from runtime_loader.scheduling.backend import Backend
 
 
 @dataclass(frozen=True, kw_only=True)

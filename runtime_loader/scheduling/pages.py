@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from runtime_loader.layout import ceil_div
+from runtime_loader.weights.layout import ceil_div
 
 Prefix = tuple[int | None, tuple[int, ...]]
 """The page before, and this page's tokens. It names all tokens from position 0 exactly, with no hash to collide."""

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from runtime_loader.backend import Row
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.generation import FinishReason, Generation
 from runtime_loader.scheduling.pages import PageTable
+from runtime_loader.scheduling.sampling import Sampling
 
 
 @dataclass(eq=False, kw_only=True)

@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from weakref import WeakSet
 
-from runtime_loader.backend import Backend
+from runtime_loader.artifact.manifest import Manifest
 from runtime_loader.errors import KernelError, UsageError
-from runtime_loader.manifest import Manifest
-from runtime_loader.sampling import Sampling
+from runtime_loader.scheduling.backend import Backend
 from runtime_loader.scheduling.batcher import Batcher
 from runtime_loader.scheduling.cache import KvCache
 from runtime_loader.scheduling.generation import Generation
 from runtime_loader.scheduling.options import SchedulingOptions
 from runtime_loader.scheduling.request import Request
 from runtime_loader.scheduling.roster import Roster
+from runtime_loader.scheduling.sampling import Sampling
 
 _LINGER_SECONDS = 5.0
 """An idle thread ends after this, so that an engine that was dropped without `close` can be collected."""

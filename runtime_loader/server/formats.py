@@ -6,7 +6,7 @@ from bisect import bisect_right
 from dataclasses import replace
 from typing import ClassVar
 
-from runtime_loader.backend import Choice
+from runtime_loader.scheduling.backend import Choice
 from runtime_loader.server.errors import Json
 from runtime_loader.server.job import Job
 from runtime_loader.server.markup import ToolCall

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
-from runtime_loader.backend import Choice
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError
-from runtime_loader.sampling import Sampling
 from runtime_loader.scheduling import Generation
+from runtime_loader.scheduling.backend import Choice
+from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.server.errors import ApiError, engine_failure
 from runtime_loader.server.model import AnyParameters, ServedModel
 from runtime_loader.server.reading import Piece, Reader

@@ -5,8 +5,6 @@ import time
 
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.prompts import PromptTooLong, check_prompt
-from runtime_loader.sampling_defaults import SAMPLING_KEYS, STOP_STRINGS
 from runtime_loader.server.errors import ApiError, Json
 from runtime_loader.server.markup import MarkupParser
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
@@ -16,6 +14,8 @@ from runtime_loader.server.settings import Settings
 from runtime_loader.text import AnswerText, Tokenizer
 from runtime_loader.text.control_tokens import TAGS
 from runtime_loader.text.files import TOKENIZER
+from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS
+from runtime_loader.text.prompts import PromptTooLong, check_prompt
 
 logger = logging.getLogger("mpkc")
 

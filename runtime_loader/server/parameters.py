@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, ValidationError, field_validator
 
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.sampling import MAX_TOP_LOGPROBS, Sampling
+from runtime_loader.scheduling.sampling import MAX_TOP_LOGPROBS, Sampling
 from runtime_loader.server.bounded_json import BoundedJson
 from runtime_loader.server.errors import ApiError, Json, unsupported
 from runtime_loader.server.messages import Message, Shape, Tool

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime_loader.backend import Choice
+from runtime_loader.scheduling.backend import Choice
 from runtime_loader.server.markup import MarkupParser, Parts
 from runtime_loader.text import AnswerText
 

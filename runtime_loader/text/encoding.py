@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.prompts import PromptTooLong
 from runtime_loader.text.control_tokens import ChatText, any_of
+from runtime_loader.text.prompts import PromptTooLong
 
 if TYPE_CHECKING:
     import tokenizers

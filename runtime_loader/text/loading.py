@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, option
-from runtime_loader.jsonfile import parse_json, refuse_lfs_pointer
+from runtime_loader.support.jsonfile import parse_json, refuse_lfs_pointer
 from runtime_loader.text.conventions import Convention, Json, convention_for
 from runtime_loader.text.files import MODEL_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from runtime_loader.text.special_tokens import DeclaredTokens

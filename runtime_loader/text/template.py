@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.prompts import PromptTooLong
 from runtime_loader.text.control_tokens import ChatText, Marker, first_word, without_marks
 from runtime_loader.text.files import CHAT_TEMPLATE, TEMPLATE_SUFFIX, TOKENIZER_CONFIG, additional_templates
+from runtime_loader.text.prompts import PromptTooLong
 
 if TYPE_CHECKING:
     from runtime_loader.text.sandbox import Compiled

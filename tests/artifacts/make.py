@@ -30,11 +30,11 @@ import mpkc
 from mpkc.codegen.nvrtc import DEVICE_FOLDER
 from mpkc.oracle import run_reference
 from mpkc.passes import lower_to_stages
-from mpkc.pipeline.given import read_given
+from mpkc.pipeline.stored_graph import read_given
 from mpkc.pipeline.tuning import Subject, Tuning, shipped_tunings
-from mpkc.plan import Plan, Step
-from runtime_loader.artifact import open_artifact
-from runtime_loader.manifest import FORMAT_VERSION
+from mpkc.targets.plan import Plan, Step
+from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.artifact.manifest import FORMAT_VERSION
 from tests import functions, host_gpu, rewrites
 from tests.other_toys import write_other_toy
 from tests.quantized.toys import quantize_toy

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from mpkc.codegen.nvrtc import DEVICE_FOLDER
-from runtime_loader.artifact import open_artifact
+from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.launcher import CudaLauncher
 from runtime_loader.engine import Engine
 from runtime_loader.functions import Function
 from runtime_loader.scheduling import SchedulingOptions
-from runtime_loader.weights import find_weights
+from runtime_loader.weights.sources import find_weights
 from tests.sharing import exclusive_folder
 
 HERE = Path(__file__).parent

@@ -1,6 +1,6 @@
 // A function's inputs and outputs, read and written where the caller has them.
 #pragma once
-#include "tasks/cache.cuh"
+#include "attention/cache.cuh"
 
 #if MPKC_ARRAYS
 

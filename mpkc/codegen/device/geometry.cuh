@@ -13,7 +13,7 @@ constexpr u32 kBatchRows = 16, kPrefillRows = 256;  // that a product multiplies
 constexpr u32 kPrefillPanelColumns = kSlotBytes / (2 * kPrefillRows);
 constexpr u32 kPageTokens = 64;
 
-// Packed weights, as in runtime_loader/layout.py. A strip is the part of a tile that one warp takes from one slot.
+// Packed weights, as in runtime_loader/weights/layout.py. A strip is the part of a tile that one warp takes from one slot.
 constexpr u32 kTileRows = 8;
 constexpr u32 kBlockBytes = 128;
 constexpr u32 kStripColumns = 128;

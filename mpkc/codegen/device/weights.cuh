@@ -42,7 +42,7 @@ struct RandomJob {
 
 constexpr u32 kRandomPerThread = 16;
 
-// The same BF16 numbers as runtime_loader/random_weights.py, which explains them.
+// The same BF16 numbers as runtime_loader/weights/random.py, which explains them.
 MPKC_INLINE u16 random_bf16(u64 counter, float mean) {
   u64 hash = counter * 0x9e3779b97f4a7c15;
   hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;

@@ -6,8 +6,8 @@ from mpkc.frontend.gemma import gemma_defaults, gemma_logits
 from mpkc.frontend.model import Model
 from mpkc.frontend.rope import RopeKeys, read_rope
 from mpkc.frontend.window import WindowRule, sliding_layers
+from runtime_loader.artifact.settings import Condition
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Condition
 
 DEFAULTS = gemma_defaults(vocab_size=262208, max_position_embeddings=131072)
 FULL = RopeKeys(("rope_scaling", "rope_parameters.full_attention"), default_theta=1_000_000)

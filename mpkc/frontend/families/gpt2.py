@@ -8,8 +8,8 @@ from mpkc.frontend.model import Model
 from mpkc.frontend.naming import with_optional_prefix
 from mpkc.ir import builder
 from mpkc.ir.builder import Value, Weight
+from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
-from runtime_loader.settings import Lookup
 
 LAYER = "transformer.h.{}"
 

@@ -7,7 +7,7 @@ from mpkc.frontend.experts import Mixture
 from mpkc.frontend.model import Model
 from mpkc.frontend.rope import RopeKeys
 from mpkc.frontend.window import WindowRule
-from runtime_loader.settings import Lookup
+from runtime_loader.artifact.settings import Lookup
 
 DEFAULTS = Defaults(
     vocab_size=32000, intermediate_size=14336, max_position_embeddings=131072, num_key_value_heads=8, rms_norm_eps=1e-5

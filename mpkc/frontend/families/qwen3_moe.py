@@ -6,7 +6,7 @@ from mpkc.frontend.dimensions import Defaults
 from mpkc.frontend.experts import Mixture
 from mpkc.frontend.model import Model
 from mpkc.frontend.window import WindowRule
-from runtime_loader.settings import Condition, Lookup
+from runtime_loader.artifact.settings import Condition, Lookup
 
 DEFAULTS = Defaults(
     vocab_size=151936,

@@ -9,7 +9,7 @@ from mpkc.frontend.quantization.methods import SECTION, Selection, read_quantiza
 from mpkc.ir import ops
 from mpkc.ir.builder import Graph, Weight
 from runtime_loader.errors import MpkcError
-from runtime_loader.quantized.scheme import Scheme
+from runtime_loader.weights.quantized.scheme import Scheme
 
 __all__ = ["SECTION", "as_the_checkpoint_is_quantized", "quantized_at_load"]
 

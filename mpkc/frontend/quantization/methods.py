@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import JsonValue
 
 from mpkc.frontend.config import ConfigReader
+from runtime_loader.artifact.settings import Lookup, show
 from runtime_loader.errors import MpkcError
-from runtime_loader.layout import SMALLEST_GROUP
-from runtime_loader.quantized.scheme import Scheme
-from runtime_loader.settings import Lookup, show
+from runtime_loader.weights.layout import SMALLEST_GROUP
+from runtime_loader.weights.quantized.scheme import Scheme
 
 SECTION = "quantization_config"
 

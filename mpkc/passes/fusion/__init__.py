@@ -8,38 +8,22 @@ from typing import Any, TypeVar
 from mpkc.ir import ops
 from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, elementwise
-from mpkc.ir.stages import (
-    Advance,
-    Append,
-    Attend,
-    BatchProduct,
-    Choose,
-    Decide,
-    Group,
-    GroupedPrefillProduct,
-    GroupedProduct,
-    Map,
-    MmaPrefillProduct,
-    PrefillAttend,
-    PrefillProduct,
-    Product,
-    Propose,
-    RoutedProduct,
-    Stage,
-    StageGraph,
-)
-from mpkc.ir.stages.attention import Cache, GivenCache
-from mpkc.ir.stages.experts import plan_words
-from mpkc.ir.stages.sampling import CANDIDATE_WORDS, DECISION_WORDS
+from mpkc.ir.stages import Stage, StageGraph
 from mpkc.ir.storage import Buffer, Slot, WeightRef
+from mpkc.kernels.attention.prefill import Append, PrefillAttend
+from mpkc.kernels.attention.tasks import Attend, Cache, GivenCache
+from mpkc.kernels.elementwise.tasks import Map
+from mpkc.kernels.experts.tasks import Choose, Group, GroupedPrefillProduct, GroupedProduct, RoutedProduct, plan_words
+from mpkc.kernels.matmul.tasks import BatchProduct, MmaPrefillProduct, PrefillProduct, Product
+from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, Decide, Propose
 from mpkc.passes.fusion.dots import spell_out_dots
 from mpkc.passes.fusion.epilogue import find_epilogues
 from mpkc.passes.fusion.inliner import EpilogueInliner, Inliner, NeedsStage
 from mpkc.passes.fusion.places import Places
-from mpkc.target import Target
+from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
-from runtime_loader.layout import ceil_div
-from runtime_loader.origins import Origin
+from runtime_loader.weights.layout import ceil_div
+from runtime_loader.weights.origins import Origin
 
 MAX_STAGES = 512
 """A kernel has code for each stage, and NVRTC's time grows faster than their number."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.stages.product import MAX_LANES
+from mpkc.kernels.matmul.tasks import MAX_LANES
 
 _ANCHORS = ops.MatMul | ops.Route | ops.Attention | ops.Exchange | ops.AddParts | ops.Carried | ops.Final
 _MAX_OPS = 48

@@ -14,8 +14,8 @@ from mpkc.passes.rewriting import associativity, distributivity, scales, sharing
 from mpkc.passes.rewriting.rule import Rule, all_at_once
 from mpkc.passes.rewriting.selection import select_ops
 from mpkc.passes.split_attention import split_attention
-from mpkc.plan import Step
-from mpkc.target import Target
+from mpkc.targets.plan import Step
+from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
 
 RULES: dict[str, Rule] = {

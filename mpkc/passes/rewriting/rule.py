@@ -7,7 +7,7 @@ from typing import Literal
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value, make_value
-from runtime_loader.origins import Origin, Recipe
+from runtime_loader.weights.origins import Origin, Recipe
 
 Sites = Iterator[dict[Value, Value]]
 """For each place where an identity applies: values of the graph, and equal ones that are built over their inputs."""

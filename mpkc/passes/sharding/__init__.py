@@ -12,8 +12,8 @@ from mpkc.ir import builder, ops
 from mpkc.ir.graph import Graph, Value, make_value
 from mpkc.passes.sharding.parts import Parts
 from mpkc.passes.sharding.splits import Split, UnsplittableError, consecutive_rows
-from mpkc.target import Target
-from runtime_loader.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
+from mpkc.targets.target import Target
+from runtime_loader.weights.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
 
 _WIDEST_STORE = 4
 """A thread's store must not span two ranks' parts of a scatter."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime_loader.layout import TILE_ROWS, Shards, Span, ceil_div, round_up
+from runtime_loader.weights.layout import TILE_ROWS, Shards, Span, ceil_div, round_up
 
 
 class UnsplittableError(Exception):

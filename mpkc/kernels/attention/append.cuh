@@ -1,0 +1,46 @@
+// Puts a prefill's keys and values into the cache. A warp takes one head of one row at a time.
+#pragma once
+#include "commands.cuh"
+#include "formula.cuh"
+#include "attention/cache.cuh"
+
+template <class S>
+struct Append : Task {
+  using Cache = typename S::Cache;
+
+  static MPKC_INLINE void run(RingReader&, const Context& task, u32 first, u32 count) {
+    mark(task, Moment::kInputsReady);
+    const u32 end = smaller(first + count, task.rows()) * Cache::kHeads;
+#pragma unroll 1
+    for (u32 n = first * Cache::kHeads + warp(); n < end; n += kWarps) {
+      const Context c = task.at_row(n / Cache::kHeads);
+      store<typename S::Keys>(c, n % Cache::kHeads, 0);
+      store<typename S::Values>(c, n % Cache::kHeads, 1);
+    }
+    if (first < task.rows() && task.rows() <= first + count) clear_stale_values(task.at_row(task.rows() - 1));
+    sync_task();
+  }
+
+ private:
+  // Attention multiplies the values after the last row, up to the end of their piece, by zero. The sequence that had
+  // the page before may have left NaN there.
+  static MPKC_INLINE void clear_stale_values(const Context& last) {
+    constexpr u32 kBlocks = Cache::kPaddedSize / 8;
+    const u32 end = round_up(last.position() + 1, Cache::kPieceTokens);
+#pragma unroll 1
+    for (u32 position = last.position() + 1 + ptx::thread() % 8; position < end; position += 8) {
+      u16* first_head = Cache::vector(last, 0, 1, position);
+#pragma unroll 1
+      for (u32 n = ptx::thread() / 8; n < Cache::kHeads * kBlocks; n += kThreads / 8) {
+        u16* columns = first_head + n / kBlocks * (Cache::kHeadBytes / 2) + blocked(0, n % kBlocks * 8);
+        ptx::store_relaxed<4>(reinterpret_cast<u32*>(columns), {});
+      }
+    }
+  }
+
+  template <class F>
+  static MPKC_INLINE void store(const Context& c, u32 head, u32 key_or_value) {
+    u16* vector = Cache::own(c, head, key_or_value);
+    sweep<F, 32>(c, head, nullptr, [&](u32 i, const auto& values) { store_bf16(vector + blocked(0, i), values); });
+  }
+};

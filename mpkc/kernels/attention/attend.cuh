@@ -1,0 +1,238 @@
+// Attention of one group of query heads over one split of each row's cache. The ring brings the positions before the
+// row's own; the row's key and value go to the tensor cores from shared memory.
+#pragma once
+#include "commands.cuh"
+#include "formula.cuh"
+#include "attention/softmax.cuh"
+#include "attention/splitting.cuh"
+
+template <class S>
+struct Attend : Task {
+  using Cache = typename S::Cache;
+  using Split = Splitting<S>;
+
+  static constexpr u32 kSize = Cache::kPaddedSize;
+  static constexpr u32 kHeads = S::kGroupHeads;
+  static constexpr u32 kGroups = S::Queries::kVectors / kHeads;
+  static constexpr u32 kHeadsPerCacheHead = S::Queries::kVectors / Cache::kHeads;
+  static constexpr u32 kChunkBytes = Cache::kChunkBytes;
+  static constexpr u32 kPieceChunks = Cache::kPieceChunks;
+  // The values of a wide head do not fit one warp's registers, so several warps share them.
+  static constexpr u32 kWarpsPerChunk = kMovableRegisters                ? (kSize > 128 ? 2 : 1)
+                                        : kSize > 128 && kSize % 64 == 0 ? 4
+                                        : kSize > 64 && kSize % 32 == 0  ? 2
+                                                                         : 1;
+  static constexpr u32 kValueSize = kSize / kWarpsPerChunk;
+  static constexpr u32 kRoundChunks = kWarps / kWarpsPerChunk;
+  static_assert(kRoundChunks % kPieceChunks == 0);
+
+  struct alignas(16) Partial {
+    float weighted[kSize], largest, weight;
+  };
+
+  struct Scratch {
+    u16 queries[8 * kSize];
+    u16 own[8 * kSize];  // the key in row 0, the value in row 1
+    Partial partials[kRoundChunks][kHeads];
+  };
+
+  static MPKC_INLINE void feed(RingFeeder& ring, const Context& task, u32 unit, u32) {
+#pragma unroll 1
+    for (u32 row = 0; row < task.rows(); ++row) {
+      const Context c = task.at_row(row);
+      const Share share(c, unit);
+      const u32 end = share.idle() ? 0 : Cache::tokens(c), stride = share.splits * Cache::kPieceTokens;
+#pragma unroll 1
+      for (u32 start = window_start(c) + share.split * Cache::kPieceTokens; start < end && !ring.stopped();
+           start += stride) {
+        if constexpr (Cache::kIsGiven) {
+          const u32 head = share.cache_head(), bytes = smaller(Cache::kPieceTokens, end - start) * Cache::kVectorBytes;
+          ring.copy_halves<Cache::kHalfBytes>(Cache::keys(c, head, start), Cache::values(c, head, start), bytes);
+        } else {
+          // The last chunk may race with the write of the row's own position. `Chunk` ignores that part.
+          const char* piece = Cache::chunk(c, share.cache_head(), start);
+          ring.wait_for_earlier_steps(c);
+          ring.copy(piece, smaller(kPieceChunks, ceil_div(end - start, kChunkTokens)) * kChunkBytes);
+        }
+      }
+    }
+  }
+
+  static MPKC_INLINE void run(RingReader& ring, const Context& task, u32 unit, u32) {
+    if (task.entry == Entry::kSingle) {
+      if (const Share share(task, unit); !share.idle()) attend(ring, task, share);
+      return;
+    }
+    // Each lane looks at one row, so the rows that are not split this far are passed over at once.
+    u32 busy_rows = ptx::warp_sum((lane() < task.rows() && !Share(task.at_row(lane()), unit).idle()) << lane());
+#pragma unroll 1
+    for (u32 row = 0; busy_rows; ++row, busy_rows >>= 1) {
+      if (busy_rows & 1) attend(ring, task.at_row(row), Share(task.at_row(row), unit));
+    }
+  }
+
+ private:
+  struct Share;
+
+  static MPKC_INLINE void attend(RingReader& ring, const Context& c, const Share& share) {
+    const u32 cached_tokens = share.cached_tokens(c), cached_chunks = ceil_div(cached_tokens, kChunkTokens);
+    const u32 chunks = cached_chunks + share.has_own();
+
+    // The wait for the queries hides the first chunk's way into registers, where there are enough of those for both.
+    constexpr bool kKeepsChunk = kMovableRegisters || kSize <= 64, kTakesEarly = kKeepsChunk && kWarpsPerChunk == 1;
+    Chunk<kSize, kValueSize> chunk = {};
+    if (kTakesEarly) take_round(chunk, ring, 0, cached_tokens);
+    stage_inputs(c, share);
+    RunningSoftmax<kSize, kValueSize> softmax;
+#pragma unroll 1
+    for (u32 base = 0; base < chunks; base += kRoundChunks) {
+      if (!kKeepsChunk) chunk = {};  // frees its registers between rounds
+      if (!kTakesEarly || base > 0) take_round(chunk, ring, base, cached_tokens);
+      const u32 mine = base + warp() / kWarpsPerChunk;
+      if (mine >= chunks) continue;
+      const u32 hidden = S::Window::kExists && mine < cached_chunks ? share.hidden_tokens(c, mine) : 0;
+      if (hidden > 0 && hidden >= smaller(chunk.tokens, kChunkTokens)) continue;
+      if (mine == cached_chunks) {
+        const char* row = reinterpret_cast<const char*>(scratch<Scratch>().own) + column_offset();
+        chunk.load(row, row + 16 + value_offset(), 1);
+      }
+      softmax.template absorb<S>(chunk, reinterpret_cast<const u32*>(scratch<Scratch>().queries), hidden);
+    }
+
+    publish(softmax);
+    sync_task();
+    if (ptx::thread() < kHeads * Split::kQuads)
+      combine(c, share, ptx::thread() / Split::kQuads, ptx::thread() % Split::kQuads);
+    sync_task();
+  }
+
+  struct Share {
+    const u32 split, splits, head;
+
+    MPKC_INLINE Share(const Context& c, u32 unit)
+        : split((unit / kGroups + c.row * S::kRowStep) % S::kMaxSplits),
+          splits(Split::splits(c)),
+          head(unit % kGroups * kHeads) {}
+
+    MPKC_INLINE bool idle() const { return split >= splits; }
+    MPKC_INLINE bool has_own() const { return S::kHasOwn && split == splits - 1; }
+    MPKC_INLINE u32 cache_head() const { return head / kHeadsPerCacheHead; }
+
+    // Each split has one whole piece of every lap. The rest of the cache goes to the first splits.
+    MPKC_INLINE u32 cached_tokens(const Context& c) const {
+      if (splits == 1) return Cache::tokens(c) - window_start(c);
+      const u32 tokens = Cache::tokens(c) - window_start(c);
+      const u32 laps = tokens / Cache::kPieceTokens / splits;
+      const u32 start_of_rest = (laps * splits + split) * Cache::kPieceTokens;
+      return laps * Cache::kPieceTokens + smaller(Cache::kPieceTokens, larger(tokens, start_of_rest) - start_of_rest);
+    }
+
+    // Those of one of its chunks that lie before the window. Only the first piece of split 0 has any.
+    MPKC_INLINE u32 hidden_tokens(const Context& c, u32 chunk) const {
+      const u32 of_piece = split == 0 ? S::Window::first_visible(c) % Cache::kPieceTokens : 0;
+      return larger(of_piece, chunk * kChunkTokens) - chunk * kChunkTokens;
+    }
+  };
+
+  // The start of the piece in which the window begins.
+  static MPKC_INLINE u32 window_start(const Context& c) {
+    return S::Window::first_visible(c) / Cache::kPieceTokens * Cache::kPieceTokens;
+  }
+
+  static MPKC_INLINE u32 column_offset() { return lane() / 8 % 2 * kBlockBytes; }
+  static MPKC_INLINE u32 value_offset() { return warp() % kWarpsPerChunk * kValueSize / 8 * kBlockBytes; }
+
+  // Passes over the slots that hold the round of chunks from `base`, and keeps this warp's chunk.
+  static MPKC_INLINE void take_round(Chunk<kSize, kValueSize>& chunk, RingReader& ring, u32 base, u32 tokens) {
+    const u32 mine = base + warp() / kWarpsPerChunk, chunks = ceil_div(tokens, kChunkTokens);
+#pragma unroll 1
+    for (u32 piece = base; piece < smaller(base + kRoundChunks, chunks); piece += kPieceChunks) {
+      const Held slot = ring.acquire();
+      if (mine - piece < kPieceChunks && mine < chunks) {
+        if constexpr (Cache::kIsGiven) {
+          const char* keys = slot.data + (mine - piece) * (kChunkBytes / 2);
+          const char* values = keys + Cache::kHalfBytes + warp() % kWarpsPerChunk * (2 * kValueSize);
+          chunk.load_rows(keys, values, tokens - mine * kChunkTokens);
+        } else {
+          const char* row = slot.data + (mine - piece) * kChunkBytes + Cache::lane_offset();
+          chunk.load(row, row + kChunkBytes / 2 + value_offset(), tokens - mine * kChunkTokens);
+        }
+      }
+      ring.release(slot);
+    }
+  }
+
+  // One warp for each vector: the queries, the key and the value.
+  static MPKC_INLINE void stage_inputs(const Context& c, const Share& share) {
+    mark(c, Moment::kStreamReady);
+    u16* queries = scratch<Scratch>().queries;
+    if (warp() < kHeads) {
+      clear_padding(queries, warp());
+      sweep<typename S::Queries, 32>(c, share.head + warp(), nullptr, [&](u32 i, const auto& values) {
+        store_bf16(queries + blocked(warp(), i), values);
+      });
+    }
+    if constexpr (S::kHasOwn) {
+      if (share.has_own() && warp() == kHeads % kWarps) append<typename S::Keys, 0>(c, share);
+      if (share.has_own() && warp() == (kHeads + 1) % kWarps) append<typename S::Values, 1>(c, share);
+    }
+    sync_task();
+    mark(c, Moment::kInputsReady);
+  }
+
+  // The event that ends the step orders these plain stores before the next step's copies.
+  template <class F, u32 kRow>
+  static MPKC_INLINE void append(const Context& c, const Share& share) {
+    u16* own = scratch<Scratch>().own;
+    u16* cached = nullptr;
+    if constexpr (!Cache::kIsGiven) cached = Cache::own(c, share.cache_head(), kRow);
+    clear_padding(own, kRow);
+    sweep<F, 32>(c, share.cache_head(), nullptr, [&](u32 i, const auto& values) {
+      store_bf16(own + blocked(kRow, i), values);
+      if (!Cache::kIsGiven && share.head % kHeadsPerCacheHead == 0) store_bf16(cached + blocked(0, i), values);
+    });
+  }
+
+  static MPKC_INLINE void clear_padding(u16* rows, u32 row) {
+    if (Cache::kHeadSize + lane() < kSize) rows[blocked(row, Cache::kHeadSize + lane())] = 0;
+  }
+
+  static MPKC_INLINE void publish(const RunningSoftmax<kSize, kValueSize>& softmax) {
+    Partial* partials = scratch<Scratch>().partials[warp() / kWarpsPerChunk];
+    const float weight = softmax.whole_weight();
+    if (warp() % kWarpsPerChunk == 0 && lane() % 4 == 0 && lane() / 4 < kHeads) {
+      partials[lane() / 4].largest = softmax.largest, partials[lane() / 4].weight = weight;
+    }
+#pragma unroll
+    for (u32 b = 0; b < 2; ++b) {
+      if (lane() % 4 * 2 + b >= kHeads) continue;
+      float* column = partials[lane() % 4 * 2 + b].weighted + warp() % kWarpsPerChunk * kValueSize + lane() / 4;
+#pragma unroll
+      for (u32 n = 0; n < kValueSize / 8; ++n) column[8 * n] = softmax.weighted[n / 2][n % 2 * 2 + b];
+    }
+  }
+
+  static MPKC_INLINE void combine(const Context& c, const Share& share, u32 head, u32 quad) {
+    const auto& partials = scratch<Scratch>().partials;
+    float largest = minus_infinity(), weight = 0, weighted[4] = {};
+#pragma unroll
+    for (u32 n = 0; n < kRoundChunks; ++n) largest = fmaxf(largest, partials[n][head].largest);
+#pragma unroll
+    for (u32 n = 0; n < kRoundChunks; ++n) {
+      const float factor = ptx::exp2(partials[n][head].largest - largest);
+      weight += factor * partials[n][head].weight;
+#pragma unroll
+      for (u32 e = 0; e < 4; ++e) weighted[e] += factor * partials[n][head].weighted[4 * quad + e];
+    }
+    if (share.splits == 1) {
+      const float inverse = ptx::divide(1, weight);
+#pragma unroll
+      for (u32 e = 0; e < 4; ++e) weighted[e] *= inverse;
+      store_within<typename S::Output, Cache::kHeadSize>(c, (share.head + head) * Cache::kHeadSize, 4 * quad, weighted);
+    } else if constexpr (S::kSplits > 1) {
+      const u32 record = Split::record(share.head + head, share.split);
+      S::Records::store(c, record + 4 * quad, weighted);
+      if (quad == 0) S::Records::template store<4>(c, record + 4 * Split::kQuads, {largest, weight, 0, 0});
+    }
+  }
+};

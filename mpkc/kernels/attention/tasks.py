@@ -1,0 +1,243 @@
+"""Attention for rows of different sequences, each split along its cache as its length calls for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mpkc.ir.formula import Formula
+from mpkc.ir.index import Integers
+from mpkc.ir.ops import Window
+from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
+from mpkc.ir.storage import Access, CacheAccess, Slot
+from runtime_loader.weights.layout import ceil_div, round_up
+
+CHUNK_TOKENS = 16
+MAX_HEAD_SIZE = 256
+_MAX_GROUP_HEADS = 8
+"""The narrow side of a tensor-core tile."""
+_MAX_GROUP_ELEMENTS = 1024
+"""Bounds the shared memory in which a task's warps combine their results."""
+
+
+@dataclass(frozen=True)
+class GivenCache:
+    """The numbers of the caller's arrays with the keys and the values."""
+
+    keys: int
+    values: int
+    length: int
+    """0 if each call gives it, as the rows' position."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One attention's part of the KV pool, or the caller's arrays. `kernels/attention/cache.cuh` has the layouts."""
+
+    offset: int
+    """The bytes that a page takes in the caches before it."""
+    heads: int
+    head_size: int
+    given: GivenCache | None = None
+
+    def tokens(self, position: int) -> int:
+        """Those before the row's own."""
+        return (self.given and self.given.length) or position
+
+    def group_sizes(self, query_heads: int) -> list[int]:
+        """The numbers of query heads that a task can take."""
+        most = min(_MAX_GROUP_HEADS, _MAX_GROUP_ELEMENTS // self.padded_size)
+        return [n for n in range(1, most + 1) if query_heads // self.heads % n == 0]
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.head_size, 16 if self.head_size <= 128 else 32)
+
+    @property
+    def token_bytes(self) -> int:
+        """One head's key and value, in BF16."""
+        return 4 * self.padded_size
+
+    @property
+    def page_bytes(self) -> int:
+        return 0 if self.given else self.heads * PAGE_TOKENS * self.token_bytes
+
+    @property
+    def piece_tokens(self) -> int:
+        """As many as go into one slot of the ring."""
+        return next(n for n in (PAGE_TOKENS, 32, CHUNK_TOKENS) if n * self.token_bytes <= SLOT_BYTES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SplitStage(Stage):
+    """Split s of n takes the pieces s, s + n, s + 2n... of a cache, and leaves a record for each head.
+
+    The pieces count from the one in which the row's window begins.
+    """
+
+    cache: Cache
+    window: Window
+    max_splits: int = 1
+    """It has this many units for each group of heads."""
+    splits: int = 0
+    """The most that one row uses. 0 until a plan or `split_attention` says."""
+    max_unsplit_pieces: int = 1
+    output: Slot
+
+    @property
+    def quads(self) -> int:
+        return ceil_div(self.cache.head_size, 4)
+
+    @property
+    def record_size(self) -> int:
+        """The weighted values, then the largest score, the sum of weights and padding."""
+        return 4 * self.quads + 4
+
+    def record(self, head: int, split: int) -> int:
+        return (head * self.splits + split) * self.record_size
+
+    def variant(self, position: int) -> int:
+        """The splits. They must never fall as the position grows, which `verify_tags` proves."""
+        pieces = ceil_div(self.cache.tokens(position), self.cache.piece_tokens)
+        return 1 if pieces <= self.max_unsplit_pieces else min(pieces, self.splits)
+
+    def variant_at(self, position: int, iteration: int) -> int:
+        # By the tokens in the window, and not by its pieces, whose number goes up and down.
+        return self.variant(position - self.window.first_visible(position, iteration))
+
+    def telling_positions(self) -> tuple[int, ...]:
+        return 0, max(self.max_unsplit_pieces + 1, self.max_splits) * self.cache.piece_tokens
+
+    def changing_positions(self) -> Sequence[int]:
+        """Until it is fully split, and the first pieces over which the window moves."""
+        moving = range(self.window.size, self.window.size + 2 * self.cache.piece_tokens)
+        return sorted({*range(max(self.telling_positions()) + 1), *moving})
+
+    def telling_iterations(self, iterations: int) -> Sequence[int]:
+        return list({self.window.size_at(iteration): iteration for iteration in range(iterations)}.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attend(_SplitStage):
+    """Appends a key and a value to each row's cache and attends over it.
+
+    A unit is one split of every row, for one group of query heads. Which split moves on from row to row, so that
+    rows with few splits fall on different SMs. A row with one split gets its output here; the
+    others get records for `Merge`. The last split takes the row's own key and value.
+    """
+
+    queries: Formula
+    keys: Formula | None
+    values: Formula | None
+    """None if the row adds nothing to a given cache."""
+    scale: float
+    cap: float
+    group_heads: int
+    records: Slot | None = None
+
+    header = "attention/attend.cuh"
+    waits_for_last_step = True
+
+    @property
+    def groups(self) -> int:
+        return self.queries.vectors // self.group_heads
+
+    @property
+    def units(self) -> int:
+        return self.groups * self.max_splits
+
+    @property
+    def max_units(self) -> int:
+        return 1
+
+    @property
+    def row_step(self) -> int:
+        return self.splits if self.splits < self.max_splits else 1
+
+    def options(self, sms: int) -> dict[str, Sequence[int]]:
+        return {"splits": range(1, sms + 1), "group_heads": self.cache.group_sizes(self.queries.vectors)}
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"row_step": self.row_step, "has_own": self.keys is not None}
+
+    def split_of(self, unit: int, row: int) -> int:
+        return (unit // self.groups + row * self.row_step) % self.max_splits
+
+    def heads_of(self, unit: int) -> tuple[int, int]:
+        """The first query head and the cache head."""
+        head = unit % self.groups * self.group_heads
+        return head, head * self.cache.heads // self.queries.vectors
+
+    def cached_positions(self, split: int, position: int, iteration: int) -> Integers:
+        first = self.window.first_visible(position, iteration)
+        pieces = (
+            np.arange(first, self.cache.tokens(position)) // self.cache.piece_tokens - first // self.cache.piece_tokens
+        )
+        return first + np.flatnonzero(pieces % self.variant_at(position, iteration) == split)
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        """Any split may be the last, so all of them claim the key and the value."""
+        head, cache_head = self.heads_of(first)
+        own = [read for formula in (self.keys, self.values) if formula for read in formula.reads(cache_head, 1)]
+        return self.queries.reads(head, self.group_heads) + own
+
+    def accesses(self, first: int, count: int, variant: int) -> list[Access]:
+        splits = {row: split for row in range(self.rows.count) if (split := self.split_of(first, row)) < variant}
+        writes = [replace(self._write(first, split, variant), rows=(row, row + 1)) for row, split in splits.items()]
+        return super().accesses(first, count, variant) + writes if writes else []
+
+    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+        """The first group of a cache head's queries appends to it, in whichever split is the last."""
+        if self.cache.given or all(self.split_of(first, row) >= variant for row in range(self.rows.count)):
+            return []
+        head, cache_head = self.heads_of(first)
+        read = CacheAccess(self.cache.offset, range(cache_head, cache_head + 1), "read_past")
+        return [read] if head % (self.queries.vectors // self.cache.heads) else [read, replace(read, kind="append")]
+
+    def _write(self, unit: int, split: int, splits: int) -> Access:
+        head, size = self.heads_of(unit)[0], self.cache.head_size
+        if splits == 1 or self.records is None:
+            return Access(self.output, ((head * size, (head + self.group_heads) * size),), writes=True)
+        starts = [self.record(head + n, split) for n in range(self.group_heads)]
+        return Access(self.records, tuple((start, start + self.record_size) for start in starts), writes=True)
+
+    @property
+    def scratch_bytes(self) -> int:
+        staged_vectors = 2 * 2 * 8 * self.cache.padded_size
+        return staged_vectors + 4 * WARPS * self.group_heads * (self.cache.padded_size + 4)
+
+    def streamed_bytes(self, first: int, count: int, position: int) -> int:
+        splits = (self.split_of(first, row) for row in range(self.rows.count))
+        return sum(len(self.cached_positions(split, position, 0)) for split in splits) * self.cache.token_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merge(_SplitStage):
+    """Combines the records of the rows that `Attend` has split. A unit is 4 outputs."""
+
+    heads: int
+    records: Slot
+
+    header = "attention/merge.cuh"
+
+    @property
+    def units(self) -> int:
+        return self.heads * self.quads
+
+    @property
+    def min_units(self) -> int:
+        return WARPS
+
+    def outputs(self, first: int, count: int) -> tuple[int, int]:
+        def start(unit: int) -> int:
+            head, quad = divmod(unit, self.quads)
+            return head * self.cache.head_size + 4 * quad
+
+        return start(first), start(first + count)
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        if variant == 1:
+            return []
+        heads = range(first // self.quads, (first + count - 1) // self.quads + 1)
+        read = Access(self.records, tuple((self.record(head, 0), self.record(head, variant)) for head in heads))
+        return [read, Access(self.output, (self.outputs(first, count),), writes=True)]

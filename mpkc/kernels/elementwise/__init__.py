@@ -1,0 +1,1 @@
+"""Formulas that no other task takes in."""

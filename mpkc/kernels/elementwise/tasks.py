@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpkc.ir.formula import Formula
+from mpkc.ir.stages import THREADS, Stage, totals_bytes
+from mpkc.ir.storage import Access, Slot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Map(Stage):
+    """Stores a formula that no other stage could take in. A unit is a row, or a vector if there is only one row."""
+
+    formula: Formula
+    reduces: bool
+    """Whether it stores one element for each vector."""
+    output: Slot
+
+    header = "elementwise/map.cuh"
+
+    @property
+    def _by_row(self) -> bool:
+        return self.rows.kind != "single"
+
+    @property
+    def units(self) -> int:
+        return self.rows.count if self._by_row else self.formula.vectors
+
+    @property
+    def min_units(self) -> int:
+        if self._by_row:
+            return self.rows.grain
+        return THREADS if self.formula.size == 1 else 1
+
+    @property
+    def extra_cuts(self) -> Sequence[int]:
+        return self.rows.short_prompt_cuts
+
+    def options(self, sms: int) -> dict[str, Sequence[int]]:
+        return {"tasks": range(1, sms + 1)}
+
+    def rows_of(self, first: int, count: int) -> tuple[int, int]:
+        return (first, first + count) if self._by_row else self.rows.all
+
+    def vectors_of(self, first: int, count: int) -> tuple[int, int]:
+        """The first and how many."""
+        return (0, self.formula.vectors) if self._by_row else (first, count)
+
+    def outputs(self, first: int, count: int) -> tuple[int, int]:
+        (first, count), width = self.vectors_of(first, count), 1 if self.reduces else self.formula.size
+        return first * width, (first + count) * width
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        reads = self.formula.all_reads if self._by_row else self.formula.reads(first, count)
+        return [*reads, Access(self.output, (self.outputs(first, count),), writes=True)]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return totals_bytes(self.formula)

@@ -1,0 +1,1 @@
+"""Routing, and matmuls whose weights are chosen at run time."""

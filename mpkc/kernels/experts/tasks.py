@@ -1,0 +1,182 @@
+"""Products whose matrices are chosen at run time, and the stages that choose them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from mpkc.ir.rows import BATCH_ROWS, Rows
+from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Stage
+from mpkc.ir.storage import Access, Slot
+from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchProductBase, ProductBase, SingleProductBase, WideProductBase
+from runtime_loader.weights.layout import TILE_ROWS, ceil_div, round_up
+
+MAX_EXPERTS = THREADS
+"""`Group` has a thread for each."""
+MAX_CHOICES = 16
+
+
+def block_pairs(rows: Rows) -> int:
+    """A pair is a row and one of its choices. This many with the same expert are multiplied at once."""
+    return BATCH_ROWS * (WARPS if rows.kind == "prefill" else 1)
+
+
+def plan_words(rows: Rows, choices: int, experts: int) -> int:
+    """The number of blocks, and then each block's expert and pairs. Only an expert's last block is not full."""
+    return 1 + (rows.count * choices // block_pairs(rows) + experts) * (1 + block_pairs(rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Routing(Stage):
+    experts: int
+    choices: int
+    routes: Slot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choose(_Routing):
+    """A unit is a row."""
+
+    scores: Slot
+    renormalize: bool
+
+    header = "experts/top_k_routing.cuh"
+
+    @property
+    def units(self) -> int:
+        return self.rows.count
+
+    @property
+    def min_units(self) -> int:
+        return max(WARPS, self.rows.grain)
+
+    def rows_of(self, first: int, count: int) -> tuple[int, int]:
+        return first, first + count
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        return [Access(self.scores, ((0, self.experts),)), Access(self.routes, ((0, 2 * self.choices),), writes=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group(_Routing):
+    """Sorts the pairs into blocks that have the same expert."""
+
+    plan: Slot
+    """It runs on through the rows of its buffer, and the first element of each stands for it in the dependencies."""
+
+    header = "experts/sort_by_expert.cuh"
+
+    @property
+    def units(self) -> int:
+        return 1
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        return [Access(self.routes, ((0, self.choices),)), Access(self.plan, ((0, 1),), writes=True)]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * MAX_EXPERTS + round_up(self.rows.count * self.choices, 4)
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"block_pairs": block_pairs(self.rows)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OfExperts(ProductBase):
+    """The outputs come in sections: one for each choice, and that again for each weight that is not interleaved."""
+
+    experts: int
+    choices: int
+    section_outputs: int
+
+    @property
+    def matrix_units(self) -> int:
+        """Of one expert."""
+        return self.epilogue.vectors // TILE_ROWS // self.choices
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"matrix_units": self.matrix_units}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutedProduct(_OfExperts, SingleProductBase):
+    """For one row. Every choice has the same SMs, whichever expert it is, so no routing is more skewed than another."""
+
+    routes: Slot
+
+    header = "experts/routed_matmul.cuh"
+    waits_for_last_step = True
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.routes,)
+
+    @property
+    def section_units(self) -> int:
+        return self.section_outputs // TILE_ROWS
+
+    def locate(self, unit: int) -> tuple[int, int]:
+        """Its choice, and its place among the units of the chosen matrix."""
+        (weight, choice), within = divmod(unit // self.section_units, self.choices), unit % self.section_units
+        return choice, weight * self.section_units + within
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        return [Access(self.routes, ((0, self.choices),)), *super().touches(first, count, variant)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProductBase(_OfExperts, WideProductBase):
+    """For many rows. An item is a few units for one block of the plan, and task t takes the items t, t + tasks..."""
+
+    plan: Slot
+
+    item_tiles: ClassVar[int]
+
+    @property
+    def units(self) -> int:
+        return self.tasks
+
+    @property
+    def max_units(self) -> int:
+        return 1
+
+    @property
+    def item_units(self) -> int:
+        return self.item_tiles // self.lanes
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.plan,)
+
+    def output_of(self, choice: int, unit: int) -> int:
+        weight, within = divmod(unit * TILE_ROWS, self.section_outputs)
+        return (weight * self.choices + choice) * self.section_outputs + within
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        """The share that it claims of its output is nominal: whoever reads a scattered buffer waits for all of it."""
+        share = tuple(self.epilogue.vectors * task // self.tasks for task in (first, first + 1))
+        written = Access(self.output, ((share[0], share[1]),), writes=True)
+        return [Access(self.plan, ((0, 1),)), *self.operand.all_reads, *self.epilogue.all_reads, written]
+
+    def streamed_bytes(self, first: int, count: int, position: int) -> int:
+        """If the rows' choices spread evenly."""
+        pairs = self.rows.count * self.choices
+        blocks = max(min(pairs, self.experts), ceil_div(pairs, block_pairs(self.rows)))
+        return super().streamed_bytes(0, blocks * self.matrix_units, position) // self.tasks
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"operand_parts": self.operand.vectors, "block_pairs": block_pairs(self.rows)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProduct(GroupedProductBase, BatchProductBase):
+    header = "experts/grouped_matmul.cuh"
+    item_tiles = BATCH_TILES
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedPrefillProduct(GroupedProductBase):
+    header = "experts/grouped_prefill_matmul.cuh"
+    item_tiles = 16
+
+    @property
+    def slot_bytes(self) -> int:
+        return SLOT_BYTES

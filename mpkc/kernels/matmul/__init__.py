@@ -1,0 +1,1 @@
+"""Matmuls with a weight, in one form for each number of rows."""

@@ -1,0 +1,162 @@
+"""`epilogue(matrix @ operand)`, in one form for each kind of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from mpkc.ir.formula import Formula, ReadBuffer
+from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
+from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage, totals_bytes
+from mpkc.ir.storage import Access, Slot, WeightRef
+from runtime_loader.weights.layout import BF16, CODE_BITS, TILE_ROWS, Encoding, ceil_div, padded_columns
+
+MAX_LANES = 2
+"""A thread holds the sums of two tiles in a `wgmma`."""
+BATCH_TILES = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductBase(Stage):
+    """A unit is 8 outputs, and so one tile from each of the interleaved `lanes`."""
+
+    matrix: WeightRef
+    encoding: Encoding
+    lanes: int
+    operand: Formula
+    epilogue: Formula
+    output: Slot
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self.epilogue.vectors, TILE_ROWS)
+
+    def outputs(self, first: int, count: int) -> tuple[int, int]:
+        return first * TILE_ROWS, min((first + count) * TILE_ROWS, self.epilogue.vectors)
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        start, stop = self.outputs(first, count)
+        written = Access(self.output, ((start, stop),), writes=True)
+        return [*self.operand.all_reads, *self.epilogue.reads(start, stop - start), written]
+
+    def streamed_bytes(self, first: int, count: int, position: int) -> int:
+        return count * self.lanes * self.encoding.tile_bytes(self.operand.size)
+
+    @property
+    def slot_bytes(self) -> int:
+        """As many weights as four or two slots of BF16, and their scales."""
+        return 16 // CODE_BITS[self.encoding.code] * WARPS * self.encoding.strip_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class SingleProductBase(ProductBase):
+    """For one row. Every task computes the operand for itself, in shared memory."""
+
+    tiles: int = 0
+    """The plan's choice for `held_strips`, or 0."""
+
+    def held_strips(self, movable_registers: bool) -> int:
+        """That a warp holds in registers at once. They come in whole slots, and a slot of int4 has 4 for each warp."""
+        return self.tiles or (4 if movable_registers or self.encoding.code == "int4" else 2)
+
+    @property
+    def scratch_bytes(self) -> int:
+        partial_sums = 4 * 32 * WARPS * TILE_ROWS
+        return 2 * padded_columns(self.operand.size) + partial_sums + totals_bytes(self.operand)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(SingleProductBase):
+    header = "matmul/matmul.cuh"
+
+    def options(self, sms: int) -> dict[str, Sequence[int]]:
+        return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding == BF16 else (4, 8, 12)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideProductBase(ProductBase):
+    """Many rows would not fit shared memory, so the operand is a plain read of a buffer in the operand layout."""
+
+    @cached_property
+    def source(self) -> Slot:
+        (read,) = self.operand.instructions
+        assert isinstance(read, ReadBuffer)
+        return read.slot
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"operand": self.source, "columns": padded_columns(self.operand.size)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchProductBase(WideProductBase):
+    tiles: int = BATCH_TILES
+    """That it multiplies at once."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * self.tiles * WARPS * BATCH_ROWS * TILE_ROWS
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchProduct(BatchProductBase):
+    header = "matmul/batch_matmul.cuh"
+
+    def options(self, sms: int) -> dict[str, Sequence[int]]:
+        return {"tasks": range(1, sms + 1), "tiles": (4, 6, 8)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PrefillTile(WideProductBase):
+    """A unit is 16 tiles for one block of rows. Units that share their tiles are neighbours, and meet in L2."""
+
+    unit_rows: ClassVar[int]
+
+    @property
+    def _blocks(self) -> int:
+        return self.rows.count // self.unit_rows
+
+    @property
+    def _unit_outputs(self) -> int:
+        return 16 * TILE_ROWS // self.lanes
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self.epilogue.vectors, self._unit_outputs) * self._blocks
+
+    @property
+    def max_units(self) -> int:
+        return 1
+
+    def rows_of(self, first: int, count: int) -> tuple[int, int]:
+        start = first % self._blocks * self.unit_rows
+        return start, start + self.unit_rows
+
+    def outputs(self, first: int, count: int) -> tuple[int, int]:
+        start = first // self._blocks * self._unit_outputs
+        return start, min(start + self._unit_outputs, self.epilogue.vectors)
+
+    @property
+    def streamed_slots(self) -> tuple[Slot, ...]:
+        return (self.source,)
+
+    def streamed_bytes(self, first: int, count: int, position: int) -> int:
+        columns = self.operand.size
+        return 16 * self.encoding.tile_bytes(columns) + self.unit_rows // TILE_ROWS * BF16.tile_bytes(columns)
+
+    @property
+    def slot_bytes(self) -> int:
+        return SLOT_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillProduct(_PrefillTile):
+    header = "matmul/prefill_matmul.cuh"
+    unit_rows = PREFILL_BLOCK_ROWS
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaPrefillProduct(_PrefillTile):
+    """For a GPU without `wgmma`, whose warps have to keep their operands in registers beside the sums."""
+
+    header = "matmul/mma_prefill_matmul.cuh"
+    unit_rows = PREFILL_BLOCK_ROWS // 2

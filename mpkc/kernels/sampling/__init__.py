@@ -1,0 +1,1 @@
+"""The tasks that end a step: sampling, and advancing the table of spans."""

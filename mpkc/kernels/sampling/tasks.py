@@ -1,0 +1,87 @@
+"""The three stages that end a step: look at the vocabulary in shares, pick each row's token, tell every SM.
+
+Rank 0 proposes and decides for all. On the other ranks, those tasks do nothing but signal.
+"""
+
+from dataclasses import dataclass
+
+from mpkc.ir.stages import WARPS, Stage
+from mpkc.ir.storage import Access, Slot
+from runtime_loader.weights.layout import ceil_div, round_up
+
+CANDIDATE_WORDS = 12
+DECISION_WORDS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OverVocabulary(Stage):
+    sms: int
+    vocabulary: int
+    logits: Slot
+    candidates: Slot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Propose(_OverVocabulary):
+    """Each SM sums up its share of the vocabulary, for every row."""
+
+    header = "sampling/partial_sampling.cuh"
+    on_every_sm = True
+
+    @property
+    def units(self) -> int:
+        return self.sms
+
+    def share(self, sm: int) -> tuple[int, int]:
+        span = round_up(ceil_div(self.vocabulary, self.sms), 4)
+        return min(sm * span, self.vocabulary), min((sm + 1) * span, self.vocabulary)
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        start, stop = self.share(first)
+        written = Access(self.candidates, ((first * CANDIDATE_WORDS, (first + 1) * CANDIDATE_WORDS),), writes=True)
+        return [Access(self.logits, ((start, stop),)), written] if start < stop else [written]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decide(_OverVocabulary):
+    """Picks a row's token and hands it to the host. Only filters and log-probabilities go back to the logits."""
+
+    decisions: Slot
+
+    header = "sampling/final_sampling.cuh"
+
+    @property
+    def units(self) -> int:
+        return self.rows.count
+
+    def rows_of(self, first: int, count: int) -> tuple[int, int]:
+        return first, first + count
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        return [
+            Access(self.candidates, ((0, self.sms * CANDIDATE_WORDS),)),
+            Access(self.logits, ((0, self.vocabulary),)),
+            Access(self.decisions, ((0, DECISION_WORDS),), writes=True),
+        ]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * (1 + 256 + 5 * (1 + WARPS))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advance(Stage):
+    """Every SM learns the next tokens and whether to stop. All else in the step has then happened, on all SMs."""
+
+    sms: int
+    decisions: Slot
+
+    header = "sampling/advance.cuh"
+    on_every_sm = ends_step = True
+
+    @property
+    def units(self) -> int:
+        return self.sms
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        return [Access(self.decisions, ((0, DECISION_WORDS),))]

@@ -1,0 +1,73 @@
+"""`given.json`: the graph before any pass and its target, from which `mpkc tune` builds its candidates."""
+
+from functools import cache
+from typing import Any, get_args
+
+from pydantic import BaseModel, TypeAdapter
+
+from mpkc.ir import ops
+from mpkc.ir.graph import Graph, Loop, Value
+from mpkc.ir.rows import Rows
+from mpkc.targets.target import Target
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import GIVEN_FILE, DType
+
+
+class _StoredValue(BaseModel):
+    op: str
+    fields: dict[str, Any]
+    inputs: tuple[int, ...]
+    shape: ops.Shape
+    loop: int | None
+
+
+class _Given(BaseModel):
+    target: Target
+    rows: Rows
+    trips: tuple[int, ...]
+    values: tuple[_StoredValue, ...]
+    inputs: tuple[int, ...]
+    outputs: dict[str, int]
+    output_types: dict[str, DType]
+
+
+@cache
+def _adapter(op: str) -> TypeAdapter[Any]:
+    return TypeAdapter(next(kind for kind in get_args(ops.Op) if kind.__name__ == op))
+
+
+def dump_given(graph: Graph, target: Target) -> bytes:
+    numbers = {value: n for n, value in enumerate(dict.fromkeys([*graph.inputs, *graph.values]))}
+    loops = list(dict.fromkeys(value.loop for value in graph.values if value.loop))
+    values = (
+        _StoredValue(
+            op=(op := type(value.op).__name__),
+            fields=_adapter(op).dump_python(value.op, mode="json", exclude_defaults=True),
+            inputs=tuple(numbers[x] for x in value.inputs),
+            shape=value.shape,
+            loop=loops.index(value.loop) if value.loop else None,
+        )
+        for value in numbers
+    )
+    given = _Given(
+        target=target,
+        rows=graph.rows,
+        trips=tuple(loop.trips for loop in loops),
+        values=tuple(values),
+        inputs=tuple(numbers[value] for value in graph.inputs),
+        outputs={name: numbers[value] for name, value in graph.outputs.items()},
+        output_types=graph.output_types,
+    )
+    return given.model_dump_json().encode()
+
+
+def read_given(artifact: Artifact) -> tuple[Graph, Target]:
+    given = _Given.model_validate_json(artifact.read(GIVEN_FILE))
+    loops = [Loop(trips) for trips in given.trips]
+    values: list[Value] = []
+    for stored in given.values:
+        op = _adapter(stored.op).validate_python(stored.fields)
+        loop = None if stored.loop is None else loops[stored.loop]
+        values.append(Value(op, tuple(values[n] for n in stored.inputs), stored.shape, loop))
+    outputs, inputs = {name: values[n] for name, n in given.outputs.items()}, tuple(values[n] for n in given.inputs)
+    return Graph(outputs, given.rows, inputs=inputs, output_types=given.output_types), given.target

@@ -1,0 +1,1 @@
+"""What a kernel is built for: a kind of GPU, and the plan that a tuning has chosen for it."""

@@ -1,0 +1,1 @@
+"""An artifact's folder and manifest, in every format version."""

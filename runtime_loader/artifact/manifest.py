@@ -1,0 +1,191 @@
+"""`manifest.json`: all that the loader knows about an artifact. docs/artifact.md describes it."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+
+from runtime_loader.artifact.settings import Setting
+from runtime_loader.checkpoint import Source
+from runtime_loader.weights.layout import Encoding, Shards
+from runtime_loader.weights.origins import Origin
+
+FORMAT = "mpkc"
+FORMAT_VERSION = 1
+
+MANIFEST_FILE = "manifest.json"
+CUBIN_FILE = "kernel.cubin"
+PROGRAM_FILE = "program.json"
+GIVEN_FILE = "given.json"
+BUNDLE_FOLDER = "weights"
+IR_FILES = {"graph": "ir/graph.txt", "tasks": "ir/tasks.txt", "schedule": "ir/schedule.txt", "source": "ir/kernel.cu"}
+
+MAX_BATCH = 16
+"""The most sequences that a kernel can be built for."""
+
+EntryKind = Literal["single", "batch", "prefill"]
+DType = Literal["float32", "bfloat16", "float16"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class StoredFile(_Record):
+    sha256: str
+    bytes: NonNegativeInt
+
+
+class Requirements(_Record):
+    """What each GPU must offer."""
+
+    target: str
+    device_name: str
+    """Not required of the GPU. It decides among several kernels that fit."""
+    architecture: str
+    compute_capability: tuple[int, int]
+    sms: PositiveInt
+    gpus: PositiveInt
+    driver_cuda: tuple[int, int]
+    """The oldest CUDA version that the driver may support."""
+
+
+class Routes(_Record):
+    """Where a step leaves the experts that it chose, as FP32 numbers in the arena. Offsets and strides are in words."""
+
+    offset: NonNegativeInt
+    iterations: PositiveInt
+    iteration_stride: PositiveInt
+    row_stride: PositiveInt
+    choices: PositiveInt
+
+
+class EntryPoint(_Record):
+    name: str
+    kind: EntryKind
+    rows: PositiveInt
+    threads: PositiveInt
+    shared_bytes: PositiveInt
+    registers: PositiveInt
+    stack_bytes: NonNegativeInt
+    buffers: dict[str, NonNegativeInt]
+    """The sizes in bytes of its own `arena` and `counters`. They start as zeros."""
+    cleared: tuple[str, ...]
+    """Those that must be zeros again at every launch."""
+    parameters: tuple[str, ...]
+    """The fields of its one argument, eight bytes each. `arena@2` is the arena of rank 2."""
+    stages: tuple[tuple[int, str], ...]
+    """The segment and the name of each stage, for messages."""
+    routes: tuple[Routes, ...] = ()
+
+
+class PackStep(_Record):
+    """Puts one weight into the `weights` buffer, or one for each iteration and expert."""
+
+    origin: Origin
+    layout: Literal["tiles", "vector"]
+    encoding: Encoding
+    offset: NonNegativeInt
+    order_offset: NonNegativeInt
+    """Of the table of a reordered encoding, which all the weights of one product share."""
+    first_row: NonNegativeInt
+    tile_stride: NonNegativeInt
+    copies: PositiveInt
+    copy_stride: NonNegativeInt
+    experts: PositiveInt
+    expert_stride: NonNegativeInt
+    shards: Shards | None
+    """None if every rank holds all of it."""
+
+    def placements(self) -> Iterator[tuple[Origin, int]]:
+        """Each copy with its offset."""
+        for copy, expert in product(range(self.copies), range(self.experts)):
+            yield self.origin.at(copy, expert), self.offset + copy * self.copy_stride + expert * self.expert_stride
+
+
+class Array(_Record):
+    """An input or an output of a function."""
+
+    name: str
+    role: Literal["input", "streamed", "output"]
+    """A streamed input holds keys or values as [heads, length, size], and goes through the ring."""
+    dtype: DType
+    shape: tuple[PositiveInt | None, ...]
+    """Of one row. None is a length that each call gives."""
+
+
+class Kernel(_Record):
+    """What follows from the graph and the target alone. The sizes of buffers and pages are those on each rank."""
+
+    folder: str = ""
+    """What the names of its files begin with."""
+    compiler: str
+    nvrtc: str
+    requires: Requirements
+    capabilities: tuple[str, ...]
+    entry_points: tuple[EntryPoint, ...]
+    buffers: dict[str, NonNegativeInt]
+    """The sizes in bytes of the buffers that all entry points share: `weights`."""
+    pack_steps: tuple[PackStep, ...]
+    page_tokens: PositiveInt
+    page_bytes: NonNegativeInt
+    weight_bytes_per_step: NonNegativeInt
+    """What a step has to read at the least, on all ranks together, without padding."""
+    cache_bytes_per_token: dict[int, int]
+    """Likewise, for the attention of each size of window. 0 is for no window."""
+    predicted_step_seconds: float
+    arrays: tuple[Array, ...]
+    """In the order of the kernel's parameters."""
+
+    @property
+    def device_bytes(self) -> int:
+        """All but the KV pool."""
+        return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
+
+    @property
+    def needs_finite_cache(self) -> bool:
+        """Whether a NaN that one sequence left in a KV page would reach the next sequence that fills the page."""
+        return "stale_pages" not in self.capabilities
+
+    def rows(self, kind: EntryKind) -> int:
+        return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)
+
+    def entry_point(self, kind: EntryKind) -> EntryPoint:
+        return next(entry for entry in self.entry_points if entry.kind == kind)
+
+    def origins(self) -> list[Origin]:
+        return [origin for step in self.pack_steps for origin, _ in step.placements()]
+
+    def cache_bytes(self, tokens: float) -> float:
+        """What a row has to read at the least, when it attends to that many tokens."""
+        return sum(size * min(tokens, window or tokens) for window, size in self.cache_bytes_per_token.items())
+
+
+class ModelInfo(_Record):
+    name: str
+    model_type: str
+    vocab_size: PositiveInt
+    max_seq_len: PositiveInt
+    settings: tuple[Setting, ...]
+    tied: dict[str, str]
+    short_context: PositiveInt | None = None
+    """A sequence that is longer than this has other keys at all its positions, so its cache is then computed again."""
+
+
+class Manifest(_Record):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    key: str
+    files: dict[str, StoredFile]
+    kernel: Kernel
+    other_kernels: tuple[Kernel, ...] = ()
+    """The same model for other targets."""
+    model: ModelInfo | None
+    """None for a function."""
+    source: Source | None
+    """Where the weights were when it was built."""
+
+    @property
+    def bundles_weights(self) -> bool:
+        return any(name.startswith(f"{BUNDLE_FOLDER}/") for name in self.files)

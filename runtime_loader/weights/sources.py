@@ -1,0 +1,83 @@
+"""Finds the weights for an artifact, and checks that they belong to it."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+from runtime_loader.artifact.folder import Artifact
+from runtime_loader.artifact.manifest import BUNDLE_FOLDER
+from runtime_loader.artifact.settings import check_settings
+from runtime_loader.checkpoint import Checkpoint, Source, open_bundle, open_checkpoint, open_source
+from runtime_loader.errors import MpkcError, option
+from runtime_loader.weights.binding import check_origins, check_ties, refuse_foreign_quantization
+
+logger = logging.getLogger("mpkc")
+
+RANDOM = "random"
+WeightsArgument = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: Checkpoint | None
+    """None for random weights, or if there are none."""
+    text: Checkpoint
+    """Where the tokenizer, the chat template and the generation defaults are."""
+
+
+def find_weights(artifact: Artifact, given: WeightsArgument) -> Weights:
+    """Looks at `given`, then in the artifact, then where the artifact was built from."""
+    own_text = open_checkpoint(artifact.folder)
+    if not artifact.manifest.kernel.pack_steps:
+        return Weights(None, own_text)
+    if given == RANDOM:
+        logger.info("Weights: random")
+        return Weights(None, own_text)
+    if given is not None:
+        checkpoint = _bind(artifact, open_checkpoint(given))
+        return Weights(checkpoint, checkpoint)
+    if artifact.manifest.bundles_weights:
+        return Weights(_bind(artifact, open_bundle(artifact.folder / BUNDLE_FOLDER)), own_text)
+    source = _recorded_source(artifact)
+    try:
+        return Weights(_bind(artifact, open_source(source)), own_text)
+    except MpkcError as error:
+        raise _no_weights(artifact, f"{source}: {error.message}") from None
+
+
+def find_text(artifact: Artifact, given: WeightsArgument) -> Checkpoint:
+    """The `text` of what `find_weights` will find, without reading or downloading any weights."""
+    if given is None and not artifact.manifest.bundles_weights:
+        _recorded_source(artifact)
+    return open_checkpoint(artifact.folder if given is None or given == RANDOM else given)
+
+
+def _recorded_source(artifact: Artifact) -> Source:
+    if artifact.manifest.source is None:
+        raise _no_weights(artifact, "the manifest: names no checkpoint")
+    return artifact.manifest.source
+
+
+def _no_weights(artifact: Artifact, last_try: str) -> MpkcError:
+    return MpkcError(
+        f"No usable weights. Tried:\n  {option('weights')}: not given\n  {str(artifact.folder)!r}: none bundled\n"
+        f"  {last_try}\nGive {option('weights', 'MODEL')} or {option('weights', RANDOM)}, "
+        f"or build with {option('bundle_weights', True)}."
+    )
+
+
+def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
+    model = artifact.manifest.model
+    if model:
+        check_settings(model.settings, checkpoint.config())
+    infos = checkpoint.tensor_infos()
+    try:
+        check_origins(artifact.manifest.kernel.origins(), infos, model.tied if model else {})
+    except MpkcError:
+        if model:
+            refuse_foreign_quantization(checkpoint)  # It names the cause, of which a tensor's type is a symptom.
+        raise
+    logger.info("Weights: %s", checkpoint.source)
+    checkpoint.weight_files()
+    check_ties(model.tied if model else {}, checkpoint)
+    return checkpoint
