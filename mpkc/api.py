@@ -85,8 +85,9 @@ def load(
         return load_on_gpu(artifact, weights, devices, options)
 
     from mpkc.emulator import Emulator
+    from mpkc.pipeline.stored_graph import in_current_format
 
-    emulator = Emulator(artifact)
+    emulator = Emulator(artifact := in_current_format(artifact))
     options.batch_on(emulator)  # Refuses before the weights load.
     found = find_weights(artifact, weights)
     emulator.load_weights(found.tensors)
@@ -106,9 +107,11 @@ def load_function(
         return load_function_on_gpu(out, weights=weights, gpu=gpu or 0)
 
     from mpkc.emulator.launcher import EmulatedLauncher
+    from mpkc.pipeline.stored_graph import in_current_format
 
     artifact = open_artifact(out)
     artifact.require("call")
+    artifact = in_current_format(artifact)
     return Function(artifact.manifest.kernel, EmulatedLauncher(artifact, find_weights(artifact, weights).tensors))
 
 

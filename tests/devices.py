@@ -12,8 +12,8 @@ from mpkc.codegen.describe import describe_kernel
 from mpkc.codegen.source import entry_point_name, generate_source
 from mpkc.frontend import lower_model
 from mpkc.ir import tables
-from mpkc.ir.stored import dump_program, read_program
 from mpkc.kernels.attention.tasks import Attend
+from mpkc.kernels.program import dump_program, read_program
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.compiler import Compiled, emit, lower_entry_points
 from mpkc.pipeline.output import write_artifact

@@ -17,9 +17,9 @@ from mpkc.ir.formula import Formula, Read
 from mpkc.ir.graph import make_value
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
 from mpkc.ir.stages import Stage
-from mpkc.ir.stored import dump_program
 from mpkc.kernels.elementwise.tasks import Map
 from mpkc.kernels.matmul.tasks import Product
+from mpkc.kernels.program import dump_program
 from mpkc.passes import lower, lower_to_stages, tile
 from mpkc.passes.fusion import MAX_STAGES, fuse, inliner
 from mpkc.pipeline.stored_graph import dump_given, read_given

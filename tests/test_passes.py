@@ -230,7 +230,7 @@ def test_more_layers_add_no_activations_to_a_batch():
 def test_a_short_prompt_has_an_sm_for_every_two_rows_of_its_formulas():
     target = load_target("h100")
     schedule = lower(lower_model(toy_config("qwen3")).graph, target, Rows("prefill", 2048)).schedule
-    by_row = [n for n, stage in enumerate(schedule.graph.stages) if stage.kind in ("map", "append")]
+    by_row = [n for n, stage in enumerate(schedule.graph.stages) if stage.kind in ("Map", "Append")]
     assert len(by_row) >= 4
     for stage in by_row:
         runs = [[x for x in commands if isinstance(x, Run) and x.stage == stage] for commands in schedule.lists]

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -15,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 from mpkc.cli.profile import print_summary
 from mpkc.codegen import nvrtc
 from mpkc.codegen.source import generate_source
-from mpkc.ir.stored import read_schedule
+from mpkc.kernels.program import read_schedule
 from mpkc.measure.export import write_html, write_perfetto
 from mpkc.measure.summary import longest_stalls, time_by_op
 from mpkc.measure.trace import Span, Trace, compile_instrumented, record_trace, traced_tasks
@@ -224,11 +223,8 @@ def test_the_release_cubin_holds_no_instrumentation(out, tmp_path, monkeypatch):
     release = machine_code(artifact.read(CUBIN_FILE))
     assert len(machine_code(compile_instrumented(schedule, architecture))) > len(release)
 
-    headers = shutil.copytree(nvrtc.DEVICE_FOLDER, tmp_path / "device")
-    for header in headers.rglob("*.cuh"):
-        header.write_text(re.sub(r"\bmark\(\w+, Moment::\w+\);", ";", header.read_text()))
-    (headers / "trace.cuh").write_text('#include "context.cuh"\n')
-    monkeypatch.setattr(nvrtc, "DEVICE_FOLDER", headers)
+    headers = {name: re.sub(rb"\bmark\(\w+, Moment::\w+\);", b";", text) for name, text in nvrtc.read_headers().items()}
+    monkeypatch.setattr(nvrtc, "read_headers", lambda: headers | {"trace.cuh": b'#include "context.cuh"\n'})
     assert machine_code(nvrtc.compile_cubin(generate_source([schedule]), architecture).data) == release
 
 

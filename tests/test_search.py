@@ -45,7 +45,7 @@ def test_it_merges_gate_and_up():
 
 def test_it_splits_attention_along_the_cache():
     naive, (attend, merge) = searched(search.attention)
-    assert {stage.kind for stage in naive} == {"map"}
+    assert {stage.kind for stage in naive} == {"Map"}
     assert isinstance(attend, Attend) and isinstance(merge, Merge) and attend.variant(0) * attend.groups > 100
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from mpkc.ir.schedule import MIN_RING_SLOTS, Run
 from mpkc.ir.stages import SLOT_BYTES
-from mpkc.ir.stored import read_schedule
 from mpkc.kernels.matmul.tasks import Product
+from mpkc.kernels.program import read_schedule
 from mpkc.passes import lower
 from runtime_loader.weights.layout import TILE_ROWS
 from tests.devices import COUNTERS_ONLY, EARLY_SPLIT, MARKS, first_split_position, read_model

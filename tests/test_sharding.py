@@ -93,7 +93,7 @@ def test_the_product_sends_and_the_all_reduce_adds_the_residual():
     in_layer = [stage for stage in stages.stages if stage.segment == 1]
     sends = {stage.name for stage in in_layer if stages.buffers[stage.output.buffer].routing}
     assert sends == {"o_proj", "down_proj"}
-    assert Counter(stage.name for stage in in_layer if stage.kind == "map") == {"all_reduce": 2}
+    assert Counter(stage.name for stage in in_layer if stage.kind == "Map") == {"all_reduce": 2}
 
 
 def test_the_printed_graph_shows_the_shards():

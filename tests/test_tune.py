@@ -8,7 +8,7 @@ import pytest
 
 import mpkc
 from mpkc.frontend import lower_model
-from mpkc.ir.stored import read_program
+from mpkc.kernels.program import read_program
 from mpkc.passes import lower_to_stages
 from mpkc.pipeline.stored_graph import read_given
 from mpkc.pipeline.tuning import read_tuning, with_plans

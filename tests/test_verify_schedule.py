@@ -10,12 +10,12 @@ from mpkc.ir import builder, tables
 from mpkc.ir.ops import Window
 from mpkc.ir.rows import Rows
 from mpkc.ir.schedule import Run, Signal
-from mpkc.ir.stored import read_schedule, read_tables
 from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.kernels.attention.prefill import PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.kernels.experts.tasks import RoutedProduct
+from mpkc.kernels.program import read_schedule, read_tables
 from mpkc.passes import lower
 from mpkc.pipeline.compiler import compile_graph
 from runtime_loader.artifact.folder import open_artifact

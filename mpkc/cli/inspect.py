@@ -37,7 +37,7 @@ def _summary(artifact: Artifact) -> Iterator[tuple[str, str]]:
 
 
 def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
-    from mpkc.pipeline.stored_graph import read_given
+    from mpkc.pipeline.stored_graph import in_current_format, read_given
 
     kernel, needs = artifact.manifest.kernel, artifact.manifest.kernel.requires
     gpus = f"{needs.gpus} GPUs of " if needs.gpus > 1 else ""
@@ -57,13 +57,14 @@ def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
     predicted = f"{ms:.2f} ms a token" if artifact.manifest.model else f"{1e3 * ms:.1f} µs a launch"
     yield "Predicted", f"{predicted} at a short context (a prediction, not a measurement)"
     yield "Cubin", format_bytes(artifact.manifest.files[kernel.folder + CUBIN_FILE].bytes)
-    for entry in kernel.entry_points:
-        yield from _entry_point(artifact, entry)
+    current = in_current_format(artifact)
+    for entry in current.manifest.kernel.entry_points:
+        yield from _entry_point(current, entry)
 
 
 def _entry_point(artifact: Artifact, entry: EntryPoint) -> Iterator[tuple[str, str]]:
     from mpkc.ir.schedule import Run
-    from mpkc.ir.stored import read_schedule
+    from mpkc.kernels.program import read_schedule
 
     schedule = read_schedule(artifact, entry.kind)
     graph = schedule.graph

@@ -28,7 +28,7 @@ _STALLS = 5
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), default="profile", show_default=True)
 def profile(context: int, batch: int, prefill: bool, output: Path, **loading: Any) -> None:
     """Record each task of one step on each SM. Needs a GPU and NVRTC."""
-    from mpkc.ir.stored import read_schedule
+    from mpkc.kernels.program import read_schedule
     from mpkc.measure.export import write_html, write_perfetto
     from mpkc.measure.trace import compile_instrumented, record_trace
     from mpkc.pipeline.staging import check_creatable, replacing_file

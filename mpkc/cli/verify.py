@@ -30,8 +30,9 @@ _SAMPLE = (
 @click.option("--no-logits", is_flag=True, help="Check only the hashes and the schedule.")
 def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
     """Check the hashes and prove the schedule of OUT, then compare its logits with transformers."""
-    from mpkc.ir.stored import read_schedule
     from mpkc.ir.verify_schedule import verify_schedule
+    from mpkc.kernels.program import read_schedule
+    from mpkc.pipeline.stored_graph import in_current_format
 
     for option in ("weights", "tokens"):
         if no_logits and click.get_current_context().get_parameter_source(option) is ParameterSource.COMMANDLINE:
@@ -41,7 +42,7 @@ def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
     artifact = open_artifact(loading["out"])
     artifact.check_files(hash_weights=True)
     click.echo(f"Hashes: all {len(artifact.manifest.files)} files agree with the manifest")
-    for view in artifact.for_each_target():
+    for view in map(in_current_format, artifact.for_each_target()):
         for entry in view.manifest.kernel.entry_points:
             verify_schedule(read_schedule(view, entry.kind), entry.shared_bytes)
     click.echo("Schedule: no deadlock, no race, every output written once")

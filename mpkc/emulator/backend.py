@@ -15,10 +15,10 @@ from mpkc.emulator.state import Memory, State
 from mpkc.emulator.weights import convert
 from mpkc.ir.stages import PAGE_TOKENS
 from mpkc.ir.storage import Slot
-from mpkc.ir.stored import read_program, read_tables
 from mpkc.kernels.attention.prefill import Append
 from mpkc.kernels.attention.tasks import Attend
 from mpkc.kernels.experts.tasks import Choose
+from mpkc.kernels.program import read_program, read_tables
 from mpkc.kernels.sampling.tasks import Decide
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import EntryKind

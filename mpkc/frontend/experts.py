@@ -8,7 +8,7 @@ from mpkc.frontend.decoder import LAYER, Decoder
 from mpkc.frontend.dimensions import MAX_WIDTH
 from mpkc.ir import builder
 from mpkc.ir.builder import Value, Weight
-from mpkc.kernels.experts.tasks import MAX_CHOICES, MAX_EXPERTS
+from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS
 from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS

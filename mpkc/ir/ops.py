@@ -5,7 +5,7 @@ from math import gcd
 from typing import Literal
 
 from runtime_loader.artifact.manifest import DType
-from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards
+from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards, round_up
 from runtime_loader.weights.origins import Origin, Recipe, View
 from runtime_loader.weights.quantized.scheme import Scheme
 
@@ -18,6 +18,16 @@ ARITY = {
     **dict.fromkeys(["copy", "neg", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "max"], 2),
 }
+
+MAX_EXPERTS = 256
+"""The sort by expert has a thread for each."""
+MAX_CHOICES = 16
+MAX_HEAD_SIZE = 256
+
+
+def padded_head_size(size: int) -> int:
+    """The size at which attention keeps a key or a value."""
+    return round_up(size, 16 if size <= 128 else 32)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,12 @@ class Stage(ABC):
     waits_for_last_step: ClassVar[bool] = False
     """Whether the producer warp, which runs ahead of the tasks, first waits for its SM to end the step before."""
 
+    kinds: ClassVar[dict[str, type["Stage"]]] = {}
+    """Every subclass, by its `kind`. They are defined in `mpkc.kernels`."""
+
+    def __init_subclass__(cls) -> None:
+        Stage.kinds[cls.__name__] = cls
+
     @property
     def kind(self) -> str:
         return type(self).__name__

@@ -5,8 +5,7 @@ from typing import get_args
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.kernels.attention.tasks import MAX_HEAD_SIZE, Cache
-from mpkc.kernels.experts.tasks import MAX_CHOICES, MAX_EXPERTS
+from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS, MAX_HEAD_SIZE, padded_head_size
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
 
@@ -170,7 +169,7 @@ def cache_problem(keys: Value, values: Value, *own: Value) -> str | None:
     if len(keys.shape) != 3 or (keys.shape, keys.op.grows) != (values.shape, values.op.grows):
         return "needs keys and values of one shape [heads, length, size]"
     heads, _, size = keys.shape
-    if size > MAX_HEAD_SIZE or Cache(0, heads, size).padded_size != size:
+    if size > MAX_HEAD_SIZE or padded_head_size(size) != size:
         return f"needs a head size that is a multiple of 16 up to 128, or of 32 up to {MAX_HEAD_SIZE}"
     if any(x.shape != (heads, size) for x in own):
         return f"needs a new key and value of the shape {[heads, size]}"

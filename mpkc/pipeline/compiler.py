@@ -8,8 +8,8 @@ from mpkc.codegen.source import generate_source
 from mpkc.ir.graph import Graph
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
 from mpkc.ir.rows import PREFILL_BLOCK_ROWS, Rows
-from mpkc.ir.stored import dump_program
 from mpkc.kernels.attention.tasks import Attend
+from mpkc.kernels.program import dump_program
 from mpkc.passes import Lowered, lower
 from mpkc.pipeline.compiled import Compiled
 from mpkc.pipeline.fitting import check_memory

@@ -1,5 +1,6 @@
 """`given.json`: the graph before any pass and its target, from which `mpkc tune` builds its candidates."""
 
+import logging
 from functools import cache
 from typing import Any, get_args
 
@@ -8,9 +9,13 @@ from pydantic import BaseModel, TypeAdapter
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
 from mpkc.ir.rows import Rows
+from mpkc.pipeline.cache import compile_cached, default_cache_dir
 from mpkc.targets.target import Target
 from runtime_loader.artifact.folder import Artifact
-from runtime_loader.artifact.manifest import GIVEN_FILE, DType
+from runtime_loader.artifact.manifest import FORMAT_VERSION, GIVEN_FILE, DType
+from runtime_loader.support.paths import real_path
+
+logger = logging.getLogger("mpkc")
 
 
 class _StoredValue(BaseModel):
@@ -71,3 +76,17 @@ def read_given(artifact: Artifact) -> tuple[Graph, Target]:
         values.append(Value(op, tuple(values[n] for n in stored.inputs), stored.shape, loop))
     outputs, inputs = {name: values[n] for name, n in given.outputs.items()}, tuple(values[n] for n in given.inputs)
     return Graph(outputs, given.rows, inputs=inputs, output_types=given.output_types), given.target
+
+
+def in_current_format(artifact: Artifact) -> Artifact:
+    """The view in which the emulator and the tools can read the schedules of `manifest.kernel`.
+
+    Only its own release could read the schedules of an older format, so its graph is compiled again, through the cache.
+    """
+    if artifact.manifest.format_version == FORMAT_VERSION:
+        return artifact
+    logger.info("The artifact has format %d. Its schedules are compiled again.", artifact.manifest.format_version)
+    compiled = compile_cached(*read_given(artifact), real_path(default_cache_dir()))
+    kernel = compiled.kernel.model_copy(update={"folder": artifact.manifest.kernel.folder})
+    changes = {"format_version": FORMAT_VERSION, "kernel": kernel, "other_kernels": ()}
+    return Artifact(artifact.folder, artifact.manifest.model_copy(update=changes), compiled.files)

@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from mpkc.graph import Graph
 from mpkc.ir.graph import Value
-from mpkc.kernels.attention.tasks import MAX_HEAD_SIZE, Cache
+from mpkc.ir.ops import MAX_HEAD_SIZE
+from mpkc.kernels.attention.tasks import Cache
 from mpkc.torch_backend.arithmetic import is_number
 from mpkc.torch_backend.nodes import (
     Layout,

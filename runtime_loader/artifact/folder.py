@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -29,6 +30,8 @@ _MAX_MANIFEST_DEPTH = 600
 class Artifact:
     folder: Path
     manifest: Manifest
+    recompiled: Mapping[str, bytes] = field(default_factory=dict)
+    """Files of `manifest.kernel` that stand in for those in the folder."""
 
     def for_each_target(self) -> "list[Artifact]":
         """Views of this artifact, in each of which `manifest.kernel` is one of its kernels."""
@@ -47,6 +50,8 @@ class Artifact:
 
     def read(self, name: str) -> bytes:
         """One of the files of `manifest.kernel`."""
+        if name in self.recompiled:
+            return self.recompiled[name]
         if (name := self.manifest.kernel.folder + name) not in self.manifest.files:
             raise MpkcError(f"The manifest in {str(self.folder)!r} lists no {name!r}. {_CURE}")
         return (self.folder / name).read_bytes()
@@ -80,9 +85,9 @@ def open_artifact(folder: str | os.PathLike[str]) -> Artifact:
     fields = parse_json(path.read_bytes(), repr(str(path)), _MAX_MANIFEST_DEPTH, int64) if path.is_file() else {}
     if fields.get("format") != FORMAT:
         raise MpkcError(f"{os.fspath(folder)!r} is not an artifact. Make one with `mpkc build MODEL -o OUT`.")
-    if (version := fields.get("format_version")) != FORMAT_VERSION:
+    if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise MpkcError(
-            f"{str(path)!r} has format version {show(version)}, and this mpkc reads version {FORMAT_VERSION}. "
+            f"{str(path)!r} has format version {show(version)}, and this mpkc reads up to version {FORMAT_VERSION}. "
             "Upgrade mpkc, or rebuild the artifact."
         )
     try:

@@ -12,7 +12,7 @@ from runtime_loader.weights.layout import Encoding, Shards
 from runtime_loader.weights.origins import Origin
 
 FORMAT = "mpkc"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST_FILE = "manifest.json"
 CUBIN_FILE = "kernel.cubin"

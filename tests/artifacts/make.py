@@ -27,7 +27,7 @@ import numpy as np
 import torch
 
 import mpkc
-from mpkc.codegen.nvrtc import DEVICE_FOLDER
+from mpkc.codegen.nvrtc import HEADER_FOLDERS
 from mpkc.oracle import run_reference
 from mpkc.passes import lower_to_stages
 from mpkc.pipeline.stored_graph import read_given
@@ -151,7 +151,7 @@ def store_rewrites(path):
 
 def store_device_code(path):
     """The harness's ptx.cuh takes the place of the real one."""
-    sources = [(root, file) for root in (DEVICE_FOLDER, host_gpu.HERE) for file in sorted(root.rglob("*"))]
+    sources = [(root, file) for root in (*HEADER_FOLDERS, host_gpu.HERE) for file in sorted(root.rglob("*"))]
     files = {file.relative_to(root).as_posix(): file for root, file in sources if file.suffix in (".cuh", ".cpp", ".h")}
     with zipfile.ZipFile(path, "w") as archive:
         for name, file in files.items():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpkc.codegen.nvrtc import DEVICE_FOLDER
+from mpkc.codegen.nvrtc import read_headers
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.launcher import CudaLauncher
@@ -57,7 +57,9 @@ def _compile(source, arguments, edit=None):
 
 
 def _write_sources(folder, source, edit):
-    shutil.copytree(DEVICE_FOLDER, folder, dirs_exist_ok=True)
+    for name, text in read_headers().items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text)
     shutil.copytree(HERE, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
     (folder / "kernel.cu").write_text(source)
     if edit:

@@ -7,13 +7,12 @@ import numpy as np
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
-from mpkc.ir.ops import Window
+from mpkc.ir.ops import Window, padded_head_size
 from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import Access, CacheAccess, Slot
-from runtime_loader.weights.layout import ceil_div, round_up
+from runtime_loader.weights.layout import ceil_div
 
 CHUNK_TOKENS = 16
-MAX_HEAD_SIZE = 256
 _MAX_GROUP_HEADS = 8
 """The narrow side of a tensor-core tile."""
 _MAX_GROUP_ELEMENTS = 1024
@@ -51,7 +50,7 @@ class Cache:
 
     @property
     def padded_size(self) -> int:
-        return round_up(self.head_size, 16 if self.head_size <= 128 else 32)
+        return padded_head_size(self.head_size)
 
     @property
     def token_bytes(self) -> int:

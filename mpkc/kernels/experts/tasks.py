@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from mpkc.ir.ops import MAX_EXPERTS
 from mpkc.ir.rows import BATCH_ROWS, Rows
-from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Stage
+from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import Access, Slot
 from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchProductBase, ProductBase, SingleProductBase, WideProductBase
 from runtime_loader.weights.layout import TILE_ROWS, ceil_div, round_up
-
-MAX_EXPERTS = THREADS
-"""`Group` has a thread for each."""
-MAX_CHOICES = 16
 
 
 def block_pairs(rows: Rows) -> int:

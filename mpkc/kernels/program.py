@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from io import BytesIO
+from typing import Any
 
 import numpy as np
 from elftools.elf.elffile import ELFFile
@@ -10,19 +12,33 @@ from pydantic import TypeAdapter
 
 from mpkc.ir import tables
 from mpkc.ir.schedule import Schedule
+from mpkc.ir.stages import Stage
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import CUBIN_FILE, PROGRAM_FILE, EntryKind
 
-_PROGRAM = TypeAdapter(dict[EntryKind, Schedule])
+_StoredStage = tuple[str, dict[str, Any]]
+"""Its kind and its fields."""
+_PROGRAM = TypeAdapter(dict[EntryKind, tuple[Schedule, list[_StoredStage]]])
+
+
+@cache
+def _adapter(kind: str) -> TypeAdapter[Stage]:
+    return TypeAdapter(Stage.kinds[kind])
 
 
 def dump_program(schedules: Sequence[Schedule]) -> bytes:
-    return _PROGRAM.dump_json({schedule.graph.rows.kind: replace(schedule, lists=()) for schedule in schedules})
+    def stored(schedule: Schedule) -> tuple[Schedule, list[_StoredStage]]:
+        stages = [(stage.kind, _adapter(stage.kind).dump_python(stage, mode="json")) for stage in schedule.graph.stages]
+        return replace(schedule, graph=replace(schedule.graph, stages=()), lists=()), stages
+
+    return _PROGRAM.dump_json({schedule.graph.rows.kind: stored(schedule) for schedule in schedules})
 
 
 def read_program(artifact: Artifact, kind: EntryKind = "single") -> Schedule:
     """The schedule without its lists."""
-    return _PROGRAM.validate_json(artifact.read(PROGRAM_FILE))[kind]
+    schedule, stored = _PROGRAM.validate_json(artifact.read(PROGRAM_FILE))[kind]
+    stages = tuple(_adapter(name).validate_python(fields) for name, fields in stored)
+    return replace(schedule, graph=replace(schedule.graph, stages=stages))
 
 
 def read_tables(artifact: Artifact, kind: EntryKind = "single") -> tables.Tables:
