@@ -31,7 +31,7 @@ def drop(schedule, sm, n):
 
 def drop_a_signal(schedule):
     """One that the end of the step waits for."""
-    sm, n = find_tasks(schedule, "decide")[0]
+    sm, n = find_tasks(schedule, "final_sampling")[0]
     assert isinstance(schedule.lists[sm][n + 1], Signal)
     return drop(schedule, sm, n + 1)
 

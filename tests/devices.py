@@ -17,10 +17,10 @@ from mpkc.kernels.program import dump_program, read_program
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.compiler import Compiled, emit, lower_entry_points
 from mpkc.pipeline.output import write_artifact
-from mpkc.pipeline.stored_graph import dump_given
+from mpkc.pipeline.stored_graph import dump_graph
 from mpkc.pipeline.target_selection import choose_target
 from runtime_loader.artifact.folder import open_artifact
-from runtime_loader.artifact.manifest import CUBIN_FILE, GIVEN_FILE, IR_FILES, PROGRAM_FILE, Manifest, ModelInfo
+from runtime_loader.artifact.manifest import CUBIN_FILE, GRAPH_FILE, IR_FILES, PROGRAM_FILE, Manifest, ModelInfo
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.cuda.driver import find_gpus
 from tests import host_gpu
@@ -124,7 +124,7 @@ def emit_without_machine_code(entries, target):
     files = {
         CUBIN_FILE: cubin.data,
         PROGRAM_FILE: dump_program(schedules),
-        GIVEN_FILE: dump_given(entries[0].given, target),
+        GRAPH_FILE: dump_graph(entries[0].given, target),
         IR_FILES["source"]: generate_source(schedules).encode(),
     }
     return Compiled(describe_kernel(entries[0].given, schedules, target, cubin), files)

@@ -87,8 +87,8 @@ class TorchDialect:
     def concat(self, first, second):
         return torch.cat([first, second], dim=-1)
 
-    def repeat(self, trips, x, body):
-        for self._iteration in range(trips):
+    def repeat(self, iterations, x, body):
+        for self._iteration in range(iterations):
             x = body(x)
         return x
 

@@ -71,7 +71,7 @@ class Interpreter:
         results = {}
         for loop, group in groupby(self.graph.values, key=lambda value: value.loop):
             values = list(group)
-            for iteration in range(loop.trips if loop else 1):
+            for iteration in range(loop.iterations if loop else 1):
                 for value in values:
                     self._compute(value, iteration, results, inputs)
         return results

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import mpkc
-from mpkc.pipeline.stored_graph import read_given
+from mpkc.pipeline.stored_graph import read_graph
 from mpkc.pipeline.target_selection import choose_target
 from mpkc.targets.target import load_target, target_names
 from runtime_loader.artifact.folder import open_artifact
@@ -133,7 +133,7 @@ def test_a_tuning_for_a_shipped_target_still_builds_on_a_card_of_its_capability(
     gpus[0], model, file = A6000, toy(tmp_path / "model"), tmp_path / "tuning.json"
     out = mpkc.build(model, tmp_path / "out", target="a10", sms=2, max_batch=1)
     succeeds("tune", out, "--predict", "--seconds", 1, "-o", file)
-    target = read_given(open_artifact(mpkc.build(model, out, sms=2, max_batch=1, tuning=file)))[1]
+    target = read_graph(open_artifact(mpkc.build(model, out, sms=2, max_batch=1, tuning=file)))[1]
     assert (target.name, target.memory_bytes) == ("a10", A6000.memory_bytes)
 
 

@@ -159,7 +159,7 @@ def test_the_reference_refuses_a_choice_that_is_no_near_tie(tmp_path):
 
 def test_a_choice_that_never_comes_is_named(tmp_path, device):
     toy = write_mixture(tmp_path / "toy", "mixtral")
-    out = build_damaged(device, toy, lambda schedule: drop(schedule, *find_tasks(schedule, "choose")[0]), sms=2)
+    out = build_damaged(device, toy, lambda schedule: drop(schedule, *find_tasks(schedule, "route")[0]), sms=2)
     with device.load(out) as engine, pytest.raises(KernelError, match=r"task 'gate_proj\+up_proj' \(iteration 0"):
         engine.backend.patience_us = 20_000
         engine.logits([1])

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import mpkc
 from mpkc import UsageError
-from mpkc.pipeline.stored_graph import dump_given
+from mpkc.pipeline.stored_graph import dump_graph
 from mpkc.pipeline.target_selection import choose_target
 from tests.large_graphs import random
 
@@ -34,7 +34,7 @@ def with_every_number(integer, real):
 
 def given(g):
     target = choose_target(g._target_name, g._sms)
-    return dump_given(g._function(target), target)
+    return dump_graph(g._function(target), target)
 
 
 @pytest.mark.parametrize("integer", INTEGERS)

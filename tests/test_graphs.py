@@ -63,7 +63,7 @@ def rearrangements(m):
 
 
 def shared_results(m):
-    """Products whose results are outputs and are also used further."""
+    """Matmuls whose results are outputs and are also used further."""
     x = m.input("x", 40)
     gate, up, shift = (m.linear(x, name, 20) for name in ("gate", "up", "shift"))
     lanes = m.apply("sigmoid", gate) * up + shift

@@ -18,11 +18,11 @@ from mpkc.ir.graph import make_value
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
 from mpkc.ir.stages import Stage
 from mpkc.kernels.elementwise.tasks import Map
-from mpkc.kernels.matmul.tasks import Product
+from mpkc.kernels.matmul.tasks import Matmul
 from mpkc.kernels.program import dump_program
 from mpkc.passes import lower, lower_to_stages, tile
 from mpkc.passes.fusion import MAX_STAGES, fuse, inliner
-from mpkc.pipeline.stored_graph import dump_given, read_given
+from mpkc.pipeline.stored_graph import dump_graph, read_graph
 from mpkc.search.equivalence import Checker
 from mpkc.search.floats import Floats
 from mpkc.search.tiled import evaluate_tasks
@@ -65,7 +65,7 @@ def small_formulas(monkeypatch):
 @EACH_FAMILY
 def test_a_large_graph_matches(quick_builds, tmp_path, family):
     assert_graph_matches(EMULATOR, tmp_path / "out", family, FAMILIES[family])
-    stored, _ = read_given(open_artifact(tmp_path / "out"))
+    stored, _ = read_graph(open_artifact(tmp_path / "out"))
     assert format_graph(stored) == format_graph(build(family, FAMILIES[family])._function(TARGET))
 
 
@@ -110,7 +110,7 @@ def calls_to_build(family, n):
     """Of functions, in everything that comes before NVRTC."""
     with cProfile.Profile() as profile:
         lowered = lower(build(family, n)._function(TARGET), TARGET)
-        generate_source([lowered.schedule]), dump_program([lowered.schedule]), dump_given(lowered.given, TARGET)
+        generate_source([lowered.schedule]), dump_program([lowered.schedule]), dump_graph(lowered.given, TARGET)
         format_graph(lowered.graph), format_tasks(lowered.tasks), format_schedule(lowered.schedule)
     return pstats.Stats(profile).total_calls
 
@@ -147,7 +147,7 @@ def test_sites_past_the_single_trials_are_rewritten_too(monkeypatch):
     one_by_one = lower_to_stages(graph, TARGET)
     monkeypatch.setattr("mpkc.passes.rewriting._SINGLE_TRIALS", 2)
     assert lower_to_stages(graph, TARGET) == one_by_one
-    assert sum(isinstance(stage, Product) and stage.lanes == 2 for stage in one_by_one.stages) == 6
+    assert sum(isinstance(stage, Matmul) and stage.lanes == 2 for stage in one_by_one.stages) == 6
 
 
 def test_too_many_stages_are_refused():

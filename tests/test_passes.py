@@ -13,7 +13,7 @@ from mpkc.ir.rows import SHORT_PROMPT_ROWS, Rows
 from mpkc.ir.schedule import Run
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.kernels.elementwise.tasks import Map
-from mpkc.kernels.matmul.tasks import Product
+from mpkc.kernels.matmul.tasks import Matmul
 from mpkc.passes import lower, lower_to_stages
 from mpkc.passes.rewriting import rewrite
 from mpkc.pipeline.compiler import lower_entry_points
@@ -44,7 +44,7 @@ def tasks_of(tasks, name):
 
 
 def elements(accesses):
-    return {(a.slot, a.writes, n) for a in accesses for start, stop in a.region for n in range(start, stop)}
+    return {(a.ref, a.writes, n) for a in accesses for start, stop in a.region for n in range(start, stop)}
 
 
 def test_products_of_one_vector_merge_unless_a_weight_is_shared():
@@ -98,7 +98,7 @@ def test_values_that_are_reused_again_and_again_are_visited_once():
 
 def test_a_layer_fuses_into_four_products_and_attention():
     graph = lower_toy(sms=2).schedule.graph
-    assert graph.trips == (1, 2, 1)
+    assert graph.iterations == (1, 2, 1)
     layer = [(stage.name, getattr(stage, "lanes", None)) for stage in graph.stages if stage.segment == 1]
     assert layer == [
         ("q_proj+k_proj+v_proj", 1),
@@ -112,13 +112,13 @@ def test_a_layer_fuses_into_four_products_and_attention():
 def test_a_reduction_of_another_length_gets_a_stage_of_its_own():
     pooled = builder.flatten(builder.reduce("max", builder.reshape(X, 4, 16)))
     reduction, product = stages_of(y=layers.linear(pooled, "w", 8))
-    assert isinstance(reduction, Map) and reduction.reduces and isinstance(product, Product)
+    assert isinstance(reduction, Map) and reduction.reduces and isinstance(product, Matmul)
 
 
 def test_a_loop_invariant_product_runs_before_the_loop():
     result = builder.repeat(3, X, lambda h: layers.linear(h, "varies.{}", 64) + layers.linear(X, "invariant", 64))
     graph = lower(builder.function(y=result), TARGET).schedule.graph
-    assert {stage.name: stage.segment for stage in graph.stages if isinstance(stage, Product)} == {
+    assert {stage.name: stage.segment for stage in graph.stages if isinstance(stage, Matmul)} == {
         "invariant": 0,
         "{}": 1,
     }

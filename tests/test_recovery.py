@@ -107,7 +107,7 @@ def test_products_of_experts_end_when_their_plan_changes_under_them(tmp_path, de
 def test_sampling_ends_when_its_candidates_change_under_it(tmp_path, device):
     graph = trace(lambda m: {"logits": m.linear(m.embed("tokens", 601, 16) * 8, "head", 601)})
     write_weights(tmp_path / "weights", graph)
-    target, damage = device.target(sms=3, max_batch=3), drop_the_waits_of("decide")
+    target, damage = device.target(sms=3, max_batch=3), drop_the_waits_of("final_sampling")
     entries = [replace(entry, schedule=damage(entry.schedule)) for entry in lower_entry_points(graph, target)]
     info = ModelInfo(name="head", model_type="graph", vocab_size=601, max_seq_len=64, settings=(), tied={})
     with device.load(write_graph_artifact(tmp_path / "weights", device.emit(entries, target), info)) as engine:

@@ -6,7 +6,7 @@ import pytest
 
 from mpkc.ir.schedule import MIN_RING_SLOTS, Run
 from mpkc.ir.stages import SLOT_BYTES
-from mpkc.kernels.matmul.tasks import Product
+from mpkc.kernels.matmul.tasks import Matmul
 from mpkc.kernels.program import read_schedule
 from mpkc.passes import lower
 from runtime_loader.weights.layout import TILE_ROWS
@@ -90,7 +90,7 @@ def test_tasks_of_more_tiles_than_are_summed_at_once(tmp_path, device):
     with device.load(device.build_model(toy, sms=2)) as engine:
         schedule = read_schedule(engine.artifact)
         runs = [(schedule.graph.stages[c.stage], c.count) for c in schedule.lists[0] if isinstance(c, Run)]
-        long_lanes = {s.lanes for s, count in runs if isinstance(s, Product) and count * s.lanes > TILES_AT_ONCE}
+        long_lanes = {s.lanes for s, count in runs if isinstance(s, Matmul) and count * s.lanes > TILES_AT_ONCE}
         assert long_lanes == {1, 2}
         assert_matches(engine, toy, toy_tokens(6, rows))
 

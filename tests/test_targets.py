@@ -153,7 +153,7 @@ def test_the_loader_picks_the_nearest_kernel_that_fits(fleet):
 def test_a_fleet_is_inspected_verified_and_replaced_as_a_whole(fleet, gpus, monkeypatch):
     assert re.findall(r"Target +(\w+)", succeeds("inspect", fleet).out) == FLEET
     assert re.findall(r"Target +(\w+)", succeeds("inspect", fleet, "--target", "l4").out) == ["l4"]
-    assert "MmaPrefillProduct" in succeeds("inspect", fleet, "--target", "a100", "--show", "source").out
+    assert "MmaPrefillMatmul" in succeeds("inspect", fleet, "--target", "a100", "--show", "source").out
     assert_refused(cli("inspect", fleet, "--target", "b200"), 2, "'b200'", "h100, a100")
     assert "no deadlock" in succeeds("verify", fleet, "--no-logits").out
 

@@ -10,7 +10,7 @@ import mpkc
 from mpkc.frontend import lower_model
 from mpkc.kernels.program import read_program
 from mpkc.passes import lower_to_stages
-from mpkc.pipeline.stored_graph import read_given
+from mpkc.pipeline.stored_graph import read_graph
 from mpkc.pipeline.tuning import read_tuning, with_plans
 from mpkc.search import Space
 from mpkc.targets.plan import Plan, StagePlan
@@ -117,7 +117,7 @@ def test_an_artifact_holds_the_graph_that_it_was_built_from(tmp_path, quick_buil
     config = (OTHER_FAMILIES | MIXTURES)[family]
     (tmp_path / "config.json").write_text(json.dumps(config))
     out = mpkc.build(tmp_path, tmp_path / "out", config_only=True, sms=2, max_batch=1, quantize="int4")
-    graph, target = read_given(open_artifact(out))
+    graph, target = read_graph(open_artifact(out))
     assert graph.structure == lower_model(config, "int4").graph.structure and target.sms == 2
 
 

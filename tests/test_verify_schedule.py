@@ -14,7 +14,7 @@ from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.kernels.attention.prefill import PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Merge
-from mpkc.kernels.experts.tasks import RoutedProduct
+from mpkc.kernels.experts.tasks import RoutedMatmul
 from mpkc.kernels.program import read_schedule, read_tables
 from mpkc.passes import lower
 from mpkc.pipeline.compiler import compile_graph
@@ -94,7 +94,7 @@ def without_waits_before(schedule, sm, n):
 def test_the_wait_that_ends_a_step_is_needed_wherever_another_sm_decides(decoding):
     tasks = find_tasks(decoding, "advance")
     assert len(tasks) == TARGET.sms
-    deciding = {sm for sm, _ in find_tasks(decoding, "decide")}
+    deciding = {sm for sm, _ in find_tasks(decoding, "final_sampling")}
     for sm, n in tasks:
         if deciding != {sm}:
             assert_refused(without_waits_before(decoding, sm, n), "with nothing to order it after the write")
@@ -122,7 +122,7 @@ def test_every_dropped_or_doubled_signal(schedule):
 
 
 def test_a_signal_before_its_task(decoding):
-    sm, n = find_tasks(decoding, "propose")[-1]
+    sm, n = find_tasks(decoding, "partial_sampling")[-1]
     task, signal = decoding.lists[sm][n : n + 2]
     assert_refused(splice(decoding, sm, n, n + 2, signal, task), "with nothing to order it")
 
@@ -190,7 +190,7 @@ def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_last_step(
 
 
 def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_appends(prefill, monkeypatch):
-    monkeypatch.setattr(PrefillAttend, "streamed_slots", ())
+    monkeypatch.setattr(PrefillAttend, "streamed_buffers", ())
     assert_refused(prefill, "the producer warp of 'attention' on SM . may read the KV cache before it is written")
 
 
@@ -202,7 +202,7 @@ def test_a_cache_that_nothing_appends_to(decoding, monkeypatch):
 
 def test_a_producer_warp_that_polls_tags_without_waiting_for_the_last_step(monkeypatch):
     schedule = lower(lower_model(MIXTURES["mixtral"]).graph, TARGET).schedule
-    for stage in (RoutedProduct, Attend):
+    for stage in (RoutedMatmul, Attend):
         monkeypatch.setattr(stage, "waits_for_last_step", False)
     assert_refused(schedule, "the producer warp of 'gate_proj.up_proj' on SM . may take a tag .* steps old")
 

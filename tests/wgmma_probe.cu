@@ -5,7 +5,7 @@ constexpr u32 kColumns = 256, kTileBytes = 2 * kTileRows * kColumns;
 
 struct Probe {
   const u32* packed;  // 10 tiles
-  float* product;     // [64, 16]
+  float* matmul;     // [64, 16]
 };
 
 // K-major and unswizzled: core matrices lie a block apart along K, and a tile apart along the rows.
@@ -30,6 +30,6 @@ MPKC_KERNEL(128) probe(const Probe job) {
         : "memory");
   }
   for (u32 n = 0; n < 8; ++n) {
-    job.product[(warp() * 16 + n / 2 % 2 * 8 + lane() / 4) * 16 + n / 4 * 8 + lane() % 4 * 2 + n % 2] = d[n];
+    job.matmul[(warp() * 16 + n / 2 % 2 * 8 + lane() / 4) * 16 + n / 4 * 8 + lane() % 4 * 2 + n % 2] = d[n];
   }
 }

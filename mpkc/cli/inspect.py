@@ -37,7 +37,7 @@ def _summary(artifact: Artifact) -> Iterator[tuple[str, str]]:
 
 
 def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
-    from mpkc.pipeline.stored_graph import in_current_format, read_given
+    from mpkc.pipeline.stored_graph import in_current_format, read_graph
 
     kernel, needs = artifact.manifest.kernel, artifact.manifest.kernel.requires
     gpus = f"{needs.gpus} GPUs of " if needs.gpus > 1 else ""
@@ -52,7 +52,7 @@ def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
     )
     if kernel.page_bytes:
         yield "KV cache", f"{format_bytes(kernel.page_bytes)} more per GPU for each page of {kernel.page_tokens} tokens"
-    yield "Tuning", str(read_given(artifact)[1].plan)
+    yield "Tuning", str(read_graph(artifact)[1].plan)
     ms = 1e3 * kernel.predicted_step_seconds
     predicted = f"{ms:.2f} ms a token" if artifact.manifest.model else f"{1e3 * ms:.1f} µs a launch"
     yield "Predicted", f"{predicted} at a short context (a prediction, not a measurement)"
@@ -74,12 +74,12 @@ def _entry_point(artifact: Artifact, entry: EntryPoint) -> Iterator[tuple[str, s
     limits = schedule.memory.copies_in_flight or (schedule.memory.ring_slots,)
     yield "Ring", f"{schedule.memory.ring_slots} slots, up to {max(limits)} copies in flight"
     tasks = [command.stage for commands in schedule.lists for command in commands if isinstance(command, Run)]
-    per_step = sum(graph.trips[graph.stages[stage].segment] for stage in tasks)
+    per_step = sum(graph.iterations[graph.stages[stage].segment] for stage in tasks)
     yield "Schedule", f"{per_step} tasks a step, {len(schedule.events)} events, {len(graph.buffers)} buffers"
     for number, stage in enumerate(graph.stages):
         yield (
             f"  s{number}",
-            f"{graph.trips[stage.segment]:>3} x {tasks.count(number):>4} {stage.kind:<23} {stage.name!r}",
+            f"{graph.iterations[stage.segment]:>3} x {tasks.count(number):>4} {stage.kind:<23} {stage.name!r}",
         )
 
 

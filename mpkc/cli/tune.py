@@ -34,7 +34,7 @@ def tune(
 ) -> None:
     """Search for a faster kernel than the one in OUT, for `mpkc build --tuning`. It uses random weights."""
     from mpkc.measure.workload import Workload
-    from mpkc.pipeline.stored_graph import read_given
+    from mpkc.pipeline.stored_graph import read_graph
     from mpkc.pipeline.tuning import check_replaceable
     from mpkc.tuner import Trials, predict_best, time_best
 
@@ -50,7 +50,7 @@ def tune(
     check_replaceable(path)
     if artifact.manifest.model:
         workload.check(artifact)
-    graph, card = read_given(
+    graph, card = read_graph(
         artifact.for_target(target) if predict or device == "cpu" else _for_the_gpu(artifact, devices)
     )
     with time_progress(seconds) as progress:

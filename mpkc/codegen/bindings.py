@@ -1,7 +1,7 @@
 """The C++ names of a schedule's buffers, weights and constants."""
 
 from mpkc.ir.schedule import Schedule
-from mpkc.ir.storage import Slot, WeightRef
+from mpkc.ir.storage import BufferRef, WeightRef
 
 
 def float_literal(value: float) -> str:
@@ -13,17 +13,17 @@ class Bindings:
     def __init__(self, schedule: Schedule, number_tables: dict[tuple[float, ...], str]) -> None:
         self.schedule, self.number_tables = schedule, number_tables
 
-    def buffer(self, slot: Slot) -> str:
-        graph, place = self.schedule.graph, self.schedule.memory.placements[slot.buffer]
-        buffer = graph.buffers[slot.buffer]
+    def buffer(self, ref: BufferRef) -> str:
+        graph, place = self.schedule.graph, self.schedule.memory.placements[ref.buffer]
+        buffer = graph.buffers[ref.buffer]
         if buffer.role == "output":
             return self.array([(x.role, x.name) for x in graph.arrays].index(("output", buffer.name)))
-        if slot.version in ("current", "next"):
+        if ref.version in ("current", "next"):
             # More than two copies are one for each version.
             offset, mask = place.offset, place.copies - 1 if place.copies <= 2 else 0xFFFFFFFF
         else:
-            offset, mask = self.schedule.address(slot, iteration=0), 0
-        where = f"Place<{offset}, {place.copy_stride}, {int(slot.version == 'next')}, {mask:#x}>"
+            offset, mask = self.schedule.address(ref, iteration=0), 0
+        where = f"Place<{offset}, {place.copy_stride}, {int(ref.version == 'next')}, {mask:#x}>"
         if buffer.layout == "operand":
             order = "" if buffer.ordered_for is None else f", {self.order(WeightRef(buffer.ordered_for))}"
             return f"OperandBuffer<{where}, {graph.rows.block}, {2 * buffer.row_words}{order}>"

@@ -13,7 +13,7 @@ from mpkc.ir.schedule import Schedule
 from mpkc.ir.stages import PAGE_TOKENS, THREADS, StageGraph
 from mpkc.kernels.attention.prefill import PrefillAttend
 from mpkc.kernels.attention.tasks import Attend
-from mpkc.kernels.experts.tasks import Choose
+from mpkc.kernels.experts.tasks import TopKRouting
 from mpkc.targets.target import Target
 from mpkc.version import VERSION
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes
@@ -32,7 +32,7 @@ def describe_kernel(given: Graph, schedules: Sequence[Schedule], target: Target,
     """`given` is the graph before any pass. A model's first schedule is the one for a single row."""
     schedule, graph = schedules[0], schedules[0].graph
     attention = [
-        (stage, graph.trips[stage.segment]) for stage in graph.stages if isinstance(stage, Attend | PrefillAttend)
+        (stage, graph.iterations[stage.segment]) for stage in graph.stages if isinstance(stage, Attend | PrefillAttend)
     ]
     return Kernel(
         compiler=VERSION,
@@ -52,9 +52,9 @@ def describe_kernel(given: Graph, schedules: Sequence[Schedule], target: Target,
         buffers={"weights": schedule.weight_offsets[-1]},
         pack_steps=tuple(_pack_steps(schedule)),
         page_tokens=PAGE_TOKENS,
-        page_bytes=sum(stage.cache.page_bytes * trips for stage, trips in attention),
+        page_bytes=sum(stage.cache.page_bytes * iterations for stage, iterations in attention),
         weight_bytes_per_step=sum(
-            _fewest_bytes(weight) * max(1, value.op.choices) * value.trips
+            _fewest_bytes(weight) * max(1, value.op.choices) * value.iterations
             for value in given.values
             if isinstance(value.op, ops.MatMul)
             for weight in value.op.weights
@@ -76,7 +76,7 @@ def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:
     by_window: Counter[int] = Counter()
     for value in graph.values:
         if isinstance(value.op, ops.Attention):
-            for iteration in range(value.trips):
+            for iteration in range(value.iterations):
                 by_window[value.op.window.size_at(iteration)] += 4 * value.inputs[1].size
     return dict(by_window)
 
@@ -98,11 +98,11 @@ def _entry_point(schedule: Schedule, cubin: nvrtc.Cubin) -> EntryPoint:
         cleared=buffers.cleared_by_host,
         parameters=(*_PARAMETERS, *(["first_position", *pointers] if pointers else []), *of_peers),
         stages=tuple((stage.segment, stage.name) for stage in schedule.graph.stages),
-        routes=tuple(_routes(schedule, stage) for stage in schedule.graph.stages if isinstance(stage, Choose)),
+        routes=tuple(_routes(schedule, stage) for stage in schedule.graph.stages if isinstance(stage, TopKRouting)),
     )
 
 
-def _routes(schedule: Schedule, stage: Choose) -> Routes:
+def _routes(schedule: Schedule, stage: TopKRouting) -> Routes:
     place, buffer = schedule.memory.placements[stage.routes.buffer], schedule.graph.buffers[stage.routes.buffer]
     return Routes(
         offset=place.offset,

@@ -37,7 +37,7 @@ class _Emitter:
 
         widths = {n: 1 if self._is_uniform(read, self._width) else self._width for n, read in self._reads.items()}
         yield f"struct Loads {{ {''.join(f'Words<{width}> v{n}; ' for n, width in widths.items())}}};"
-        buffers = {n: self._bindings.buffer(r.slot) for n, r in self._reads.items() if isinstance(r, f.ReadBuffer)}
+        buffers = {n: self._bindings.buffer(r.ref) for n, r in self._reads.items() if isinstance(r, f.ReadBuffer)}
         for function, wanted in (("prefetch", self._reads.keys() - buffers), ("fetch", buffers.keys())):
             yield f"static MPKC_INLINE void {function}(Loads& in, const Context& c, u32 g, u32 i) {{"
             yield from (f"  {self._load(n)};" for n in sorted(wanted))
@@ -47,7 +47,7 @@ class _Emitter:
         yield "}"
 
         yield "static MPKC_INLINE float compute(u32 pass, const Loads& in, const Context& c, u32 g, u32 i, u32 e,"
-        yield "                                 float* totals, const float* lanes) {"
+        yield "                                 float* totals, const float* accumulators) {"
         for n, instruction in enumerate(formula.instructions):
             # `pass` is a constant after unrolling, so each pass keeps only the lines that it needs.
             yield f"  const float v{n} = {self._expression(n, instruction)};"
@@ -83,8 +83,8 @@ class _Emitter:
 
     def _load(self, n: int) -> str:
         match read := self._reads[n]:
-            case f.ReadBuffer(slot, index):
-                return f"{self._bindings.buffer(slot)}::fetch(in.v{n}, c, {index})"
+            case f.ReadBuffer(ref, index):
+                return f"{self._bindings.buffer(ref)}::fetch(in.v{n}, c, {index})"
             case f.ReadArray(array, index):
                 return f"{self._bindings.array(array)}::fetch(in.v{n}, c, {index})"
             case f.ReadVector(weight, index):
@@ -106,12 +106,12 @@ class _Emitter:
                 return float_literal(value)
             case f.Scalar(name):
                 return f"float({_SCALARS[name]})"
-            case f.ReadBuffer(slot):
-                return f"{self._bindings.buffer(slot)}::value(in.v{n}, e)"
+            case f.ReadBuffer(ref):
+                return f"{self._bindings.buffer(ref)}::value(in.v{n}, e)"
             case f.ReadArray() | f.ReadVector() | f.ReadRow() | f.ReadTable():
                 return f"in.v{n}[e]"
-            case f.Lane(lane):
-                return f"lanes[{lane}]"
+            case f.Accumulator(way):
+                return f"accumulators[{way}]"
             case f.OperandTotal(total):
                 assert self._operand is not None
                 return f"totals[{self._operand.totals.index(total)}]"

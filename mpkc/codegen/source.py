@@ -15,9 +15,9 @@ from mpkc.ir.ops import Window
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.ir.schedule import CONTROL_BYTES, MAX_RING_SLOTS, Schedule
 from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
-from mpkc.ir.storage import Slot, WeightRef
-from mpkc.kernels.attention.tasks import Cache, GivenCache
-from mpkc.kernels.matmul.tasks import Product, SingleProductBase
+from mpkc.ir.storage import BufferRef, WeightRef
+from mpkc.kernels.attention.tasks import Cache, CallerCache
+from mpkc.kernels.matmul.tasks import Matmul, SingleMatmulBase
 from runtime_loader.weights.layout import Encoding
 
 _GEOMETRY = {
@@ -61,7 +61,7 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
             "template": type(stage).__name__,
             # Names come from checkpoints and users, and must not be able to end the comment.
             "comment": re.sub(r"[^A-Za-z0-9_+]", "_", stage.name),
-            "streams_inputs": bool(stage.streamed_slots),
+            "streams_inputs": bool(stage.streamed_buffers),
             "members": "\n".join(_members(stage, bindings)),
         }
         for stage in schedule.graph.stages
@@ -79,7 +79,7 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
 
 def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
     constants = stage.constants()
-    if isinstance(stage, SingleProductBase):
+    if isinstance(stage, SingleMatmulBase):
         constants["held_strips"] = stage.held_strips(bindings.schedule.features.movable_registers)
     for field, value in constants.items():
         name = field.title().replace("_", "")
@@ -90,14 +90,14 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
                 yield f"static constexpr u32 k{name} = {value};"
             case float():
                 yield f"static constexpr float k{name} = {float_literal(value)};"
-            case Slot():
+            case BufferRef():
                 yield f"using {name} = {bindings.buffer(value)};"
             case WeightRef():
                 yield f"using {name} = {bindings.weight(value)};"
                 yield f"using {name}Order = {bindings.order(value)};"
             case Encoding(code, group):
                 yield f"using {name} = {code.title()}{'' if code == 'bf16' else f'<{group}>'};"
-            case Cache(_, heads, head_size, GivenCache(keys, values, length)):
+            case Cache(_, heads, head_size, CallerCache(keys, values, length)):
                 yield f"using {name} = GivenCache<{keys}, {values}, {length}, {heads}, {head_size}>;"
             case Cache(offset, heads, head_size):
                 yield f"using {name} = ::Cache<{offset}, {heads}, {head_size}>;"
@@ -106,4 +106,4 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
                 masks = (f"{bits >> start & 2**64 - 1:#x}" for start in range(0, bits.bit_length(), 64))
                 yield f"using {name} = ::Window<{', '.join([str(size), *masks])}>;"
             case Formula():
-                yield emit_formula(name, value, bindings, stage.operand if isinstance(stage, Product) else None)
+                yield emit_formula(name, value, bindings, stage.operand if isinstance(stage, Matmul) else None)

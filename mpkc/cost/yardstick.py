@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from mpkc.ir import formula as f
 from mpkc.ir.stages import THREADS, WARPS, Stage, StageGraph
-from mpkc.ir.storage import Slot
+from mpkc.ir.storage import BufferRef
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.kernels.elementwise.tasks import Map
-from mpkc.kernels.matmul.tasks import SingleProductBase, WideProductBase
+from mpkc.kernels.matmul.tasks import SingleMatmulBase, WideMatmulBase
 from mpkc.targets.target import Target
 from runtime_loader.weights.layout import ceil_div
 
@@ -44,22 +44,22 @@ class Yardstick:
         """Exchanges between GPUs come on top."""
         target, position = self.target, self.position
         streamed = streaming = chain = 0.0
-        for segment, trips in enumerate(graph.trips):
+        for segment, iterations in enumerate(graph.iterations):
             stages = [stage for stage in graph.stages if stage.segment == segment and not _is_idle(stage, position)]
             streams = [self.streaming_seconds(stage) for stage in stages]
             links = [
                 waits * self.HANDOFF_SECONDS + self.work_seconds(stage)
                 for stage, waits in zip(stages, _lengthen_the_chain(stages), strict=True)
             ]
-            if trips > 1:
-                streams, links = [trips * sum(streams)], [trips * sum(links)]
+            if iterations > 1:
+                streams, links = [iterations * sum(streams)], [iterations * sum(links)]
             for own_streaming, own_chain in zip(streams, links, strict=True):
                 # A stage ends only after its bytes have come, and nothing hides the chain after the last of them.
                 streamed, chain = streamed + own_streaming, chain + own_chain
                 streaming = max(streamed, streaming + own_chain * (streaming > 0))
         longer = max(streaming, chain)
         overlapped = longer * (1 + (min(streaming, chain) / longer) ** self.OVERLAP_POWER) ** (1 / self.OVERLAP_POWER)
-        exchanges = sum(graph.trips[buffer.segment] for buffer in graph.buffers if buffer.routing)
+        exchanges = sum(graph.iterations[buffer.segment] for buffer in graph.buffers if buffer.routing)
         return float(overlapped + self.NEVER_HIDDEN * chain + exchanges * target.exchange_microseconds * 1e-6)
 
     def tasks(self, stage: Stage) -> int:
@@ -88,10 +88,10 @@ class Yardstick:
                 team = 1 if formula.size == 1 else THREADS if is_shared else THREADS // WARPS
                 vectors = ceil_div(formula.vectors * stage.rows.count, min(tasks, target.sms))
                 return self.STAGE_SECONDS + ceil_div(vectors, THREADS // team) * self.sweep_seconds(formula, team)
-            case SingleProductBase(operand=operand, epilogue=epilogue):
+            case SingleMatmulBase(operand=operand, epilogue=epilogue):
                 epilogue_seconds = len(epilogue.instructions) * self.INSTRUCTION_SECONDS
                 return self.STAGE_SECONDS + self.sweep_seconds(operand, THREADS) + epilogue_seconds
-            case WideProductBase(epilogue=epilogue):
+            case WideMatmulBase(epilogue=epilogue):
                 work = epilogue.work_of_pass(0)
                 outputs = ceil_div(stage.rows.count * epilogue.vectors, target.sms * THREADS)
                 loading = ceil_div(tasks, target.sms) * _loads(work) * self.LOAD_SECONDS
@@ -128,7 +128,7 @@ def _lengthen_the_chain(stages: list[Stage]) -> Iterator[bool]:
     levels: dict[int, int] = {}
     deepest = 0
     for stage in stages:
-        own = {name: slot.buffer for name, slot in vars(stage).items() if isinstance(slot, Slot)}
+        own = {name: ref.buffer for name, ref in vars(stage).items() if isinstance(ref, BufferRef)}
         level = 1 + max((levels.get(buffer, 0) for buffer in (*own.values(), *_buffers_read(stage))), default=0)
         levels |= {buffer: level for name, buffer in own.items() if name == "output" or buffer not in levels}
         yield level > deepest
@@ -138,4 +138,4 @@ def _lengthen_the_chain(stages: list[Stage]) -> Iterator[bool]:
 def _buffers_read(stage: Stage) -> Iterator[int]:
     for formula in vars(stage).values():
         if isinstance(formula, f.Formula):
-            yield from (read.slot.buffer for read in formula.instructions if isinstance(read, f.ReadBuffer))
+            yield from (read.ref.buffer for read in formula.instructions if isinstance(read, f.ReadBuffer))

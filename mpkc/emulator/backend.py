@@ -14,12 +14,12 @@ from mpkc.emulator.machine import Machine
 from mpkc.emulator.state import Memory, State
 from mpkc.emulator.weights import convert
 from mpkc.ir.stages import PAGE_TOKENS
-from mpkc.ir.storage import Slot
+from mpkc.ir.storage import BufferRef
 from mpkc.kernels.attention.prefill import Append
 from mpkc.kernels.attention.tasks import Attend
-from mpkc.kernels.experts.tasks import Choose
+from mpkc.kernels.experts.tasks import TopKRouting
 from mpkc.kernels.program import read_program, read_tables
-from mpkc.kernels.sampling.tasks import Decide
+from mpkc.kernels.sampling.tasks import FinalSampling
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import EntryKind
 from runtime_loader.checkpoint import Checkpoint
@@ -65,11 +65,13 @@ class Emulator:
         return self._spare_bytes // max(1, 2 * self._kernel.page_bytes * self._graph.ranks)
 
     def resize_cache(self, pages: int) -> None:
-        caches = [(s.cache, self._graph.trips[s.segment]) for s in self._graph.stages if isinstance(s, Attend | Append)]
+        caches = [
+            (s.cache, self._graph.iterations[s.segment]) for s in self._graph.stages if isinstance(s, Attend | Append)
+        ]
         for memory in self._memories:
             memory.caches = {
-                one.offset: np.zeros((trips, pages, 2, one.heads, PAGE_TOKENS, one.head_size), np.float32)
-                for one, trips in caches
+                one.offset: np.zeros((iterations, pages, 2, one.heads, PAGE_TOKENS, one.head_size), np.float32)
+                for one, iterations in caches
             }
 
     def prefill(self, token_ids: Sequence[int], first_position: int, pages: Sequence[int], ahead: int = 0) -> None:
@@ -89,7 +91,7 @@ class Emulator:
 
     def logits(self, rows: Sequence[Row], steps: int) -> Floats:
         def logits_of(state: State) -> Floats:
-            (decide,) = (stage for stage in state.schedule.graph.stages if isinstance(stage, Decide))
+            (decide,) = (stage for stage in state.schedule.graph.stages if isinstance(stage, FinalSampling))
             return state.read(decide.logits, 0)[:, : decide.vocabulary].copy()
 
         return np.stack([logits_of(state) for state in self._steps(rows, steps)])
@@ -105,7 +107,7 @@ class Emulator:
             for peer in state.peers:
                 peer.arrays = inputs
             self._run_step(state)
-        slots = {x.name: Slot(n, "first") for n, x in enumerate(self._graph.buffers) if x.role == "output"}
+        slots = {x.name: BufferRef(n, "first") for n, x in enumerate(self._graph.buffers) if x.role == "output"}
         return [state.read(slots[array.name], 0) for array in self._kernel.arrays[len(inputs) :]]
 
     def close(self) -> None:
@@ -145,8 +147,8 @@ class Emulator:
         self._routes = [
             state.read(stage.routes, iteration)[:, : stage.choices].copy()
             for stage in graph.stages
-            if isinstance(stage, Choose)
-            for iteration in range(graph.trips[stage.segment])
+            if isinstance(stage, TopKRouting)
+            for iteration in range(graph.iterations[stage.segment])
         ]
 
     def _fault(self, records: list[FaultRecord], state: State) -> Exception:

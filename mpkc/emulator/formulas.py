@@ -19,7 +19,7 @@ class _Frame:
     iteration: int
     rows: slice
     values: list[Any]
-    lanes: Floats | None
+    accumulators: Floats | None
     operand_values: Sequence[Floats]
 
 
@@ -44,7 +44,7 @@ class Evaluator:
         state: State,
         iteration: int,
         rows: slice,
-        lanes: Floats | None = None,
+        accumulators: Floats | None = None,
         operand_values: Sequence[Floats] = (),
     ) -> tuple[Floats, list[Floats]]:
         """The result as [row, vector, element], and every instruction's value. `lanes` is [lane, vector, row]."""
@@ -54,7 +54,7 @@ class Evaluator:
             iteration,
             rows,
             known.copy() if known else [None] * len(self._formula.instructions),
-            lanes,
+            accumulators,
             operand_values,
         )
         if known is None:
@@ -79,8 +79,8 @@ class Evaluator:
                 return lambda _: number
             case f.Scalar(name):
                 return lambda x: getattr(x.state, name)[x.rows, None, None].astype(np.float32)
-            case f.ReadBuffer(slot):
-                return lambda x: x.state.read(slot, x.iteration)[x.rows, at]
+            case f.ReadBuffer(ref):
+                return lambda x: x.state.read(ref, x.iteration)[x.rows, at]
             case f.ReadArray(array):
                 return lambda x: x.state.arrays[array].reshape(len(x.state.rows), -1)[x.rows, at]
             case f.ReadVector(weight):
@@ -90,8 +90,8 @@ class Evaluator:
             case f.ReadTable(values, _, stride):
                 numbers = np.array(values, np.float32).reshape(-1, stride or len(values))[:, at]
                 return lambda x: numbers[x.iteration if stride else 0]
-            case f.Lane(lane):
-                return lambda x: np.asarray(x.lanes)[lane].T[..., None]
+            case f.Accumulator(way):
+                return lambda x: np.asarray(x.accumulators)[way].T[..., None]
             case f.OperandTotal(total):
                 return lambda x: x.operand_values[total]
             case f.Apply(name):

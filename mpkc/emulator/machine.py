@@ -11,7 +11,7 @@ from mpkc.emulator.state import State
 from mpkc.emulator.tasks import prepare_task
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Schedule
-from mpkc.ir.storage import Access, Slot, elements_of
+from mpkc.ir.storage import Access, BufferRef, elements_of
 from mpkc.ir.tables import Opcode, Tables
 from runtime_loader.cuda.faults import Fault, FaultRecord
 from runtime_loader.errors import KernelError
@@ -21,7 +21,7 @@ from runtime_loader.errors import KernelError
 class _Read:
     """Tasks that read the same region share one, so that it is checked once."""
 
-    slot: Slot
+    ref: BufferRef
     elements: tuple[slice, slice | Integers]
     tagged: bool
 
@@ -67,8 +67,8 @@ class Machine:
         return _Task(self._runner(number, first, count), stage.rows_of(first, count), reads)
 
     def _describe_read(self, access: Access) -> _Read:
-        tagged = self.schedule.memory.placements[access.slot.buffer].handoff == "tagged"
-        return _Read(access.slot, (slice(*access.rows), elements_of(access.region)), tagged)
+        tagged = self.schedule.memory.placements[access.ref.buffer].handoff == "tagged"
+        return _Read(access.ref, (slice(*access.rows), elements_of(access.region)), tagged)
 
     def _walk(self, sm: int, state: State) -> Iterator[FaultRecord]:
         commands, at, segment_start, iteration = self._lists[sm], 0, 0, 0
@@ -101,11 +101,11 @@ class Machine:
             # A counted buffer may be overwritten within a step, so only tags are remembered.
             if read.tagged and (id(read), iteration, state.rank) in self._seen_written:
                 continue
-            _, epochs, epoch = state.copy_of(read.slot, iteration)
+            _, epochs, epoch = state.copy_of(read.ref, iteration)
             while np.count_nonzero(epochs[read.elements] != epoch):
                 if not read.tagged:
                     raise KernelError(
-                        f"Rank {state.rank}, SM {sm}, task {self.schedule.graph.stages[stage].name!r} read {read.slot} "
+                        f"Rank {state.rank}, SM {sm}, task {self.schedule.graph.stages[stage].name!r} read {read.ref} "
                         "before it was written: its list lacks a wait. Check the artifact with `mpkc verify`."
                     )
                 yield FaultRecord(sm, Fault.TAGS, state.step, iteration, stage, 0, state.rank)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpkc.ir.schedule import Schedule
-from mpkc.ir.storage import Slot
+from mpkc.ir.storage import BufferRef
 from runtime_loader.scheduling.backend import Choice, Floats, Row
 
 _WITHOUT_TAG = np.uint32(0xFFFFFFFC)
@@ -47,10 +47,10 @@ class State:
         self.choices: dict[int, Choice | None] = {}
         """Of this step, by row. A row whose logits are not finite has no entry."""
         self.operands: dict[tuple[int, int, int], tuple[Floats, list[Floats]]] = {}
-        """In this step, by stage, iteration and first row: the prologue that a product's tasks share."""
+        """In this step, by stage, iteration and first row: the prologue that a matmul's tasks share."""
         self.row_values: dict[tuple[int, int, int], list[Any]] = {}
         """In this step, by formula, iteration and first row: its values that are the same for all its tasks."""
-        self.plans: dict[tuple[Slot, int], list[tuple[int, list[int]]]] = {}
+        self.plans: dict[tuple[BufferRef, int], list[tuple[int, list[int]]]] = {}
         """By slot and iteration: the expert and the pairs of each block."""
         self._copies: dict[int, tuple[Floats, NDArray[np.int32]]] = {}
         self._located: dict[tuple[int, str, int], tuple[Floats, NDArray[np.int32], int]] = {}
@@ -63,39 +63,41 @@ class State:
         for of_last_step in (self.choices, self.operands, self.row_values, self._located):
             of_last_step.clear()
 
-    def copy_of(self, slot: Slot, iteration: int) -> tuple[Floats, NDArray[np.int32], int]:
+    def copy_of(self, ref: BufferRef, iteration: int) -> tuple[Floats, NDArray[np.int32], int]:
         """The values [row, element] in the slot's place, the epoch in which each was written, and the slot's epoch."""
-        key = slot.buffer, slot.version, iteration
-        return self._located.get(key) or self._located.setdefault(key, self._locate(slot, iteration))
+        key = ref.buffer, ref.version, iteration
+        return self._located.get(key) or self._located.setdefault(key, self._locate(ref, iteration))
 
-    def _locate(self, slot: Slot, iteration: int) -> tuple[Floats, NDArray[np.int32], int]:
-        address, graph = self.schedule.address(slot, iteration), self.schedule.graph
-        buffer = graph.buffers[slot.buffer]
+    def _locate(self, ref: BufferRef, iteration: int) -> tuple[Floats, NDArray[np.int32], int]:
+        address, graph = self.schedule.address(ref, iteration), self.schedule.graph
+        buffer = graph.buffers[ref.buffer]
         if address not in self._copies:
             shape = len(self.rows), buffer.size
             self._copies[address] = np.zeros(shape, np.float32), np.zeros(shape, np.int32)
-        trips = graph.trips[buffer.segment]
-        return *self._copies[address], (self.step * (trips + 1) + slot.version_at(iteration, trips)) % 2**30 + 1
+        iterations = graph.iterations[buffer.segment]
+        return *self._copies[address], (
+            self.step * (iterations + 1) + ref.version_at(iteration, iterations)
+        ) % 2**30 + 1
 
-    def read(self, slot: Slot, iteration: int) -> Floats:
-        return self.copy_of(slot, iteration)[0]
+    def read(self, ref: BufferRef, iteration: int) -> Floats:
+        return self.copy_of(ref, iteration)[0]
 
-    def write(self, slot: Slot, iteration: int, first_row: int, start: int, values: Floats) -> None:
+    def write(self, ref: BufferRef, iteration: int, first_row: int, start: int, values: Floats) -> None:
         """`values` is [row, ...]."""
-        buffer, values = self.schedule.graph.buffers[slot.buffer], values.reshape(len(values), -1)
+        buffer, values = self.schedule.graph.buffers[ref.buffer], values.reshape(len(values), -1)
         if buffer.routing is None:
-            self._store(slot, iteration, first_row, start, values)
+            self._store(ref, iteration, first_row, start, values)
             return
         part = buffer.size // len(self.peers)
         for peer in self.peers:
             offset = start - peer.rank * part if buffer.routing == "scatter" else start
             if (sent := values[:, max(0, -offset) : max(0, part - offset)]).size:
-                peer._store(slot, iteration, first_row, self.rank * part + max(0, offset), sent)
+                peer._store(ref, iteration, first_row, self.rank * part + max(0, offset), sent)
 
-    def _store(self, slot: Slot, iteration: int, first_row: int, start: int, values: Floats) -> None:
-        stored, epochs, epoch = self.copy_of(slot, iteration)
+    def _store(self, ref: BufferRef, iteration: int, first_row: int, start: int, values: Floats) -> None:
+        stored, epochs, epoch = self.copy_of(ref, iteration)
         at = slice(first_row, first_row + len(values)), slice(start, start + values.shape[1])
-        if not self._exact and self.schedule.memory.placements[slot.buffer].handoff == "tagged":
+        if not self._exact and self.schedule.memory.placements[ref.buffer].handoff == "tagged":
             values = (values.astype(np.float32, copy=False).view(np.uint32) & _WITHOUT_TAG).view(np.float32)
         stored[at], epochs[at] = values, epoch
 

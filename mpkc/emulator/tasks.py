@@ -11,23 +11,23 @@ from mpkc.ir.stages import Stage
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.kernels.elementwise.tasks import Map
-from mpkc.kernels.experts.tasks import Choose, Group, GroupedProductBase, RoutedProduct
-from mpkc.kernels.matmul.tasks import ProductBase
-from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, Decide, Propose
+from mpkc.kernels.experts.tasks import GroupedMatmulBase, RoutedMatmul, SortByExpert, TopKRouting
+from mpkc.kernels.matmul.tasks import MatmulBase
+from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, FinalSampling, PartialSampling
 
 
 def prepare_task(stage: Stage, number: int, first: int, count: int) -> Runner:
     match stage:
-        case Choose():
+        case TopKRouting():
             return experts.choose(stage)
-        case Group():
+        case SortByExpert():
             return experts.group(stage)
-        case RoutedProduct():
-            return experts.routed_product(stage, first, count)
-        case GroupedProductBase():
-            return experts.grouped_product(stage, first)
-        case ProductBase():
-            return _product(stage, number, first, count)
+        case RoutedMatmul():
+            return experts.routed_matmul(stage, first, count)
+        case GroupedMatmulBase():
+            return experts.grouped_matmul(stage, first)
+        case MatmulBase():
+            return _matmul(stage, number, first, count)
         case Map():
             return _map(stage, first, count)
         case Attend():
@@ -38,15 +38,16 @@ def prepare_task(stage: Stage, number: int, first: int, count: int) -> Runner:
             return attention.append(stage)
         case PrefillAttend():
             return attention.prefill_attend(stage, first)
-        case Propose():
+        case PartialSampling():
             return _propose(stage, first)
-        case Decide():
+        case FinalSampling():
             return _decide(stage)
         case Advance():
             return lambda state, iteration, rows: None
+    raise AssertionError(f"{stage.kind} has no numpy reference")
 
 
-def _product(stage: ProductBase, number: int, first: int, count: int) -> Runner:
+def _matmul(stage: MatmulBase, number: int, first: int, count: int) -> Runner:
     start, stop = stage.outputs(first, count)
     operand, epilogue = Evaluator(stage.operand, 0, 1), Evaluator(stage.epilogue, start, stop - start)
 
@@ -58,10 +59,12 @@ def _product(stage: ProductBase, number: int, first: int, count: int) -> Runner:
         matrix = state.weight(stage.matrix.weight, iteration)[:, start:stop]
         if stage.rows.kind == "batch":
             # BLAS sums in an order that depends on the number of columns, and a row's bits must not.
-            lanes = np.stack([matrix @ column.copy() for column in columns.T], axis=-1)
+            accumulators = np.stack([matrix @ column.copy() for column in columns.T], axis=-1)
         else:
-            lanes = matrix @ columns
-        state.write(stage.output, iteration, rows.start, start, epilogue(state, iteration, rows, lanes, values)[0])
+            accumulators = matrix @ columns
+        state.write(
+            stage.output, iteration, rows.start, start, epilogue(state, iteration, rows, accumulators, values)[0]
+        )
 
     return run
 
@@ -76,7 +79,7 @@ def _map(stage: Map, first: int, count: int) -> Runner:
     return run
 
 
-def _propose(stage: Propose, share: int) -> Runner:
+def _propose(stage: PartialSampling, share: int) -> Runner:
     """The candidates only save the kernel from reading all logits, so here they are left empty."""
 
     def run(state: State, iteration: int, rows: slice) -> None:
@@ -86,7 +89,7 @@ def _propose(stage: Propose, share: int) -> Runner:
     return run
 
 
-def _decide(stage: Decide) -> Runner:
+def _decide(stage: FinalSampling) -> Runner:
     def run(state: State, iteration: int, rows: slice) -> None:
         if state.rank > 0:
             return

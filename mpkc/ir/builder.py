@@ -125,10 +125,10 @@ def attention(queries: Value, cache: Value, scale: float, window: Window | None 
     return make_value(ops.Attention(scale, window or Window(), cap), (queries, cache), queries.shape)
 
 
-def repeat(trips: int, initial: Value, body: Callable[[Value], Value]) -> Value:
-    """Applies `body` `trips` times. It is traced once, and `{}` in its weights' names counts the iterations."""
+def repeat(iterations: int, initial: Value, body: Callable[[Value], Value]) -> Value:
+    """Applies `body` `iterations` times. It is traced once, and `{}` in its weights' names counts the iterations."""
     # The copies give each version of the carried buffer a writer of its own; fusion folds them into epilogues.
-    carried = Value(ops.Carried(), (elementwise("copy", initial),), initial.shape, Loop(trips))
+    carried = Value(ops.Carried(), (elementwise("copy", initial),), initial.shape, Loop(iterations))
     outer = _open_loop.set(carried.loop)
     try:
         result = replace(elementwise("copy", body(carried)), loop=carried.loop)

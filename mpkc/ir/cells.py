@@ -17,8 +17,8 @@ class Cells:
         rows: dict[int, set[int]] = defaultdict(lambda: {0, graph.rows.count})
         columns = {number: {0, buffer.size} for number, buffer in enumerate(graph.buffers)}
         for access in accesses:
-            rows[access.slot.buffer].update(access.rows)
-            columns[access.slot.buffer].update(*access.region)
+            rows[access.ref.buffer].update(access.rows)
+            columns[access.ref.buffer].update(*access.region)
         self._rows = [{edge: n for n, edge in enumerate(sorted(rows[buffer]))} for buffer in columns]
         self._columns = [{edge: n for n, edge in enumerate(sorted(edges))} for edges in columns.values()]
 
@@ -27,6 +27,6 @@ class Cells:
         return np.full((len(self._rows[buffer]) - 1, len(self._columns[buffer]) - 1), -1)
 
     def of(self, access: Access) -> CellIndex:
-        rows, columns = self._rows[access.slot.buffer], self._columns[access.slot.buffer]
+        rows, columns = self._rows[access.ref.buffer], self._columns[access.ref.buffer]
         region = tuple((columns[start], columns[stop]) for start, stop in access.region)
         return slice(rows[access.rows[0]], rows[access.rows[1]]), elements_of(region)

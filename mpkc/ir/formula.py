@@ -12,7 +12,7 @@ from pydantic import Discriminator
 
 from mpkc.ir.index import Index, Integers
 from mpkc.ir.ops import Reduction, StepScalar
-from mpkc.ir.storage import Access, Slot, WeightRef, region_of
+from mpkc.ir.storage import Access, BufferRef, WeightRef, region_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Scalar(_Instruction):
 
 @dataclass(frozen=True)
 class ReadBuffer(_Instruction):
-    slot: Slot
+    ref: BufferRef
     index: Index
     kind: Literal["buffer"] = "buffer"
 
@@ -74,16 +74,16 @@ class ReadTable(_Instruction):
 
 
 @dataclass(frozen=True)
-class Lane(_Instruction):
-    """In an epilogue: output `g` of one of the interleaved products."""
+class Accumulator(_Instruction):
+    """In an epilogue: output `g` of one of the interleaved matmuls."""
 
-    lane: int
-    kind: Literal["lane"] = "lane"
+    way: int
+    kind: Literal["accumulator"] = "accumulator"
 
 
 @dataclass(frozen=True)
 class OperandTotal(_Instruction):
-    """In an epilogue: the result of a `Total` in the formula of the product's operand."""
+    """In an epilogue: the result of a `Total` in the formula of the matmul's operand."""
 
     instruction: int
     kind: Literal["operand_total"] = "operand_total"
@@ -113,7 +113,9 @@ class Total(_Instruction):
 
 
 Read = ReadBuffer | ReadArray | ReadVector | ReadRow | ReadTable
-Instruction = Annotated[Number | Scalar | Read | Lane | OperandTotal | Apply | Select | Total, Discriminator("kind")]
+Instruction = Annotated[
+    Number | Scalar | Read | Accumulator | OperandTotal | Apply | Select | Total, Discriminator("kind")
+]
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,11 @@ class Formula:
     def reads(self, first: int, count: int) -> list[Access]:
         """The regions of buffers that a range of vectors reads."""
         variables = self.variables(first, count)
-        elements: dict[Slot, list[Integers]] = {}
+        elements: dict[BufferRef, list[Integers]] = {}
         for read in self.instructions:
             if isinstance(read, ReadBuffer):
-                elements.setdefault(read.slot, []).append(read.index.evaluate(variables).ravel())
-        return [Access(slot, region_of(np.concatenate(parts))) for slot, parts in elements.items()]
+                elements.setdefault(read.ref, []).append(read.index.evaluate(variables).ravel())
+        return [Access(ref, region_of(np.concatenate(parts))) for ref, parts in elements.items()]
 
     @cached_property
     def all_reads(self) -> list[Access]:
@@ -161,7 +163,7 @@ class Formula:
         for n, instruction in reversed(inner):
             needed.update(instruction.operands if n in needed else ())
         for n, instruction in inner:
-            if isinstance(instruction, Read | Lane) or not varying.isdisjoint(instruction.operands):
+            if isinstance(instruction, Read | Accumulator) or not varying.isdisjoint(instruction.operands):
                 varying.add(n)
         return [self.instructions[n] for n in sorted(needed & varying)]
 

@@ -23,7 +23,7 @@ _FP32_OVERFLOW = 2.0**128 - 2.0**103
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    trips: int
+    iterations: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,8 +43,8 @@ class Value:
         return prod(self.shape)
 
     @property
-    def trips(self) -> int:
-        return self.loop.trips if self.loop else 1
+    def iterations(self) -> int:
+        return self.loop.iterations if self.loop else 1
 
     def __add__(self, other: Value | float) -> Value:
         return elementwise("add", self, other)
@@ -179,7 +179,7 @@ class Graph:
             weight.origin.at(iteration, expert)
             for value in reversed(self.values)
             for weight in ops.weights_of(value.op)
-            for iteration in range(value.trips if weight.per_iteration else 1)
+            for iteration in range(value.iterations if weight.per_iteration else 1)
             for expert in range(weight.experts)
         ]
 
@@ -216,7 +216,9 @@ class Graph:
     def structure(self) -> tuple[object, ...]:
         """Equal for graphs that are the same but for the identity of their values."""
         numbers = self.numbers
-        values = ((v.op, tuple(numbers[x] for x in v.inputs), v.shape, v.loop and v.loop.trips) for v in self.values)
+        values = (
+            (v.op, tuple(numbers[x] for x in v.inputs), v.shape, v.loop and v.loop.iterations) for v in self.values
+        )
         return *values, *((name, numbers[value]) for name, value in self.outputs.items()), self.rows, self.arrays
 
     def rewrite(self, rule: Callable[[Value, Value], Value]) -> Graph:

@@ -18,7 +18,7 @@ def format_graph(graph: Graph) -> str:
     names = {value: f"%{n}" for value, n in graph.numbers.items()}
     lines = []
     for loop, values in groupby(graph.values, key=lambda value: value.loop):
-        lines += [f"repeat {loop.trips}:"] if loop else []
+        lines += [f"repeat {loop.iterations}:"] if loop else []
         for value in values:
             call = " ".join([_op(value.op), *(names[operand] for operand in value.inputs)])
             lines.append(f"{'  ' if loop else ''}{names[value]} = {call} : {list(value.shape)}")
@@ -30,8 +30,7 @@ def format_tasks(tasks: TaskGraph) -> str:
     for number, task in enumerate(tasks.tasks):
         parts = [f"t{number} = s{task.stage}[{task.first}:{task.first + task.count}]"]
         parts += [
-            f"{'writes' if a.writes else 'reads'} {a.slot}{_region((a.rows,))}{_region(a.region)}"
-            for a in task.accesses
+            f"{'writes' if a.writes else 'reads'} {a.ref}{_region((a.rows,))}{_region(a.region)}" for a in task.accesses
         ]
         parts += [f"after {_tasks(d.producers)} {d.instance} {tasks.handoffs[d.buffer]}" for d in task.dependencies]
         lines.append(", ".join([*parts, *map(_command, task.waits)]))
@@ -73,8 +72,8 @@ def _stage_graph(graph: StageGraph) -> Iterator[str]:
     for n, weight in enumerate(graph.weights):
         joint = " interleaved with " if weight.interleaved else " then "
         yield f"w{n} = {weight.copies} x {weight.layout} {joint.join(map(_weight, weight.parts))}"
-    for segment, trips in enumerate(graph.trips):
-        yield f"segment {segment}, {trips} x:"
+    for segment, iterations in enumerate(graph.iterations):
+        yield f"segment {segment}, {iterations} x:"
         for n, stage in enumerate(graph.stages):
             if stage.segment != segment:
                 continue
@@ -112,8 +111,8 @@ def _instruction(instruction: f.Instruction) -> str:
             return f"{weight}[{row}, {index}]"
         case f.ReadTable(values, index, stride):
             return f"{_numbers(values)}[{index}{f' + iteration * {stride}' if stride else ''}]"
-        case f.Lane(lane):
-            return f"product lane {lane}"
+        case f.Accumulator(way):
+            return f"matmul lane {way}"
         case f.OperandTotal(number):
             return f"operand's v{number}"
         case f.Select(index, bound):

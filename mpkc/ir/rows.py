@@ -23,7 +23,7 @@ class Rows:
 
     @property
     def block(self) -> int:
-        """The rows that a product multiplies at once."""
+        """The rows that a matmul multiplies at once."""
         return {"single": 1, "batch": BATCH_ROWS, "prefill": PREFILL_BLOCK_ROWS}[self.kind]
 
     @property

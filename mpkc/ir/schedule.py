@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from mpkc.ir.stages import SLOT_BYTES, StageGraph
-from mpkc.ir.storage import Slot
+from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import Handoff, Wait
 from runtime_loader.weights.layout import round_up
 
@@ -29,7 +29,7 @@ class Signal:
 
 @dataclass(frozen=True)
 class EndSegment:
-    """Goes back to the start of the segment until it has run its trips."""
+    """Goes back to the start of the segment until it has run its iterations."""
 
 
 Command = Run | Wait | Signal | EndSegment
@@ -100,7 +100,7 @@ class Schedule:
     @cached_property
     def counter_offsets(self) -> list[int]:
         """Each event's first counter, then the number of counters."""
-        return [0, *accumulate(self.graph.trips[event.segment] for event in self.events)]
+        return [0, *accumulate(self.graph.iterations[event.segment] for event in self.events)]
 
     @property
     def counter_bytes(self) -> int:
@@ -112,7 +112,7 @@ class Schedule:
         """Each packed weight's first byte, then the size of them all."""
         return [0, *accumulate(weight.bytes * weight.copies for weight in self.graph.weights)]
 
-    def address(self, slot: Slot, iteration: int) -> int:
-        place = self.memory.placements[slot.buffer]
-        version = slot.version_at(iteration, self.graph.trips[self.graph.buffers[slot.buffer].segment])
+    def address(self, ref: BufferRef, iteration: int) -> int:
+        place = self.memory.placements[ref.buffer]
+        version = ref.version_at(iteration, self.graph.iterations[self.graph.buffers[ref.buffer].segment])
         return place.offset + version % place.copies * place.copy_stride

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.rows import Rows
-from mpkc.ir.storage import Access, Buffer, CacheAccess, PackedWeight, Slot, sent_region
+from mpkc.ir.storage import Access, Buffer, BufferRef, CacheAccess, PackedWeight, sent_region
 from runtime_loader.artifact.manifest import Array
 from runtime_loader.weights.layout import ceil_div
 
@@ -65,7 +65,7 @@ class Stage(ABC):
         return [replace(access, rows=rows) for access in self.touches(first, count, variant)]
 
     @property
-    def streamed_slots(self) -> tuple[Slot, ...]:
+    def streamed_buffers(self) -> tuple[BufferRef, ...]:
         """The buffers that the producer warp reads. If there are any, it also does the task's waits."""
         return ()
 
@@ -153,7 +153,7 @@ class StageGraph:
     """Stages in an order that respects their dependencies, grouped into segments that run one after the other."""
 
     rows: Rows
-    trips: tuple[int, ...]
+    iterations: tuple[int, ...]
     """How often each segment repeats in a step."""
     stages: tuple[Stage, ...]
     buffers: tuple[Buffer, ...]
@@ -166,7 +166,7 @@ class StageGraph:
         """A task's accesses, with each read in the terms of the writes that it depends on."""
 
         def as_written(access: Access) -> Access:
-            buffer = self.buffers[access.slot.buffer]
+            buffer = self.buffers[access.ref.buffer]
             if buffer.role == "scattered" and not access.writes:
                 access = replace(access, region=((0, buffer.size),), rows=self.rows.all)
             if buffer.routing and not access.writes:

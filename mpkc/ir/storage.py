@@ -46,19 +46,19 @@ class Buffer:
         """The size of one version."""
         return self.row_words * round_up(rows.count, rows.block if self.layout == "operand" else 1)
 
-    def versions(self, trips: int) -> int:
-        return trips + (self.role == "carried")
+    def versions(self, iterations: int) -> int:
+        return iterations + (self.role == "carried")
 
 
 @dataclass(frozen=True)
-class Slot:
+class BufferRef:
     """One version of a buffer, relative to the iteration of the stage that names it."""
 
     buffer: int
     version: Version
 
-    def version_at(self, iteration: int, trips: int) -> int:
-        return {"first": 0, "current": iteration, "next": iteration + 1, "last": trips}[self.version]
+    def version_at(self, iteration: int, iterations: int) -> int:
+        return {"first": 0, "current": iteration, "next": iteration + 1, "last": iterations}[self.version]
 
     def __str__(self) -> str:
         return f"b{self.buffer}.{self.version}"
@@ -66,7 +66,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Access:
-    slot: Slot
+    ref: BufferRef
     region: Region
     writes: bool = False
     rows: tuple[int, int] = (0, 1)

@@ -5,7 +5,7 @@
 | Run        | RUN               | stage               | first unit | count                        |
 | Wait       | WAIT_ by instance | stage that needs it | counter    | arrivals, or 0 if collective |
 | Signal     | SIGNAL            |                     | counter    | arrivals if collective, or 0 |
-| EndSegment | END_SEGMENT       |                     | trips      |                              |
+| EndSegment | END_SEGMENT       |                     | iterations      |                              |
 
 A counter is that of the event's first iteration, except under WAIT_LAST. Short lists are padded with SKIP.
 The arrivals of a collective event are counted by those who signal: the last of each rank tells all ranks.
@@ -52,7 +52,7 @@ def encode(schedule: Schedule) -> Tables:
     tables = np.zeros((len(schedule.lists), schedule.list_length, 4), np.int32)
     counters, events = schedule.counter_offsets, schedule.events
     for table, commands in zip(tables, schedule.lists, strict=True):
-        trips = iter(schedule.graph.trips)
+        iterations = iter(schedule.graph.iterations)
         for n, command in enumerate(commands):
             match command:
                 case Run(stage, first, count):
@@ -74,7 +74,7 @@ def encode(schedule: Schedule) -> Tables:
                         events[event].arrivals if events[event].collective else 0,
                     )
                 case EndSegment():
-                    table[n] = Opcode.END_SEGMENT, 0, next(trips), 0
+                    table[n] = Opcode.END_SEGMENT, 0, next(iterations), 0
     return tables
 
 

@@ -139,7 +139,7 @@ def _operand_problem(value: Value) -> str | None:
             return "differs before the last axis"
         case ops.CacheWrite() if shapes[0] != shapes[1] or len(shapes[0]) != 2 or shapes[0][1] > MAX_HEAD_SIZE:
             return f"needs keys and values of one shape [heads, size], with a size of at most {MAX_HEAD_SIZE}"
-        case ops.PerIteration(rows) if not value.loop or [len(row) for row in rows] != [value.size] * value.trips:
+        case ops.PerIteration(rows) if not value.loop or [len(row) for row in rows] != [value.size] * value.iterations:
             return "needs a loop, and a row of one size for each of its iterations"
         case ops.Attention(scale, window, cap) if not (isfinite(scale) and 0 <= cap < inf and window.size >= 0):
             return "needs a finite scale, and a cap and a window that are not negative"
@@ -153,7 +153,7 @@ def _operand_problem(value: Value) -> str | None:
             isinstance(value.inputs[1].op, ops.CacheWrite) and value.loop is not value.inputs[1].loop
         ):
             return "must be in the same loop as its cache write"
-        case ops.Carried() if value.loop is None or value.loop.trips < 1:
+        case ops.Carried() if value.loop is None or value.loop.iterations < 1:
             return "needs at least one trip"
         case ops.Final() if shapes[0] != shapes[1]:
             return "has a body that changes the carried shape"
@@ -176,8 +176,8 @@ def cache_problem(keys: Value, values: Value, *own: Value) -> str | None:
     return None
 
 
-def _routing_problem(product: Value, weights: tuple[ops.Weight, ...], choices: int) -> str | None:
-    (x, routes), (outputs, inputs) = product.inputs, weights[0].shape
+def _routing_problem(matmul: Value, weights: tuple[ops.Weight, ...], choices: int) -> str | None:
+    (x, routes), (outputs, inputs) = matmul.inputs, weights[0].shape
     if not isinstance(routes.op, ops.Route) or any(weight.experts != routes.inputs[0].size for weight in weights):
         return "needs a route among as many experts as its weights have"
     if outputs % TILE_ROWS or weights[0].encoding.reordered:

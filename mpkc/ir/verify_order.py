@@ -96,7 +96,7 @@ class _Player:
     def __init__(self, schedule: Schedule, positions: Sequence[int]) -> None:
         """Plays a step at each position."""
         self._schedule, self._graph, self._sms = schedule, schedule.graph, len(schedule.lists)
-        self._trips = [min(trips, _ITERATIONS) for trips in self._graph.trips]
+        self._iterations = [min(iterations, _ITERATIONS) for iterations in self._graph.iterations]
         self._variants = [[stage.variant(position) for stage in self._graph.stages] for position in positions]
         runs = {run for commands in schedule.lists for run in commands if isinstance(run, Run)}
         accesses = {
@@ -127,8 +127,8 @@ class _Player:
         clocks = _Clocks(*np.zeros((3, min(2, self._graph.ranks), self._sms), np.int64))
         bodies = split_segments(self._schedule.lists[sm])
         for step in range(len(self._variants)):
-            for body, trips in zip(bodies, self._trips, strict=True):
-                for iteration in range(trips):
+            for body, iterations in zip(bodies, self._iterations, strict=True):
+                for iteration in range(iterations):
                     acquired: list[Integers] = []
                     for command in body:
                         if isinstance(command, Run):
@@ -145,7 +145,7 @@ class _Player:
     def _wait(self, wait: Wait, acquired: list[Integers], step: int, iteration: int) -> Iterator[str]:
         """Adds what the event releases to `acquired`, for the next task."""
         event = self._schedule.events[wait.event]
-        instances = {"current": iteration, "previous": iteration - 1, "last": self._trips[event.segment] - 1}
+        instances = {"current": iteration, "previous": iteration - 1, "last": self._iterations[event.segment] - 1}
         if (instance := instances[wait.instance]) < 0:
             return
         while self._signals.get((wait.event, step, instance), (0,))[0] < event.arrivals:
@@ -157,7 +157,7 @@ class _Player:
         self, run: Run, sm: int, clocks: _Clocks, acquired: list[Integers], step: int, iteration: int
     ) -> Iterator[str]:
         stage, variant = self._graph.stages[run.stage], self._variants[step][run.stage]
-        task, streamed = f"{stage.name!r} on SM {sm}", stage.streamed_slots
+        task, streamed = f"{stage.name!r} on SM {sm}", stage.streamed_buffers
         for clock in (clocks.tasks, clocks.producer) if streamed else (clocks.tasks,):
             for released in acquired:
                 np.maximum(clock, released, out=clock)
@@ -170,25 +170,23 @@ class _Player:
         for cache_access in cache_accesses:
             self._cache.note(cache_access, task, sm, clocks, step, iteration)
         for access, cells in self._accesses[run, variant]:
-            clock = clocks.producer if access.slot in streamed and not access.writes else clocks.tasks
-            handoff = self._schedule.memory.placements[access.slot.buffer].handoff
+            clock = clocks.producer if access.ref in streamed and not access.writes else clocks.tasks
+            handoff = self._schedule.memory.placements[access.ref.buffer].handoff
             memory, epoch = self._memory(access, step, iteration)
             # Every rank writes to an exchanged buffer and every rank reads it, so all must be known to have done so.
-            known = clock.min(axis=0) if self._graph.buffers[access.slot.buffer].routing else clock[_OWN_RANK]
+            known = clock.min(axis=0) if self._graph.buffers[access.ref.buffer].routing else clock[_OWN_RANK]
             if access.writes:
                 if problem := self._why_not_writable(memory, cells, epoch, known):
-                    raise ScheduleError(f"{task} {problem.format(access.slot)}")
+                    raise ScheduleError(f"{task} {problem.format(access.ref)}")
                 memory.epoch[cells], memory.writer[cells], memory.time[cells] = epoch, sm, now
             else:
                 while handoff == "tagged" and memory.epoch[cells].min() < epoch:
-                    yield f"the tags of {access.slot}"
+                    yield f"the tags of {access.ref}"
                 if handoff == "tagged" and clock is clocks.producer and (clock < clocks.last_step).any():
-                    raise ScheduleError(
-                        f"the producer warp of {task} may take a tag of {access.slot} that is steps old"
-                    )
+                    raise ScheduleError(f"the producer warp of {task} may take a tag of {access.ref} that is steps old")
                 ordered = handoff == "tagged" or (known[memory.writer[cells]] >= memory.time[cells]).all()
                 if not ordered or (memory.epoch[cells] != epoch).any():
-                    raise ScheduleError(f"{task} reads {access.slot} with nothing to order it after the write")
+                    raise ScheduleError(f"{task} reads {access.ref} with nothing to order it after the write")
             if epoch not in memory.users:
                 memory.users[epoch] = np.zeros((len(memory.epoch), self._sms), np.int64)
             memory.users[epoch][cells[0], sm] = now
@@ -202,11 +200,11 @@ class _Player:
         return None
 
     def _memory(self, access: Access, step: int, iteration: int) -> tuple[_Memory, int]:
-        number = access.slot.buffer
+        number = access.ref.buffer
         buffer, place = self._graph.buffers[number], self._schedule.memory.placements[number]
         if place.copies == 0:
-            raise ScheduleError(f"{access.slot} is used and has no place")
-        version = access.slot.version_at(iteration, self._trips[buffer.segment])
+            raise ScheduleError(f"{access.ref} is used and has no place")
+        version = access.ref.version_at(iteration, self._iterations[buffer.segment])
         key = number, version % place.copies
         if key not in self._memories:
             self._memories[key] = _Memory(self._cells.grid(number), self._cells.grid(number), self._cells.grid(number))

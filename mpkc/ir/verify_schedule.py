@@ -36,7 +36,7 @@ def _check_arena(schedule: Schedule) -> None:
     graph, memory = schedule.graph, schedule.memory
     spans = []
     for number, (buffer, place) in enumerate(zip(graph.buffers, memory.placements, strict=True)):
-        if place.copies not in (0, 1, 2, buffer.versions(graph.trips[buffer.segment])):
+        if place.copies not in (0, 1, 2, buffer.versions(graph.iterations[buffer.segment])):
             raise ScheduleError(f"b{number} cannot take turns among {place.copies} copies")
         for copy in range(place.copies):
             start = place.offset + copy * place.copy_stride
@@ -52,8 +52,8 @@ def _check_lists(schedule: Schedule) -> None:
     graph = schedule.graph
     signals: Counter[int] = Counter()
     for sm, commands in enumerate(schedule.lists):
-        if commands.count(EndSegment()) != len(graph.trips) or commands[-1] != EndSegment():
-            raise ScheduleError(f"SM {sm} does not have {len(graph.trips)} segments")
+        if commands.count(EndSegment()) != len(graph.iterations) or commands[-1] != EndSegment():
+            raise ScheduleError(f"SM {sm} does not have {len(graph.iterations)} segments")
         for segment, body in enumerate(split_segments(commands)):
             for command in body:
                 if isinstance(command, Run) and not _fits(schedule, command, sm, segment):

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpkc.ir.schedule import Run, Schedule
-from mpkc.ir.storage import Slot, elements_of
+from mpkc.ir.storage import BufferRef, elements_of
 from mpkc.ir.verify_order import ScheduleError
 
-_Words = dict[Slot, NDArray[np.bool_]]
+_Words = dict[BufferRef, NDArray[np.bool_]]
 
 
 def verify_tags(schedule: Schedule) -> None:
@@ -30,12 +30,12 @@ def verify_tags(schedule: Schedule) -> None:
             written_before: _Words = {}
             for position, variants in history:
                 read, written = _tagged_words(schedule, runs, variants)
-                for slot, words in written_before.items():
-                    if (words & ~written[slot]).any():
-                        raise ScheduleError(f"words of {slot} keep an old tag from position {position} on")
-                for slot in written.keys() & read.keys():
-                    if (read[slot] & ~written[slot]).any():
-                        raise ScheduleError(f"at position {position}, words of {slot} are read and never written")
+                for ref, words in written_before.items():
+                    if (words & ~written[ref]).any():
+                        raise ScheduleError(f"words of {ref} keep an old tag from position {position} on")
+                for ref in written.keys() & read.keys():
+                    if (read[ref] & ~written[ref]).any():
+                        raise ScheduleError(f"at position {position}, words of {ref} are read and never written")
                 written_before = written
 
 
@@ -45,7 +45,7 @@ def _sharing_buffers(schedule: Schedule, stages: list[int]) -> list[set[int]]:
     for number in stages:
         stage = schedule.graph.stages[number]
         accesses = (x for at in stage.telling_positions() for x in stage.accesses(0, 1, stage.variant(at)))
-        members, buffers = {number}, {access.slot.buffer for access in accesses if access.writes}
+        members, buffers = {number}, {access.ref.buffer for access in accesses if access.writes}
         for joined in [group for group in groups if group[1] & buffers]:
             groups.remove(joined)
             members, buffers = members | joined[0], buffers | joined[1]
@@ -57,7 +57,7 @@ def _histories(schedule: Schedule, group: set[int]) -> Iterator[list[tuple[int, 
     """For each iteration that differs from the others: the positions at which the stages' variants change."""
     stages = {number: schedule.graph.stages[number] for number in group}
     positions = sorted({position for stage in stages.values() for position in stage.changing_positions()})
-    iterations = max(schedule.graph.trips[stage.segment] for stage in stages.values())
+    iterations = max(schedule.graph.iterations[stage.segment] for stage in stages.values())
     for iteration in sorted({n for stage in stages.values() for n in stage.telling_iterations(iterations)}):
         variants = ({n: stage.variant_at(at, iteration) for n, stage in stages.items()} for at in positions)
         yield [next(same) for _, same in groupby(zip(positions, variants, strict=True), key=lambda pair: pair[1])]
@@ -69,8 +69,8 @@ def _tagged_words(schedule: Schedule, runs: list[Run], variants: dict[int, int])
     words: dict[bool, _Words] = {False: _NoWords(schedule), True: _NoWords(schedule)}
     for run in runs:
         for access in graph.accesses(run.stage, run.first, run.count, variants[run.stage]):
-            if schedule.memory.placements[access.slot.buffer].handoff == "tagged":
-                words[access.writes][access.slot][slice(*access.rows), elements_of(access.region)] = True
+            if schedule.memory.placements[access.ref.buffer].handoff == "tagged":
+                words[access.writes][access.ref][slice(*access.rows), elements_of(access.region)] = True
     return words[False], words[True]
 
 
@@ -78,5 +78,5 @@ class _NoWords(_Words):
     def __init__(self, schedule: Schedule) -> None:
         self._graph = schedule.graph
 
-    def __missing__(self, slot: Slot) -> NDArray[np.bool_]:
-        return self.setdefault(slot, np.zeros((self._graph.rows.count, self._graph.buffers[slot.buffer].size), bool))
+    def __missing__(self, ref: BufferRef) -> NDArray[np.bool_]:
+        return self.setdefault(ref, np.zeros((self._graph.rows.count, self._graph.buffers[ref.buffer].size), bool))

@@ -99,12 +99,12 @@ def record_trace(engine: Engine, schedule: Schedule, cubin: bytes, context: int,
 
 def _tasks_of(schedule: Schedule, sm: int) -> Iterator[tuple[Run, int]]:
     """One SM's tasks in a step, each with its iteration."""
-    trips, body = iter(schedule.graph.trips), []
+    iterations, body = iter(schedule.graph.iterations), []
     for command in schedule.lists[sm]:
         if isinstance(command, Run):
             body.append(command)
         elif isinstance(command, EndSegment):
-            yield from ((run, iteration) for iteration in range(next(trips)) for run in body)
+            yield from ((run, iteration) for iteration in range(next(iterations)) for run in body)
             body = []
 
 

@@ -27,7 +27,7 @@ def assign_to_sms(tasks: TaskGraph, target: Target) -> Schedule:
             signals.setdefault(producer, []).append(Signal(event))
 
     lists: list[list[Command]] = [[] for _ in range(target.sms)]
-    for segment in range(len(graph.trips)):
+    for segment in range(len(graph.iterations)):
         streamed = np.zeros(target.sms, np.int64)
         members = (n for n in range(len(tasks.tasks)) if tasks.segment_of(n) == segment)
         for _, siblings in groupby(members, key=lambda n: tasks.tasks[n].stage):

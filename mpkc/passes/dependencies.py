@@ -8,7 +8,7 @@ import numpy as np
 
 from mpkc.ir.cells import Cells
 from mpkc.ir.index import Integers
-from mpkc.ir.storage import Access, Slot, Version
+from mpkc.ir.storage import Access, BufferRef, Version
 from mpkc.ir.tasks import Dependency, Instance, TaskGraph
 from mpkc.targets.target import Target
 
@@ -30,11 +30,11 @@ def derive_dependencies(tasks: TaskGraph, target: Target) -> TaskGraph:
         return tuple(find_producers(read, segment))
 
     def find_producers(read: Access, segment: int) -> Iterator[Dependency]:
-        for version, instance in _SOURCES[read.slot.version]:
-            for owners in writers.get(Slot(read.slot.buffer, version), {}).values():
+        for version, instance in _SOURCES[read.ref.version]:
+            for owners in writers.get(BufferRef(read.ref.buffer, version), {}).values():
                 if found := tuple(n for n in np.unique(owners[cells.of(read)]).tolist() if n >= 0):
                     earlier = tasks.segment_of(found[0]) < segment
-                    yield Dependency(read.slot.buffer, found, "last" if earlier else instance)
+                    yield Dependency(read.ref.buffer, found, "last" if earlier else instance)
 
     linked = []
     for number, task in enumerate(tasks.tasks):
@@ -45,13 +45,13 @@ def derive_dependencies(tasks: TaskGraph, target: Target) -> TaskGraph:
     return replace(tasks, tasks=tuple(linked))
 
 
-def _writers(tasks: TaskGraph, cells: Cells) -> dict[Slot, dict[int, Integers]]:
+def _writers(tasks: TaskGraph, cells: Cells) -> dict[BufferRef, dict[int, Integers]]:
     """For each slot and each stage that writes it: the task that writes each cell, or -1."""
-    writers: dict[Slot, dict[int, Integers]] = {}
+    writers: dict[BufferRef, dict[int, Integers]] = {}
     for number, task in enumerate(tasks.tasks):
         for write in (access for access in task.accesses if access.writes):
-            by_stage = writers.setdefault(write.slot, {})
+            by_stage = writers.setdefault(write.ref, {})
             if task.stage not in by_stage:
-                by_stage[task.stage] = cells.grid(write.slot.buffer)
+                by_stage[task.stage] = cells.grid(write.ref.buffer)
             by_stage[task.stage][cells.of(write)] = number
     return writers

@@ -16,7 +16,7 @@ def place_caches(graph: Graph, target: Target) -> Graph:
         if not isinstance(value.op, ops.CacheWrite):
             return value
         cache = Cache(taken, heads=value.shape[0], head_size=value.shape[1])
-        taken += cache.page_bytes * value.trips
+        taken += cache.page_bytes * value.iterations
         return replace(value, op=ops.CacheWrite(cache.offset))
 
     return graph.rewrite(rule)

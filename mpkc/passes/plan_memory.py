@@ -26,11 +26,11 @@ def plan_memory(schedule: Schedule, target: Target) -> Schedule:
 def _plan_arena(schedule: Schedule, reuse: bool) -> Schedule:
     """With `reuse`, iterations share a counted buffer's memory. Tags never allow that: they order nothing else."""
     graph = schedule.graph
-    used = {access.slot.buffer for stage in graph.stages for access in stage.accesses(0, 1, 0) if access.writes}
+    used = {access.ref.buffer for stage in graph.stages for access in stage.accesses(0, 1, 0) if access.writes}
     placements: list[Placement] = []
     words = 0
     for number, (buffer, place) in enumerate(zip(graph.buffers, schedule.memory.placements, strict=True)):
-        copies = versions = buffer.versions(graph.trips[buffer.segment])
+        copies = versions = buffer.versions(graph.iterations[buffer.segment])
         if reuse and place.handoff in ("counted", "collective") and buffer.role != "kept":
             copies = min(versions, 2 if buffer.role == "carried" else 1)
         if graph.rows.kind == "prefill" and number not in used:

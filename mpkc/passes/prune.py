@@ -13,8 +13,8 @@ def prune_prefill(graph: StageGraph, target: Target) -> StageGraph:
     touched = [stage.accesses(0, 1, 0) for stage in graph.stages]
     needed = {number for number, stage in enumerate(graph.stages) if isinstance(stage, Append)}
     while True:
-        read = {access.slot.buffer for number in needed for access in touched[number] if not access.writes}
-        writers = {n for n, accesses in enumerate(touched) if any(a.writes and a.slot.buffer in read for a in accesses)}
+        read = {access.ref.buffer for number in needed for access in touched[number] if not access.writes}
+        writers = {n for n, accesses in enumerate(touched) if any(a.writes and a.ref.buffer in read for a in accesses)}
         if writers <= needed:
             return replace(graph, stages=tuple(graph.stages[number] for number in sorted(needed)))
         needed |= writers

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd
 
 from mpkc.ir.stages import Stage, StageGraph
-from mpkc.ir.storage import Buffer, Slot
+from mpkc.ir.storage import Buffer, BufferRef
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.targets.target import Target
 
@@ -26,7 +26,7 @@ def split_attention(graph: StageGraph, target: Target) -> StageGraph:
         if stage.variant(max(stage.telling_positions())) == 1:
             stages.append(replace(stage, splits=1))
             continue
-        records = Slot(len(buffers), stage.output.version)
+        records = BufferRef(len(buffers), stage.output.version)
         buffers.append(Buffer("records", heads * stage.splits * stage.record_size, stage.segment))
         shared = ("segment", "rows", "cache", "window", "max_splits", "splits", "max_unsplit_pieces", "output")
         merge = Merge(name="merge", heads=heads, records=records, **{name: getattr(stage, name) for name in shared})

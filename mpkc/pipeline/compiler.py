@@ -13,9 +13,9 @@ from mpkc.kernels.program import dump_program
 from mpkc.passes import Lowered, lower
 from mpkc.pipeline.compiled import Compiled
 from mpkc.pipeline.fitting import check_memory
-from mpkc.pipeline.stored_graph import dump_given
+from mpkc.pipeline.stored_graph import dump_graph
 from mpkc.targets.target import Target
-from runtime_loader.artifact.manifest import CUBIN_FILE, GIVEN_FILE, IR_FILES, PROGRAM_FILE
+from runtime_loader.artifact.manifest import CUBIN_FILE, GRAPH_FILE, IR_FILES, PROGRAM_FILE
 from runtime_loader.weights.layout import round_up
 
 
@@ -54,6 +54,6 @@ def emit(entries: Sequence[Lowered], target: Target) -> Compiled:
         "source": source,
     }
     files = {CUBIN_FILE: cubin.data, PROGRAM_FILE: dump_program(schedules)}
-    files[GIVEN_FILE] = dump_given(entries[0].given, target)
+    files[GRAPH_FILE] = dump_graph(entries[0].given, target)
     files |= {IR_FILES[level]: text.encode() for level, text in texts.items()}
     return Compiled(describe_kernel(entries[0].given, schedules, target, cubin), files)

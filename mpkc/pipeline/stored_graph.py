@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from typing import Any, get_args
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import AliasChoices, BaseModel, Field, TypeAdapter
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
@@ -12,7 +12,7 @@ from mpkc.ir.rows import Rows
 from mpkc.pipeline.cache import compile_cached, default_cache_dir
 from mpkc.targets.target import Target
 from runtime_loader.artifact.folder import Artifact
-from runtime_loader.artifact.manifest import FORMAT_VERSION, GIVEN_FILE, DType
+from runtime_loader.artifact.manifest import FORMAT_VERSION, GRAPH_FILE, DType
 from runtime_loader.support.paths import real_path
 
 logger = logging.getLogger("mpkc")
@@ -26,10 +26,10 @@ class _StoredValue(BaseModel):
     loop: int | None
 
 
-class _Given(BaseModel):
+class _StoredGraph(BaseModel):
     target: Target
     rows: Rows
-    trips: tuple[int, ...]
+    iterations: tuple[int, ...] = Field(validation_alias=AliasChoices("iterations", "trips"))
     values: tuple[_StoredValue, ...]
     inputs: tuple[int, ...]
     outputs: dict[str, int]
@@ -41,7 +41,7 @@ def _adapter(op: str) -> TypeAdapter[Any]:
     return TypeAdapter(next(kind for kind in get_args(ops.Op) if kind.__name__ == op))
 
 
-def dump_given(graph: Graph, target: Target) -> bytes:
+def dump_graph(graph: Graph, target: Target) -> bytes:
     numbers = {value: n for n, value in enumerate(dict.fromkeys([*graph.inputs, *graph.values]))}
     loops = list(dict.fromkeys(value.loop for value in graph.values if value.loop))
     values = (
@@ -54,10 +54,10 @@ def dump_given(graph: Graph, target: Target) -> bytes:
         )
         for value in numbers
     )
-    given = _Given(
+    given = _StoredGraph(
         target=target,
         rows=graph.rows,
-        trips=tuple(loop.trips for loop in loops),
+        iterations=tuple(loop.iterations for loop in loops),
         values=tuple(values),
         inputs=tuple(numbers[value] for value in graph.inputs),
         outputs={name: numbers[value] for name, value in graph.outputs.items()},
@@ -66,9 +66,9 @@ def dump_given(graph: Graph, target: Target) -> bytes:
     return given.model_dump_json().encode()
 
 
-def read_given(artifact: Artifact) -> tuple[Graph, Target]:
-    given = _Given.model_validate_json(artifact.read(GIVEN_FILE))
-    loops = [Loop(trips) for trips in given.trips]
+def read_graph(artifact: Artifact) -> tuple[Graph, Target]:
+    given = _StoredGraph.model_validate_json(artifact.read(GRAPH_FILE))
+    loops = [Loop(iterations) for iterations in given.iterations]
     values: list[Value] = []
     for stored in given.values:
         op = _adapter(stored.op).validate_python(stored.fields)
@@ -86,7 +86,7 @@ def in_current_format(artifact: Artifact) -> Artifact:
     if artifact.manifest.format_version == FORMAT_VERSION:
         return artifact
     logger.info("The artifact has format %d. Its schedules are compiled again.", artifact.manifest.format_version)
-    compiled = compile_cached(*read_given(artifact), real_path(default_cache_dir()))
+    compiled = compile_cached(*read_graph(artifact), real_path(default_cache_dir()))
     kernel = compiled.kernel.model_copy(update={"folder": artifact.manifest.kernel.folder})
     changes = {"format_version": FORMAT_VERSION, "kernel": kernel, "other_kernels": ()}
     return Artifact(artifact.folder, artifact.manifest.model_copy(update=changes), compiled.files)

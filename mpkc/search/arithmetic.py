@@ -29,7 +29,7 @@ class Arithmetic(Protocol):
         """Leaves the last axis with size 1."""
 
     def linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
-        """The product of a vector with a random weight, which is too large to keep."""
+        """The matmul of a vector with a random weight, which is too large to keep."""
 
     def scores(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """[n, k] and [m, k] give [n, m]."""

@@ -20,7 +20,7 @@ _EXTREME_MAGNITUDES = 2.0**-10, 2.0**7
 
 class Checker:
     def __init__(self, original: Graph, seed: int = 0) -> None:
-        """Its caches must have their places. A checker remembers its products, which later candidates mostly share."""
+        """Its caches must have their places. A checker remembers its matmuls, which later candidates mostly share."""
         self._fields, self._precise = Fields(seed), Floats(1, rounds=False)
         self._rounding = [Floats(magnitude, rounds=True) for magnitude in (1, *_EXTREME_MAGNITUDES)]
         self._expected = cache(lambda numbers, position: evaluate_graph(original, numbers, position))

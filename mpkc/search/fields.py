@@ -168,7 +168,7 @@ def _contract(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 def _limbs(vectors: np.ndarray) -> np.ndarray:
-    """Products go through BLAS. A matrix is seen as 16-bit limbs, and this is what each of those has to meet.
+    """Matmuls go through BLAS. A matrix is seen as 16-bit limbs, and this is what each of those has to meet.
 
     It is [column and limb of the matrix, vector and field and limb of the result].
     """

@@ -22,7 +22,7 @@ class Floats:
 
     def __init__(self, magnitude: float, *, rounds: bool) -> None:
         self._magnitude, self._rounds, self._type = magnitude, rounds, np.float32 if rounds else np.float64
-        self._products: dict[tuple[Origin, int, bytes], np.ndarray] = {}
+        self._matmuls: dict[tuple[Origin, int, bytes], np.ndarray] = {}
 
     def random(self, label: str, shape: Shape) -> np.ndarray:
         return np.asarray(_bytes(label, shape) * self._type(self._magnitude / 64))
@@ -41,10 +41,10 @@ class Floats:
 
     def linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
         x = self._rounded(x)
-        if (key := (origin, outputs, x.tobytes())) not in self._products:
+        if (key := (origin, outputs, x.tobytes())) not in self._matmuls:
             blocks = [self._rounded(self._matrix(origin))] if origin.recipe else self._blocks(origin, outputs, len(x))
-            self._products[key] = np.concatenate([block @ x for block in blocks])
-        return self._products[key]
+            self._matmuls[key] = np.concatenate([block @ x for block in blocks])
+        return self._matmuls[key]
 
     def scores(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         return self.mix(vectors, matrix.T)
@@ -61,7 +61,7 @@ class Floats:
         return np.concatenate(list(self._blocks(origin, *origin.shape)))
 
     def _blocks(self, origin: Origin, rows: int, columns: int) -> Iterator[np.ndarray]:
-        """The product with it has about the magnitude of its operand."""
+        """The matmul with it has about the magnitude of its operand."""
         bits, scale = generator("weight", origin.name), self._type(2 ** -round(log2(_BYTE_DEVIATION * columns**0.5)))
         return (_draw(bits, (count, columns)) * scale for count in row_blocks(rows, columns))
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from mpkc.ir import formula as f
 from mpkc.ir.stages import Stage
-from mpkc.ir.storage import Slot
+from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import TaskGraph
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Cache, Merge
 from mpkc.kernels.elementwise.tasks import Map
-from mpkc.kernels.experts.tasks import Choose, Group, RoutedProduct
-from mpkc.kernels.matmul.tasks import ProductBase
-from mpkc.kernels.sampling.tasks import Advance, Decide, Propose
+from mpkc.kernels.experts.tasks import RoutedMatmul, SortByExpert, TopKRouting
+from mpkc.kernels.matmul.tasks import MatmulBase
+from mpkc.kernels.sampling.tasks import Advance, FinalSampling, PartialSampling
 from mpkc.search.arithmetic import Arithmetic, attend, past, route
 from mpkc.search.whole import ITERATIONS, step_scalar
 from runtime_loader.weights.layout import TILE_ROWS
@@ -31,36 +31,36 @@ class _Row:
     def __init__(self, tasks: TaskGraph, numbers: Arithmetic, position: int) -> None:
         self._tasks, self._graph, self._numbers, self._position = tasks.tasks, tasks.graph, numbers, position
         self._row, self._iteration = self._graph.rows.count - 1, 0
-        self._trips = [min(trips, ITERATIONS) for trips in self._graph.trips]
+        self._iterations = [min(iterations, ITERATIONS) for iterations in self._graph.iterations]
         self._buffers: dict[tuple[int, int], np.ndarray] = {}
         self._appended: dict[Cache, list[np.ndarray]] = {}
-        self._product, self._random = cache(self._whole_product), cache(numbers.random)
+        self._matmul, self._random = cache(self._whole_matmul), cache(numbers.random)
 
     def run(self) -> dict[str, np.ndarray]:
         graph = self._graph
-        for segment, trips in enumerate(self._trips):
-            for self._iteration in range(trips):
+        for segment, iterations in enumerate(self._iterations):
+            for self._iteration in range(iterations):
                 for task in self._tasks:
                     stage = graph.stages[task.stage]
                     if stage.segment == segment and self._row in range(*stage.rows_of(task.first, task.count)):
                         self._run(stage, task.first, task.count)
         self._iteration = 0
-        if deciding := next((stage for stage in graph.stages if isinstance(stage, Decide)), None):
+        if deciding := next((stage for stage in graph.stages if isinstance(stage, FinalSampling)), None):
             return {"next_token": self._read(deciding.logits)[: deciding.vocabulary]}
-        return {x.name: self._read(Slot(n, "first")) for n, x in enumerate(graph.buffers) if x.role == "output"}
+        return {x.name: self._read(BufferRef(n, "first")) for n, x in enumerate(graph.buffers) if x.role == "output"}
 
     def _run(self, stage: Stage, first: int, count: int) -> None:
         match stage:
             case Map():
                 vectors = self._result(stage.formula, *stage.vectors_of(first, count))
                 self._write(stage.output, stage.outputs(first, count)[0], vectors[:, :1] if stage.reduces else vectors)
-            case Choose():
+            case TopKRouting():
                 self._write(stage.routes, 0, route(self._numbers, self._read(stage.scores), stage.choices))
-            case ProductBase():
-                (start, stop), is_routed = stage.outputs(first, count), isinstance(stage, RoutedProduct)
-                expert, unit = stage.locate(first) if isinstance(stage, RoutedProduct) else (0, 0)
-                lanes, operand = self._product(stage, self._iteration, expert)
-                own = lanes[:, unit * TILE_ROWS if is_routed else start :][:, : stop - start, None]
+            case MatmulBase():
+                (start, stop), is_routed = stage.outputs(first, count), isinstance(stage, RoutedMatmul)
+                expert, unit = stage.locate(first) if isinstance(stage, RoutedMatmul) else (0, 0)
+                accumulators, operand = self._matmul(stage, self._iteration, expert)
+                own = accumulators[:, unit * TILE_ROWS if is_routed else start :][:, : stop - start, None]
                 self._write(stage.output, start, self._result(stage.epilogue, start, stop - start, own, operand))
             case Attend():
                 self._attend(stage, first)
@@ -71,12 +71,12 @@ class _Row:
                 self._appended[stage.cache] = [self._result(x, 0, x.vectors) for x in (stage.keys, stage.values)]
             case PrefillAttend():
                 self._prefill_attend(stage, first)
-            case Group() | Propose() | Decide() | Advance():
+            case SortByExpert() | PartialSampling() | FinalSampling() | Advance():
                 pass  # They sort rows by expert and sample. One row's logits depend on neither.
             case _:
-                assert_never(stage)
+                raise AssertionError(f"{stage.kind} has no form in the search")
 
-    def _whole_product(self, stage: ProductBase, iteration: int, expert: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _whole_matmul(self, stage: MatmulBase, iteration: int, expert: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """All outputs by lane, of which each task takes its own, and the values of the operand's formula."""
         values = self._values(stage.operand, expert % stage.operand.vectors, 1)
         operand = np.broadcast_to(values[stage.operand.result], (1, stage.operand.size))[0]
@@ -131,28 +131,28 @@ class _Row:
         array = self._graph.arrays[number]
         return self._random(array.name, tuple(size or self._position for size in array.shape))
 
-    def _read(self, slot: Slot) -> np.ndarray:
+    def _read(self, ref: BufferRef) -> np.ndarray:
         """What no task has written is noise."""
-        buffer = self._graph.buffers[slot.buffer]
-        key = slot.buffer, slot.version_at(self._iteration, self._trips[buffer.segment])
+        buffer = self._graph.buffers[ref.buffer]
+        key = ref.buffer, ref.version_at(self._iteration, self._iterations[buffer.segment])
         if key not in self._buffers:
             self._buffers[key] = self._numbers.random("noise", (buffer.size,)).copy()
         return self._buffers[key]
 
-    def _write(self, slot: Slot, start: int, values: np.ndarray) -> None:
-        copies = self._graph.ranks if self._graph.buffers[slot.buffer].routing else 1
-        self._read(slot).reshape(copies, -1)[:, start : start + values.size] = values.ravel()
+    def _write(self, ref: BufferRef, start: int, values: np.ndarray) -> None:
+        copies = self._graph.ranks if self._graph.buffers[ref.buffer].routing else 1
+        self._read(ref).reshape(copies, -1)[:, start : start + values.size] = values.ravel()
 
     def _result(
         self,
         formula: f.Formula,
         first: int,
         count: int,
-        lanes: np.ndarray | None = None,
+        accumulators: np.ndarray | None = None,
         operand: Sequence[np.ndarray] = (),
     ) -> np.ndarray:
         return np.broadcast_to(
-            self._values(formula, first, count, lanes, operand)[formula.result], (count, formula.size)
+            self._values(formula, first, count, accumulators, operand)[formula.result], (count, formula.size)
         )
 
     def _values(
@@ -160,7 +160,7 @@ class _Row:
         formula: f.Formula,
         first: int,
         count: int,
-        lanes: np.ndarray | None = None,
+        accumulators: np.ndarray | None = None,
         operand: Sequence[np.ndarray] = (),
     ) -> list[np.ndarray]:
         numbers, variables = self._numbers, formula.variables(first, count)
@@ -172,8 +172,8 @@ class _Row:
                     value = numbers.constant([[number]])
                 case f.Scalar(name):
                     value = numbers.constant([[step_scalar(name, self._position)]])
-                case f.Lane(lane):
-                    value = np.asarray(lanes)[lane]
+                case f.Accumulator(way):
+                    value = np.asarray(accumulators)[way]
                 case f.OperandTotal(total):
                     value = operand[total]
                 case f.Apply(function):
@@ -189,8 +189,8 @@ class _Row:
 
     def _source(self, read: f.Read) -> np.ndarray:
         match read:
-            case f.ReadBuffer(slot):
-                return self._read(slot)
+            case f.ReadBuffer(ref):
+                return self._read(ref)
             case f.ReadArray(array):
                 return self._array(array).ravel()
             case f.ReadTable(table, _, stride):

@@ -6,7 +6,7 @@ from functools import partial
 
 from mpkc.ir.stages import Stage, StageGraph
 from mpkc.kernels.attention.tasks import Attend
-from mpkc.kernels.matmul.tasks import Product
+from mpkc.kernels.matmul.tasks import Matmul
 from mpkc.targets.plan import Plan
 from mpkc.targets.target import Target
 from runtime_loader.weights.layout import ceil_div
@@ -42,7 +42,7 @@ def within_an_sm(graph: StageGraph, target: Target) -> Iterator[Variation]:
         yield from (_setting("copies_in_flight", table) for table in dict.fromkeys(tables) if table != usual)
     yield from (_setting("ring_slots", slots) for slots in (8, 4))
     for key, stage in zip(graph.keys, graph.stages, strict=True):
-        now = stage.held_strips(target.movable_registers) if isinstance(stage, Product) else vars(stage).get("tiles")
+        now = stage.held_strips(target.movable_registers) if isinstance(stage, Matmul) else vars(stage).get("tiles")
         sizes = (n for n in stage.options(target.sms).get("tiles", ()) if n != now)
         yield from (partial(Plan.with_stage, key=key, tiles=n) for n in sizes)
 

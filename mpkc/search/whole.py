@@ -19,7 +19,7 @@ def evaluate_graph(graph: Graph, numbers: Arithmetic, position: int) -> dict[str
     ends = {value.inputs[0]: value.inputs[1] for value in graph.values if isinstance(value.op, ops.Final)}
     for loop, group in groupby(graph.values, key=lambda value: value.loop):
         values = list(group)
-        for iteration in range(min(loop.trips, ITERATIONS) if loop else 1):
+        for iteration in range(min(loop.iterations, ITERATIONS) if loop else 1):
             for value in values:
                 sources = [ends[value]] if iteration and value in ends else value.inputs
                 results[value] = _evaluate(value, [results[x] for x in sources], results, numbers, position, iteration)
@@ -73,12 +73,12 @@ def _evaluate(
             return route(numbers, operands[0], value.size // 2)
         case ops.MatMul(weights, choices):
             parts = operands[0].reshape(-1, weights[0].shape[1])
-            products = (
+            matmuls = (
                 numbers.linear(weight.origin.at(iteration, expert), weight.shape[0], parts[expert % len(parts)])
                 for weight in weights
                 for expert in range(max(1, choices))
             )
-            return np.concatenate(list(products))
+            return np.concatenate(list(matmuls))
         case ops.Dot(inputs_first):
             groups = zip(np.split(operands[0], len(operands[1])), operands[1], strict=True)
             return np.concatenate([(numbers.mix if inputs_first else numbers.scores)(*group) for group in groups])

@@ -19,7 +19,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 MAX_GPUS = 8
 MAX_SMS = 256
-"""As `Decide` in final_sampling.cuh."""
+"""As `FinalSampling` in final_sampling.cuh."""
 _MAX_FILE_BYTES = 1 << 20
 
 TargetArgument = str | os.PathLike[str]

@@ -1,4 +1,4 @@
-"""Products, elementwise functions, reductions and norms."""
+"""Matmuls, elementwise functions, reductions and norms."""
 
 import math
 import operator

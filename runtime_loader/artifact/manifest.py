@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 CUBIN_FILE = "kernel.cubin"
 PROGRAM_FILE = "program.json"
-GIVEN_FILE = "given.json"
+GRAPH_FILE = "given.json"
 BUNDLE_FOLDER = "weights"
 IR_FILES = {"graph": "ir/graph.txt", "tasks": "ir/tasks.txt", "schedule": "ir/schedule.txt", "source": "ir/kernel.cu"}
 

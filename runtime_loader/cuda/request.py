@@ -1,4 +1,4 @@
-"""The words that a launch reads and writes: `Sequence` in context.cuh with its lists, and the results of final_sampling.cuh."""
+"""The words that a launch reads and writes: `Sequence` in context.cuh with its lists, and the results."""
 
 from collections.abc import Sequence
 

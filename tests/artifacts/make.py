@@ -30,7 +30,7 @@ import mpkc
 from mpkc.codegen.nvrtc import HEADER_FOLDERS
 from mpkc.oracle import run_reference
 from mpkc.passes import lower_to_stages
-from mpkc.pipeline.stored_graph import read_given
+from mpkc.pipeline.stored_graph import read_graph
 from mpkc.pipeline.tuning import Subject, Tuning, shipped_tunings
 from mpkc.targets.plan import Plan, Step
 from runtime_loader.artifact.folder import open_artifact
@@ -90,7 +90,7 @@ def store_dense_tuning(path):
     """It has a step, and settings for stages that exist only once the build has merged their products."""
     with tempfile.TemporaryDirectory() as temporary:
         out = mpkc.build(_dense(Path(temporary, "toy")), Path(temporary, "out"), target="h100", sms=2, max_batch=1)
-        graph, target = read_given(open_artifact(out))
+        graph, target = read_graph(open_artifact(out))
     plan = Plan(steps=[Step(rule="move_scale_out", site=0)], ring_slots=4)
     stages = lower_to_stages(graph, target.planned(plan))
     for key, stage in zip(stages.keys, stages.stages, strict=True):

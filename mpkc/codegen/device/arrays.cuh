@@ -46,10 +46,10 @@ struct Elements {
 
 // Keys and values as [head][position][element] in BF16. A slot of the ring has a piece of the keys, then of the values.
 template <u32 kKeys, u32 kValues, u32 kLength, u32 kHeadCount, u32 kSize>
-struct GivenCache : CacheShape<kHeadCount, kSize> {
-  static constexpr bool kIsGiven = true;
-  static constexpr u32 kVectorBytes = 2 * kSize, kHalfBytes = GivenCache::kPieceTokens * kVectorBytes;
-  static_assert(GivenCache::kPaddedSize == kSize);
+struct CallerCache : CacheShape<kHeadCount, kSize> {
+  static constexpr bool kIsCallers = true;
+  static constexpr u32 kVectorBytes = 2 * kSize, kHalfBytes = CallerCache::kPieceTokens * kVectorBytes;
+  static_assert(CallerCache::kPaddedSize == kSize);
 
   static MPKC_INLINE u32 tokens(const Context& c) { return kLength ? kLength : c.position(); }
 

@@ -11,12 +11,12 @@
 struct Task {
   struct Scratch {};
 
-  // Whether what it streams depends on other tasks of the step, so that the feeder must do its waits too. The
-  // proof relies on this, so the generated source asserts that it agrees with the stage's `streamed_slots`.
+  // Whether what it streams depends on other tasks of the step, so that the producer warp must do its waits too. The
+  // proof relies on this, so the generated source asserts that it agrees with the stage's `streamed_buffers`.
   static constexpr bool kStreamsInputs = false;
 
-  // Issues its copies, on the feeder's threads.
-  static MPKC_INLINE void feed(RingFeeder&, const Context&, u32 first, u32 count) {}
+  // Issues its copies, on the producer warp's threads.
+  static MPKC_INLINE void produce(RingProducer&, const Context&, u32 first, u32 count) {}
 };
 
 template <class Program>
@@ -35,7 +35,7 @@ class Megakernel {
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots; ++slot) {
-        ptx::barrier_init(control().full + slot, kFeederThreads);
+        ptx::barrier_init(control().full + slot, kProducerThreads);
         ptx::barrier_init(control().empty + slot, kWarps);
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
@@ -49,22 +49,22 @@ class Megakernel {
     const RingShape ring{kRingOffset, Program::kRingSlots, Program::kSlotStride, Program::kCopiesInFlight};
     if (ptx::thread() < kThreads) {
       if constexpr (kMovableRegisters) ptx::grow_registers<kTaskRegisters>();
-      run_tasks(c, RingReader(ring));
+      run_tasks(c, RingConsumer(ring));
     } else {
       if constexpr (kMovableRegisters) ptx::shrink_registers<3 * 168 - 2 * kTaskRegisters>();
       const u32 helper = warp() - kWarps;
-      const bool feeds = kBulkCopies ? lane() == 0 && helper < kFeeders : helper < kFeederThreads / 32;
-      if (feeds) feed_ring(c, RingFeeder(ring, kFeeders, kBulkCopies ? helper : 0));
+      const bool produces = kBulkCopies ? lane() == 0 && helper < kProducers : helper < kProducerThreads / 32;
+      if (produces) run_producer(c, RingProducer(ring, kProducers, kBulkCopies ? helper : 0));
       if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);
     }
   }
 
  private:
-  // All three groups of four warps start with 168. A prefill's feeder has more addresses to keep.
+  // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 208 : 224;
-  // Feeders that take turns must stay within a lap of each other, which a short ring would not ensure.
-  static constexpr u32 kFeeders = kBulkCopies && Program::kCopiesInFlight == 0 && Program::kRingSlots >= 6 ? 3 : 1;
+  // Producer warps that take turns must stay within a phase of each other, which a short ring would not ensure.
+  static constexpr u32 kProducers = kBulkCopies && Program::kCopiesInFlight == 0 && Program::kRingSlots >= 6 ? 3 : 1;
   static constexpr u32 kListOffset = kControlBytes + Program::kScratchBytes;
   static constexpr u32 kRingOffset = round_up(kListOffset + Program::kListLength * sizeof(Command), 128);
   static_assert(kRingOffset + Program::kRingSlots * Program::kSlotStride == Program::kSharedBytes);
@@ -91,7 +91,7 @@ class Megakernel {
     }
   }
 
-  static MPKC_INLINE void run_tasks(Context& c, RingReader ring) {
+  static MPKC_INLINE void run_tasks(Context& c, RingConsumer ring) {
     for (; c.step < c.launch.steps && !(control().progress & Control::kStopped); c.next_step()) {
       walk_step(c, [&](const Command& command, u32 number) MPKC_INLINE_LAMBDA {
         if (command.opcode == kSkip) return;
@@ -117,17 +117,17 @@ class Megakernel {
       });
     }
     if (ptx::thread() > 0) return;
-    // After a wait has given up, the feeder may have more for the tasks than they took, and must not wait for room.
+    // After a wait has given up, the producer warp may have more for the tasks than they took, and must not wait for room.
     ptx::store_shared_release(&control().progress, c.step | Control::kStopped);
     ptx::store_shared_relaxed(&control().place, Control::kFinished);
   }
 
-  static MPKC_INLINE void feed_ring(Context& c, RingFeeder ring) {
+  static MPKC_INLINE void run_producer(Context& c, RingProducer ring) {
     for (; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
       walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
         if (command.opcode == kRun) {
           Program::with_stage(command.a,
-                              [&]<class Kind>(Kind) MPKC_INLINE_LAMBDA { Kind::feed(ring, c, command.b, command.c); });
+                              [&]<class Kind>(Kind) MPKC_INLINE_LAMBDA { Kind::produce(ring, c, command.b, command.c); });
         }
         if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;
         bool streams_inputs = false;

@@ -1,10 +1,10 @@
-// The two ways to copy into shared memory. With bulk copies, a feeder is one thread. Without them it is two warps,
-// whose threads each run the whole feeder and copy their own 16 bytes of every KiB. They need not keep in step: no slot
+// The two ways to copy into shared memory. With bulk copies, a producer warp is one thread. Without them it is two warps,
+// whose threads each run the whole producer warp and copy their own 16 bytes of every KiB. They need not keep in step: no slot
 // fills, and so none is freed, before the slowest has arrived at it.
 #pragma once
 #include "context.cuh"
 
-constexpr u32 kFeederThreads = kBulkCopies ? 1 : 64;
+constexpr u32 kProducerThreads = kBulkCopies ? 1 : 64;
 
 enum class Reuse { kReadOnce, kReadAgain };
 
@@ -13,9 +13,9 @@ MPKC_INLINE void start_copy(char* to, const char* from, u32 bytes, u64* barrier,
   if constexpr (kBulkCopies) {
     ptx::start_bulk_copy(to, from, bytes, barrier, reuse == Reuse::kReadAgain);
   } else {
-    const u32 own = ptx::thread() % kFeederThreads * 16;
+    const u32 own = ptx::thread() % kProducerThreads * 16;
 #pragma unroll
-    for (u32 at = 0; at < kMostBytes; at += kFeederThreads * 16) {
+    for (u32 at = 0; at < kMostBytes; at += kProducerThreads * 16) {
       if (own + at < bytes) ptx::start_16_byte_copy(to + own + at, from + own + at, reuse == Reuse::kReadAgain);
     }
   }

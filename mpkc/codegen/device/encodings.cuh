@@ -1,5 +1,5 @@
 // The encodings of a strip of weights: 8 rows by 128 columns. Each decodes to BF16 blocks as `ldmatrix` would give
-// them, so one product serves them all. Lane 4 r + c has columns 2 c and 2 c + 1 of row r, in each of the 16 blocks.
+// them, so one matmul serves them all. Lane 4 r + c has columns 2 c and 2 c + 1 of row r, in each of the 16 blocks.
 //
 // A strip of codes holds each lane's words side by side, 16 bytes at a time. A word for each group and row follows:
 // the scale as BF16 in its low half, and for INT4 -(128 + zero point) in its high half.
@@ -85,7 +85,7 @@ struct Fp8 : CodedStrip<8, kGroup> {
 template <class Encoding>
 class StripReader {
  public:
-  MPKC_INLINE void take(Encoding& strip, RingReader& ring, u32 turn, bool is_last) {
+  MPKC_INLINE void take(Encoding& strip, RingConsumer& ring, u32 turn, bool is_last) {
     if (turn % Encoding::kSlotTurns == 0) slot_ = ring.acquire();
     strip.load(slot_.data, turn % Encoding::kSlotTurns * kWarps + warp());
     if ((turn + 1) % Encoding::kSlotTurns == 0 || is_last) ring.release(slot_);

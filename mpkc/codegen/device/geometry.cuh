@@ -4,12 +4,12 @@
 
 constexpr u32 kWarps = 8;  // that run tasks
 constexpr u32 kThreads = 32 * kWarps;
-// Of the other four warps, three may feed the ring and one is the watchdog.
+// Of the other four warps, three may fill the ring and one is the watchdog.
 constexpr u32 kBlockThreads = kThreads + 128;
 constexpr u32 kSlotBytes = 16384;
 constexpr u32 kMaxSlots = 16;
 constexpr u32 kControlBytes = 1536;
-constexpr u32 kBatchRows = 16, kPrefillRows = 256;  // that a product multiplies at once
+constexpr u32 kBatchRows = 16, kPrefillRows = 256;  // that a matmul multiplies at once
 constexpr u32 kPrefillPanelColumns = kSlotBytes / (2 * kPrefillRows);
 constexpr u32 kPageTokens = 64;
 

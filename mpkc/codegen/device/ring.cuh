@@ -1,4 +1,4 @@
-// The ring of shared-memory slots through which weights and the KV cache stream. A feeder fills it, running ahead of
+// The ring of shared-memory slots through which weights and the KV cache stream. A producer warp fills it, running ahead of
 // the tasks across task, layer and step boundaries. Both sides walk the same list, so they agree on every slot.
 #pragma once
 #include "copies.cuh"
@@ -10,10 +10,10 @@ struct RingShape {
 };
 
 struct RingCursor {
-  u32 slot = 0, lap = 0;  // `lap` is the parity of the barrier phase that belongs to this use of the slot
+  u32 slot = 0, phase = 0;  // `phase` is the parity of the barrier phase that belongs to this use of the slot
 
   MPKC_INLINE void advance(const RingShape& shape) {
-    if (++slot == shape.slots) slot = 0, lap ^= 1;
+    if (++slot == shape.slots) slot = 0, phase ^= 1;
   }
 
   MPKC_INLINE char* data(const RingShape& shape) const {
@@ -21,7 +21,7 @@ struct RingCursor {
   }
 
   MPKC_INLINE void wait_until_full() const {
-    while (!await_barrier(control().full + slot, lap) && !abandoned(kRingToo)) {
+    while (!await_barrier(control().full + slot, phase) && !abandoned(kRingToo)) {
     }
   }
 };
@@ -32,9 +32,9 @@ struct Held {
 };
 
 // Every warp takes every slot, in order.
-class RingReader {
+class RingConsumer {
  public:
-  MPKC_INLINE explicit RingReader(RingShape shape) : shape_(shape) {}
+  MPKC_INLINE explicit RingConsumer(RingShape shape) : shape_(shape) {}
 
   MPKC_INLINE Held acquire() {
     next_.wait_until_full();
@@ -54,10 +54,10 @@ class RingReader {
   RingCursor next_;
 };
 
-// One thread cannot issue copies as fast as a prefill uses them, so several feeders may take the slots in turn.
-class RingFeeder {
+// One thread cannot issue copies as fast as a prefill uses them, so several producer warps may take the slots in turn.
+class RingProducer {
  public:
-  MPKC_INLINE RingFeeder(RingShape shape, u32 feeders, u32 number) : shape_(shape), feeders_(feeders), turn_(number) {}
+  MPKC_INLINE RingProducer(RingShape shape, u32 producers, u32 number) : shape_(shape), producers_(producers), turn_(number) {}
 
   MPKC_INLINE bool stopped() const { return stopped_; }
 
@@ -99,7 +99,7 @@ class RingFeeder {
   // A block must not exit while a copy into its shared memory is under way. The watchdog may have ended by now, so this
   // wait has a bound of its own, which only a copy that never lands can reach.
   MPKC_INLINE void drain() {
-    // The threads of a feeder may have stopped at different slots, whose barriers then never complete.
+    // The threads of a producer warp may have stopped at different slots, whose barriers then never complete.
     if constexpr (!kBulkCopies) return ptx::wait_for_16_byte_copies();
     constexpr u32 kNapNs = 100, kMostNaps = 1 << 20;
 #pragma unroll 1
@@ -115,7 +115,7 @@ class RingFeeder {
  private:
   template <class Issue>
   MPKC_INLINE void fill(u32 bytes, Issue issue) {
-    if (feeders_ == 1 || turn_ == 0) {
+    if (producers_ == 1 || turn_ == 0) {
       while (!has_room() && keep_waiting()) {
       }
       if (stopped_) return;
@@ -125,11 +125,11 @@ class RingFeeder {
         ptx::barrier_expect(control().full + next_.slot, bytes);
       }
       issue(next_.data(shape_), control().full + next_.slot);
-      if constexpr (kBulkCopies) ptx::store_shared_relaxed(control().armed + next_.slot, next_.lap);
+      if constexpr (kBulkCopies) ptx::store_shared_relaxed(control().armed + next_.slot, next_.phase);
       if constexpr (!kBulkCopies) ptx::barrier_arrive_after_copies(control().full + next_.slot);
       if (shape_.copies_in_flight != 0) ++in_flight_, ++taken_;
     }
-    turn_ = (turn_ == 0 ? feeders_ : turn_) - 1;
+    turn_ = (turn_ == 0 ? producers_ : turn_) - 1;
     next_.advance(shape_);
   }
 
@@ -143,19 +143,19 @@ class RingFeeder {
   MPKC_INLINE bool has_room() {
     // Readers that have given up free slots whose copies have not landed. With limits, `landing_` guards against that.
     if (shape_.copies_in_flight == 0) {
-      return await_barrier(control().empty + next_.slot, next_.lap ^ 1) && !abandoned(kRingToo);
+      return await_barrier(control().empty + next_.slot, next_.phase ^ 1) && !abandoned(kRingToo);
     }
     const bool freed =
-        taken_ > in_flight_ && ptx::barrier_passed_already(control().empty + freeing_.slot, freeing_.lap);
-    const bool landed = in_flight_ > 0 && ptx::barrier_passed_already(control().full + landing_.slot, landing_.lap);
+        taken_ > in_flight_ && ptx::barrier_passed_already(control().empty + freeing_.slot, freeing_.phase);
+    const bool landed = in_flight_ > 0 && ptx::barrier_passed_already(control().full + landing_.slot, landing_.phase);
     if (freed) freeing_.advance(shape_), --taken_;
     if (landed) landing_.advance(shape_), --in_flight_;
     return taken_ < shape_.slots && in_flight_ < (u32(shape_.copies_in_flight >> 4 * taken_) & 15);
   }
 
   const RingShape shape_;
-  const u32 feeders_;
-  u32 turn_;  // the slots before this feeder's next
+  const u32 producers_;
+  u32 turn_;  // the slots before this producer warp's next
   RingCursor next_, landing_, freeing_;
   u32 in_flight_ = 0, taken_ = 0, steps_seen_ = 0;
   bool stopped_ = false;

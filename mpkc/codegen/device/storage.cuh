@@ -115,7 +115,7 @@ MPKC_INLINE void store_bf16(u16* to, const float (&values)[kCount]) {
   }
 }
 
-// Where a product wants each element of its operand. `store(i, values, at)` stores BF16 at `at(column)`.
+// Where a matmul wants each element of its operand. `store(i, values, at)` stores BF16 at `at(column)`.
 struct InOrder {
   static constexpr bool kShuffles = false;
 
@@ -138,7 +138,7 @@ struct ColumnOrder {
   }
 };
 
-// The operand of a product of many rows: BF16, as [block of rows][panel of columns][8 rows][8 columns][row][column].
+// The operand of a matmul of many rows: BF16, as [block of rows][panel of columns][8 rows][8 columns][row][column].
 // A prefill's panel fills a slot, and its first rows are one run of bytes. A batch's panel is an operand of an mma.
 template <class Where, u32 kBlockRows, u32 kColumns, class Order = InOrder>
 struct OperandBuffer {

@@ -28,15 +28,17 @@ def as_the_checkpoint_is_quantized(graph: Graph, config: ConfigReader) -> Graph:
 
 def _apply(graph: Graph, scheme: Scheme, selects: Selection) -> Graph:
     """Routers are never quantized. Nor is a table that rows are looked up in, and so a head that is tied to one."""
-    trips = {w: value.trips for value in graph.values if isinstance(value.op, ops.MatMul) for w in value.op.weights}
+    iterations = {
+        w: value.iterations for value in graph.values if isinstance(value.op, ops.MatMul) for w in value.op.weights
+    }
     routers = (value.inputs[0] for value in graph.values if isinstance(value.op, ops.Route))
     lookups = (value for value in graph.values if isinstance(value.op, ops.Gather))
     exempt = {weight for value in (*routers, *lookups) for weight in ops.weights_of(value.op)}
 
     def change(weight: Weight) -> Weight:
-        if weight not in trips or weight in exempt:
+        if weight not in iterations or weight in exempt:
             return weight
-        each = product(range(trips[weight]), {0, weight.experts - 1})
+        each = product(range(iterations[weight]), {0, weight.experts - 1})
         modules = [weight.origin.at(iteration, expert).views[0].module for iteration, expert in each]
         chosen = {selects(module, weight.per_iteration): module for module in modules}
         if len(chosen) > 1:

@@ -8,7 +8,7 @@ template <class S>
 struct Append : Task {
   using Cache = typename S::Cache;
 
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     mark(task, Moment::kInputsReady);
     const u32 end = smaller(first + count, task.rows()) * Cache::kHeads;
 #pragma unroll 1

@@ -36,7 +36,7 @@ struct Attend : Task {
     Partial partials[kRoundChunks][kHeads];
   };
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& task, u32 unit, u32) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 unit, u32) {
 #pragma unroll 1
     for (u32 row = 0; row < task.rows(); ++row) {
       const Context c = task.at_row(row);
@@ -45,7 +45,7 @@ struct Attend : Task {
 #pragma unroll 1
       for (u32 start = window_start(c) + share.split * Cache::kPieceTokens; start < end && !ring.stopped();
            start += stride) {
-        if constexpr (Cache::kIsGiven) {
+        if constexpr (Cache::kIsCallers) {
           const u32 head = share.cache_head(), bytes = smaller(Cache::kPieceTokens, end - start) * Cache::kVectorBytes;
           ring.copy_halves<Cache::kHalfBytes>(Cache::keys(c, head, start), Cache::values(c, head, start), bytes);
         } else {
@@ -58,7 +58,7 @@ struct Attend : Task {
     }
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& task, u32 unit, u32) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& task, u32 unit, u32) {
     if (task.entry == Entry::kSingle) {
       if (const Share share(task, unit); !share.idle()) attend(ring, task, share);
       return;
@@ -74,7 +74,7 @@ struct Attend : Task {
  private:
   struct Share;
 
-  static MPKC_INLINE void attend(RingReader& ring, const Context& c, const Share& share) {
+  static MPKC_INLINE void attend(RingConsumer& ring, const Context& c, const Share& share) {
     const u32 cached_tokens = share.cached_tokens(c), cached_chunks = ceil_div(cached_tokens, kChunkTokens);
     const u32 chunks = cached_chunks + share.has_own();
 
@@ -118,13 +118,13 @@ struct Attend : Task {
     MPKC_INLINE bool has_own() const { return S::kHasOwn && split == splits - 1; }
     MPKC_INLINE u32 cache_head() const { return head / kHeadsPerCacheHead; }
 
-    // Each split has one whole piece of every lap. The rest of the cache goes to the first splits.
+    // Each split has one whole piece of every round. The rest of the cache goes to the first splits.
     MPKC_INLINE u32 cached_tokens(const Context& c) const {
       if (splits == 1) return Cache::tokens(c) - window_start(c);
       const u32 tokens = Cache::tokens(c) - window_start(c);
-      const u32 laps = tokens / Cache::kPieceTokens / splits;
-      const u32 start_of_rest = (laps * splits + split) * Cache::kPieceTokens;
-      return laps * Cache::kPieceTokens + smaller(Cache::kPieceTokens, larger(tokens, start_of_rest) - start_of_rest);
+      const u32 rounds = tokens / Cache::kPieceTokens / splits;
+      const u32 start_of_rest = (rounds * splits + split) * Cache::kPieceTokens;
+      return rounds * Cache::kPieceTokens + smaller(Cache::kPieceTokens, larger(tokens, start_of_rest) - start_of_rest);
     }
 
     // Those of one of its chunks that lie before the window. Only the first piece of split 0 has any.
@@ -143,13 +143,13 @@ struct Attend : Task {
   static MPKC_INLINE u32 value_offset() { return warp() % kWarpsPerChunk * kValueSize / 8 * kBlockBytes; }
 
   // Passes over the slots that hold the round of chunks from `base`, and keeps this warp's chunk.
-  static MPKC_INLINE void take_round(Chunk<kSize, kValueSize>& chunk, RingReader& ring, u32 base, u32 tokens) {
+  static MPKC_INLINE void take_round(Chunk<kSize, kValueSize>& chunk, RingConsumer& ring, u32 base, u32 tokens) {
     const u32 mine = base + warp() / kWarpsPerChunk, chunks = ceil_div(tokens, kChunkTokens);
 #pragma unroll 1
     for (u32 piece = base; piece < smaller(base + kRoundChunks, chunks); piece += kPieceChunks) {
       const Held slot = ring.acquire();
       if (mine - piece < kPieceChunks && mine < chunks) {
-        if constexpr (Cache::kIsGiven) {
+        if constexpr (Cache::kIsCallers) {
           const char* keys = slot.data + (mine - piece) * (kChunkBytes / 2);
           const char* values = keys + Cache::kHalfBytes + warp() % kWarpsPerChunk * (2 * kValueSize);
           chunk.load_rows(keys, values, tokens - mine * kChunkTokens);
@@ -185,11 +185,11 @@ struct Attend : Task {
   static MPKC_INLINE void append(const Context& c, const Share& share) {
     u16* own = scratch<Scratch>().own;
     u16* cached = nullptr;
-    if constexpr (!Cache::kIsGiven) cached = Cache::own(c, share.cache_head(), kRow);
+    if constexpr (!Cache::kIsCallers) cached = Cache::own(c, share.cache_head(), kRow);
     clear_padding(own, kRow);
     sweep<F, 32>(c, share.cache_head(), nullptr, [&](u32 i, const auto& values) {
       store_bf16(own + blocked(kRow, i), values);
-      if (!Cache::kIsGiven && share.head % kHeadsPerCacheHead == 0) store_bf16(cached + blocked(0, i), values);
+      if (!Cache::kIsCallers && share.head % kHeadsPerCacheHead == 0) store_bf16(cached + blocked(0, i), values);
     });
   }
 

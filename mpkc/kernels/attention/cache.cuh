@@ -21,7 +21,7 @@ template <u64 kOffset, u32 kHeadCount, u32 kSize>
 struct Cache : CacheShape<kHeadCount, kSize> {
   using Shape = CacheShape<kHeadCount, kSize>;
   using Shape::kHeads, Shape::kPaddedSize, Shape::kTokenBytes, Shape::kChunkBytes;
-  static constexpr bool kIsGiven = false;
+  static constexpr bool kIsCallers = false;
   static constexpr u64 kHeadBytes = kPageTokens * kTokenBytes, kPageBytes = kHeads * kHeadBytes;
 
   // Those before the row's own.

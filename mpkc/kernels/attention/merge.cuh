@@ -13,7 +13,7 @@ struct Merge : Task {
       smaller(32, round_up_to_power_of_two(larger(32 / round_up_to_power_of_two(S::kRows), ceil_div(S::kSplits, 4))));
   static constexpr u32 kWarpRows = 32 / kRowLanes, kPerLane = ceil_div(S::kSplits, kRowLanes);
 
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     // Each lane looks at one row, so a batch of short rows is passed over at once.
     const bool is_split = lane() < task.rows() && Split::splits(task.at_row(lane())) > 1;
     u32 split_rows = ptx::warp_sum(is_split << lane());

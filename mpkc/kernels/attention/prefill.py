@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
 from mpkc.ir.stages import WARPS, Stage
-from mpkc.ir.storage import Access, CacheAccess, Slot
+from mpkc.ir.storage import Access, BufferRef, CacheAccess
 from mpkc.kernels.attention.tasks import Cache
 
 
@@ -17,7 +17,7 @@ class Append(Stage):
     keys: Formula
     values: Formula
     cache: Cache
-    appended: Slot
+    appended: BufferRef
     """Stands for the cache in the dependencies. Nothing is stored in it."""
 
     header = "attention/append.cuh"
@@ -48,14 +48,14 @@ class Append(Stage):
 class PrefillAttend(Stage):
     """A unit is 16 rows for each warp, of one head, or of half its values if the head is too wide for the registers."""
 
-    queries: Slot
+    queries: BufferRef
     heads: int
     scale: float
     window: Window
     cap: float
     cache: Cache
-    appended: Slot
-    output: Slot
+    appended: BufferRef
+    output: BufferRef
 
     header = "attention/prefill_attend.cuh"
 
@@ -95,7 +95,7 @@ class PrefillAttend(Stage):
         return [Access(self.appended, ((0, 1),), rows=self.rows.all), *super().accesses(first, count, variant)]
 
     @property
-    def streamed_slots(self) -> tuple[Slot, ...]:
+    def streamed_buffers(self) -> tuple[BufferRef, ...]:
         return (self.appended,)
 
     def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:

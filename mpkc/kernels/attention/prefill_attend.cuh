@@ -18,7 +18,7 @@ struct PrefillAttend : Task {
   static constexpr u32 kParts = kSize > 128 ? 2 : 1, kValueSize = kSize / kParts;
   static constexpr u32 kUnitRows = 16 * kWarps;
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 number, u32) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 number, u32) {
     const Unit unit(c, number);
 #pragma unroll 1
     for (u32 start = unit.window_start(c); start < unit.positions; start += Cache::kPieceTokens) {
@@ -27,7 +27,7 @@ struct PrefillAttend : Task {
     }
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 number, u32) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 number, u32) {
     const Unit unit(c, number);
     if (unit.positions == 0) return;
     const u32 first_row = unit.first_row + 16 * warp(), first_position = c.at_row(first_row).position();

@@ -9,7 +9,7 @@ from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Window, padded_head_size
 from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
-from mpkc.ir.storage import Access, CacheAccess, Slot
+from mpkc.ir.storage import Access, BufferRef, CacheAccess
 from runtime_loader.weights.layout import ceil_div
 
 CHUNK_TOKENS = 16
@@ -20,7 +20,7 @@ _MAX_GROUP_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
-class GivenCache:
+class CallerCache:
     """The numbers of the caller's arrays with the keys and the values."""
 
     keys: int
@@ -37,7 +37,7 @@ class Cache:
     """The bytes that a page takes in the caches before it."""
     heads: int
     head_size: int
-    given: GivenCache | None = None
+    given: CallerCache | None = None
 
     def tokens(self, position: int) -> int:
         """Those before the row's own."""
@@ -81,7 +81,7 @@ class _SplitStage(Stage):
     splits: int = 0
     """The most that one row uses. 0 until a plan or `split_attention` says."""
     max_unsplit_pieces: int = 1
-    output: Slot
+    output: BufferRef
 
     @property
     def quads(self) -> int:
@@ -132,7 +132,7 @@ class Attend(_SplitStage):
     scale: float
     cap: float
     group_heads: int
-    records: Slot | None = None
+    records: BufferRef | None = None
 
     header = "attention/attend.cuh"
     waits_for_last_step = True
@@ -215,7 +215,7 @@ class Merge(_SplitStage):
     """Combines the records of the rows that `Attend` has split. A unit is 4 outputs."""
 
     heads: int
-    records: Slot
+    records: BufferRef
 
     header = "attention/merge.cuh"
 

@@ -13,7 +13,7 @@ struct Map : Task {
     typename Totals<F>::Meeting meeting;
   };
 
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     const bool by_row = task.entry != Entry::kSingle;
     const u32 unit_vectors = by_row ? F::kVectors : 1;
     const u32 end = smaller((first + count) * unit_vectors, task.rows() * F::kVectors);

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.stages import THREADS, Stage, totals_bytes
-from mpkc.ir.storage import Access, Slot
+from mpkc.ir.storage import Access, BufferRef
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class Map(Stage):
     formula: Formula
     reduces: bool
     """Whether it stores one element for each vector."""
-    output: Slot
+    output: BufferRef
 
     header = "elementwise/map.cuh"
 

@@ -5,11 +5,11 @@
 #include "storage.cuh"
 
 template <class S>
-struct Plan {
+struct ExpertBlocks {
   static constexpr u32 kNoPair = ~0u, kMostPairs = S::kRows * S::kChoices;
   static constexpr u32 kMostBlocks = kMostPairs / S::kBlockPairs + S::kExperts;
 
-  static MPKC_INLINE u32* count(const Context& c) { return S::Plan::at(c, 0); }
+  static MPKC_INLINE u32* count(const Context& c) { return S::Blocks::at(c, 0); }
   static MPKC_INLINE u32* block(const Context& c, u32 number) { return count(c) + 1 + number * (1 + S::kBlockPairs); }
 
   // After a wait has given up the words may be anything, so none is trusted to be in range.
@@ -24,21 +24,21 @@ struct Plan {
     return pair < c.rows() * S::kChoices ? pair : kMostPairs;
   }
 
-  // For a product: calls `feed(expert, part)` for the task's items. Each block has `kParts` of them.
+  // For a matmul: calls `produce(expert, part)` for the task's items. Each block has `kParts` of them.
   template <u32 kParts, class Feed>
-  static MPKC_INLINE void feed_items(RingFeeder& ring, const Context& c, u32 task, Feed feed) {
+  static MPKC_INLINE void produce_items(RingProducer& ring, const Context& c, u32 task, Feed produce) {
     if (ring.stopped()) return;
     const u32 items = blocks(c) * kParts;
     // Even a task without items takes this slot. So it cannot end, and let the plan be overwritten, before this point.
     ring.copy(S::Matrix::at(c), 16);
 #pragma unroll 1
     for (u32 item = task; item < items && !ring.stopped(); item += S::kTasks)
-      feed(expert(c, item / kParts), item % kParts);
+      produce(expert(c, item / kParts), item % kParts);
   }
 
   // Calls `run(block, part)` for the same items. The tasks never wait for each other, so no routing can stall them.
   template <u32 kParts, class Run>
-  static MPKC_INLINE void run_items(RingReader& ring, const Context& c, u32 task, Run run) {
+  static MPKC_INLINE void run_items(RingConsumer& ring, const Context& c, u32 task, Run run) {
     // Items have barriers, so the threads must agree on their number even if the plan changes under them.
     const u32 items = first_threads_word(blocks(c)) * kParts;
     ring.release(ring.acquire());
@@ -60,7 +60,7 @@ class PairOperands {
   MPKC_INLINE PairOperands(const Context& c, u32 block, u32 first) {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
-      const u32 pair = Plan<S>::pair(c, block, first + 8 * half + lane() / 4) % Plan<S>::kMostPairs;
+      const u32 pair = ExpertBlocks<S>::pair(c, block, first + 8 * half + lane() / 4) % ExpertBlocks<S>::kMostPairs;
       const u32 column = pair % S::kOperandParts * S::kColumns + lane() % 4 * 2;
       rows_[half] = reinterpret_cast<const u32*>(S::Operand::at(c.at_row(pair / S::kChoices), column));
     }

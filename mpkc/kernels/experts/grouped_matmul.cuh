@@ -1,29 +1,29 @@
-// The product of a batch's rows with their experts. An item is one batch of tiles for one block of the plan.
+// The matmul of a batch's rows with their experts. An item is one batch of tiles for one block of the plan.
 #pragma once
 #include "matmul/batch_matmul.cuh"
 #include "experts/expert_blocks.cuh"
 
 template <class S>
-struct GroupedProduct : BatchProduct<S> {
-  using Base = BatchProduct<S>;
-  using Work = Plan<S>;
+struct GroupedMatmul : BatchMatmul<S> {
+  using Base = BatchMatmul<S>;
+  using Work = ExpertBlocks<S>;
   using Base::kBatchTiles, Base::kBatchUnits, Base::kTileSlots;
   using typename Base::Columns, typename Base::Epilogue, typename Base::Scratch, typename Base::Strip;
   static constexpr bool kStreamsInputs = true;
   static constexpr u32 kParts = ceil_div(S::kMatrixUnits, kBatchUnits);
   static_assert(S::kBlockPairs == kBatchRows);
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 task, u32) {
-    Work::template feed_items<kParts>(ring, c, task, [&](u32 expert, u32 part) MPKC_INLINE_LAMBDA {
-      Base::feed(ring, c, expert * S::kMatrixUnits + part * kBatchUnits, units_of(part));
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
+    Work::template produce_items<kParts>(ring, c, task, [&](u32 expert, u32 part) MPKC_INLINE_LAMBDA {
+      Base::produce(ring, c, expert * S::kMatrixUnits + part * kBatchUnits, units_of(part));
     });
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 task, u32) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
     mark(c, Moment::kInputsReady);
     Work::template run_items<kParts>(ring, c, task, [&](u32 block, u32 part) MPKC_INLINE_LAMBDA {
       const u32 pair = Work::pair(c, block, ptx::thread() / kTileRows % kBatchRows);
-      multiply(ring, PairOperands<S>(c, block, 0), units_of(part) * S::kLanes);
+      multiply(ring, PairOperands<S>(c, block, 0), units_of(part) * S::kWays);
       sync_task();
       if (pair < Work::kMostPairs) finish(c.at_row(pair / S::kChoices), pair % S::kChoices, part);
       sync_task();
@@ -34,7 +34,7 @@ struct GroupedProduct : BatchProduct<S> {
  private:
   static MPKC_INLINE u32 units_of(u32 part) { return smaller(kBatchUnits, S::kMatrixUnits - part * kBatchUnits); }
 
-  static MPKC_INLINE void multiply(RingReader& ring, const PairOperands<S>& operands, u32 tiles) {
+  static MPKC_INLINE void multiply(RingConsumer& ring, const PairOperands<S>& operands, u32 tiles) {
     float sums[kBatchTiles][4] = {};
 #pragma unroll 1
     for (u32 slot = 0; slot < kTileSlots; ++slot) {
@@ -59,13 +59,13 @@ struct GroupedProduct : BatchProduct<S> {
       const u32 g = Work::output_of(choice, (part * kBatchUnits + unit) * kTileRows + ptx::thread() % kTileRows);
       Element<Epilogue> epilogue;
       epilogue.start(row, g);
-      float lanes[S::kLanes] = {};
+      float accumulators[S::kWays] = {};
 #pragma unroll
-      for (u32 n = 0; n < S::kLanes * kWarps; ++n) {
-        lanes[n / kWarps] +=
-            scratch<Scratch>().sums[n % kWarps][unit * S::kLanes + n / kWarps][ptx::thread() % kUnitThreads];
+      for (u32 n = 0; n < S::kWays * kWarps; ++n) {
+        accumulators[n / kWarps] +=
+            scratch<Scratch>().sums[n % kWarps][unit * S::kWays + n / kWarps][ptx::thread() % kUnitThreads];
       }
-      S::Output::template store<1>(row, g, {epilogue.finish(row, g, nullptr, lanes)});
+      S::Output::template store<1>(row, g, {epilogue.finish(row, g, nullptr, accumulators)});
     }
   }
 };

@@ -1,4 +1,4 @@
-// The product of a prefill's rows with their experts. An item is 16 tiles for one block of the plan.
+// The matmul of a prefill's rows with their experts. An item is 16 tiles for one block of the plan.
 //
 // A block's rows lie anywhere in the operand, so they stay out of the ring. Each warp has 16 of them, reads those from
 // L2 and multiplies them by all the tiles. The warps therefore have no sums to combine, and one without rows only keeps
@@ -10,17 +10,17 @@
 #include "experts/expert_blocks.cuh"
 
 template <class S>
-struct GroupedPrefillProduct : Task {
-  using Work = Plan<S>;
+struct GroupedPrefillMatmul : Task {
+  using Work = ExpertBlocks<S>;
   using Strip = typename S::Encoding;
   static constexpr bool kStreamsInputs = true;
-  static constexpr u32 kItemTiles = 16, kTiles = S::kMatrixUnits * S::kLanes, kParts = ceil_div(kTiles, kItemTiles);
+  static constexpr u32 kItemTiles = 16, kTiles = S::kMatrixUnits * S::kWays, kParts = ceil_div(kTiles, kItemTiles);
   static constexpr u32 kTileStrips = S::kColumns / kStripColumns;
   static_assert(S::kBlockPairs == 16 * kWarps);
 
   // For every 128 columns, two slots of 8 tiles. Past the last tile, a slot gets that tile again.
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 task, u32) {
-    Work::template feed_items<kParts>(ring, c, task, [&](u32 expert, u32 part) MPKC_INLINE_LAMBDA {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
+    Work::template produce_items<kParts>(ring, c, task, [&](u32 expert, u32 part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 slot = 0; slot < 2 * kTileStrips; ++slot) {
         const u32 tile = smaller(part * kItemTiles + slot % 2 * 8, kTiles - 1);
@@ -32,7 +32,7 @@ struct GroupedPrefillProduct : Task {
     });
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 task, u32) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
     mark(c, Moment::kInputsReady);
     Work::template run_items<kParts>(ring, c, task, [&](u32 block, u32 part) MPKC_INLINE_LAMBDA {
       // The same for all lanes, even if the plan is garbage.
@@ -55,7 +55,7 @@ struct GroupedPrefillProduct : Task {
   }
 
  private:
-  static MPKC_INLINE void multiply(RingReader& ring, const PairOperands<S>& operands, float (&sums)[kItemTiles][4]) {
+  static MPKC_INLINE void multiply(RingConsumer& ring, const PairOperands<S>& operands, float (&sums)[kItemTiles][4]) {
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
       u32 fragments[8][4];
@@ -81,16 +81,16 @@ struct GroupedPrefillProduct : Task {
   static MPKC_INLINE void finish(const Context& row, u32 choice, u32 part, u32 half,
                                  const float (&sums)[kItemTiles][4]) {
 #pragma unroll
-    for (u32 tile = 0; tile < kItemTiles; tile += S::kLanes) {
+    for (u32 tile = 0; tile < kItemTiles; tile += S::kWays) {
       if (part * kItemTiles + tile >= kTiles) break;
-      const u32 g = Work::output_of(choice, (part * kItemTiles + tile) / S::kLanes * kTileRows + lane() % 4 * 2);
+      const u32 g = Work::output_of(choice, (part * kItemTiles + tile) / S::kWays * kTileRows + lane() % 4 * 2);
       float values[2];
 #pragma unroll
       for (u32 e = 0; e < 2; ++e) {
         Element<typename S::Epilogue> epilogue;
         epilogue.start(row, g + e);
-        const float lanes[2] = {sums[tile][2 * half + e], sums[tile + S::kLanes - 1][2 * half + e]};
-        values[e] = epilogue.finish(row, g + e, nullptr, lanes);
+        const float accumulators[2] = {sums[tile][2 * half + e], sums[tile + S::kWays - 1][2 * half + e]};
+        values[e] = epilogue.finish(row, g + e, nullptr, accumulators);
       }
       S::Output::store(row, g, values);
     }

@@ -1,16 +1,16 @@
-// The product of one row with a chosen expert. Only the feeder needs to know which: the task takes what the ring
+// The matmul of one row with a chosen expert. Only the producer warp needs to know which: the task takes what the ring
 // brings.
 #pragma once
 #include "matmul/matmul.cuh"
 
 template <class S>
-struct RoutedProduct : Product<S> {
+struct RoutedMatmul : Matmul<S> {
   using Routes = typename S::Routes;
   static constexpr bool kStreamsInputs = true;
   static constexpr u32 kSectionUnits = S::kSectionOutputs / kTileRows;
 
   // The task cannot end before this has read the choice, so what orders the task's reads orders this one too.
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 first, u32 count) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
     const u32 section = first / kSectionUnits;
     ring.wait_for_earlier_steps(c);
     if (ring.stopped()) return;
@@ -21,6 +21,6 @@ struct RoutedProduct : Product<S> {
     // After a wait has given up, it may be any number.
     const u32 expert = u32(fminf(fmaxf(Routes::value(chosen, 0), 0), S::kExperts - 1));
     const u32 unit = section / S::kChoices * kSectionUnits + first % kSectionUnits;
-    Product<S>::feed(ring, c, expert * S::kMatrixUnits + unit, count);
+    Matmul<S>::produce(ring, c, expert * S::kMatrixUnits + unit, count);
   }
 };

@@ -4,8 +4,8 @@
 #include "experts/expert_blocks.cuh"
 
 template <class S>
-struct Group : Task {
-  using Work = Plan<S>;
+struct SortByExpert : Task {
+  using Work = ExpertBlocks<S>;
   static_assert(S::kExperts <= kThreads);
 
   struct Scratch {
@@ -13,7 +13,7 @@ struct Group : Task {
     unsigned char experts[Work::kMostPairs];
   };
 
-  static MPKC_INLINE void run(RingReader&, const Context& c, u32, u32) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& c, u32, u32) {
     mark(c, Moment::kInputsReady);
     Scratch& shared = scratch<Scratch>();
     const u32 pairs = c.rows() * S::kChoices, expert = ptx::thread();

@@ -1,4 +1,4 @@
-"""Products whose matrices are chosen at run time, and the stages that choose them."""
+"""Matmuls whose matrices are chosen at run time, and the stages that choose them."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,8 +6,8 @@ from typing import ClassVar
 from mpkc.ir.ops import MAX_EXPERTS
 from mpkc.ir.rows import BATCH_ROWS, Rows
 from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
-from mpkc.ir.storage import Access, Slot
-from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchProductBase, ProductBase, SingleProductBase, WideProductBase
+from mpkc.ir.storage import Access, BufferRef
+from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchMatmulBase, MatmulBase, SingleMatmulBase, WideMatmulBase
 from runtime_loader.weights.layout import TILE_ROWS, ceil_div, round_up
 
 
@@ -16,7 +16,7 @@ def block_pairs(rows: Rows) -> int:
     return BATCH_ROWS * (WARPS if rows.kind == "prefill" else 1)
 
 
-def plan_words(rows: Rows, choices: int, experts: int) -> int:
+def block_words(rows: Rows, choices: int, experts: int) -> int:
     """The number of blocks, and then each block's expert and pairs. Only an expert's last block is not full."""
     return 1 + (rows.count * choices // block_pairs(rows) + experts) * (1 + block_pairs(rows))
 
@@ -25,14 +25,14 @@ def plan_words(rows: Rows, choices: int, experts: int) -> int:
 class _Routing(Stage):
     experts: int
     choices: int
-    routes: Slot
+    routes: BufferRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choose(_Routing):
+class TopKRouting(_Routing):
     """A unit is a row."""
 
-    scores: Slot
+    scores: BufferRef
     renormalize: bool
 
     header = "experts/top_k_routing.cuh"
@@ -53,10 +53,10 @@ class Choose(_Routing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group(_Routing):
+class SortByExpert(_Routing):
     """Sorts the pairs into blocks that have the same expert."""
 
-    plan: Slot
+    blocks: BufferRef
     """It runs on through the rows of its buffer, and the first element of each stands for it in the dependencies."""
 
     header = "experts/sort_by_expert.cuh"
@@ -66,7 +66,7 @@ class Group(_Routing):
         return 1
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        return [Access(self.routes, ((0, self.choices),)), Access(self.plan, ((0, 1),), writes=True)]
+        return [Access(self.routes, ((0, self.choices),)), Access(self.blocks, ((0, 1),), writes=True)]
 
     @property
     def scratch_bytes(self) -> int:
@@ -77,7 +77,7 @@ class Group(_Routing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OfExperts(ProductBase):
+class _OfExperts(MatmulBase):
     """The outputs come in sections: one for each choice, and that again for each weight that is not interleaved."""
 
     experts: int
@@ -94,16 +94,16 @@ class _OfExperts(ProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoutedProduct(_OfExperts, SingleProductBase):
+class RoutedMatmul(_OfExperts, SingleMatmulBase):
     """For one row. Every choice has the same SMs, whichever expert it is, so no routing is more skewed than another."""
 
-    routes: Slot
+    routes: BufferRef
 
     header = "experts/routed_matmul.cuh"
     waits_for_last_step = True
 
     @property
-    def streamed_slots(self) -> tuple[Slot, ...]:
+    def streamed_buffers(self) -> tuple[BufferRef, ...]:
         return (self.routes,)
 
     @property
@@ -120,10 +120,10 @@ class RoutedProduct(_OfExperts, SingleProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedProductBase(_OfExperts, WideProductBase):
+class GroupedMatmulBase(_OfExperts, WideMatmulBase):
     """For many rows. An item is a few units for one block of the plan, and task t takes the items t, t + tasks..."""
 
-    plan: Slot
+    blocks: BufferRef
 
     item_tiles: ClassVar[int]
 
@@ -137,11 +137,11 @@ class GroupedProductBase(_OfExperts, WideProductBase):
 
     @property
     def item_units(self) -> int:
-        return self.item_tiles // self.lanes
+        return self.item_tiles // self.ways
 
     @property
-    def streamed_slots(self) -> tuple[Slot, ...]:
-        return (self.plan,)
+    def streamed_buffers(self) -> tuple[BufferRef, ...]:
+        return (self.blocks,)
 
     def output_of(self, choice: int, unit: int) -> int:
         weight, within = divmod(unit * TILE_ROWS, self.section_outputs)
@@ -151,7 +151,7 @@ class GroupedProductBase(_OfExperts, WideProductBase):
         """The share that it claims of its output is nominal: whoever reads a scattered buffer waits for all of it."""
         share = tuple(self.epilogue.vectors * task // self.tasks for task in (first, first + 1))
         written = Access(self.output, ((share[0], share[1]),), writes=True)
-        return [Access(self.plan, ((0, 1),)), *self.operand.all_reads, *self.epilogue.all_reads, written]
+        return [Access(self.blocks, ((0, 1),)), *self.operand.all_reads, *self.epilogue.all_reads, written]
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         """If the rows' choices spread evenly."""
@@ -164,13 +164,13 @@ class GroupedProductBase(_OfExperts, WideProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedProduct(GroupedProductBase, BatchProductBase):
+class GroupedMatmul(GroupedMatmulBase, BatchMatmulBase):
     header = "experts/grouped_matmul.cuh"
     item_tiles = BATCH_TILES
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedPrefillProduct(GroupedProductBase):
+class GroupedPrefillMatmul(GroupedMatmulBase):
     header = "experts/grouped_prefill_matmul.cuh"
     item_tiles = 16
 

@@ -5,11 +5,11 @@
 #include "ranked.cuh"
 
 template <class S>
-struct Choose : Task {
+struct TopKRouting : Task {
   using Scores = typename S::Scores;
   static constexpr u32 kPerLane = ceil_div(S::kExperts, 32);
 
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
 #pragma unroll 1
     for (u32 row = first + warp(); row < smaller(first + count, task.rows()); row += kWarps) choose(task.at_row(row));
     sync_task();

@@ -9,22 +9,22 @@
 #include "formula.cuh"
 
 template <class S>
-struct BatchProduct : Task {
+struct BatchMatmul : Task {
   using Epilogue = typename S::Epilogue;
   using Strip = typename S::Encoding;
 
   static constexpr u32 kTileStrips = S::kColumns / kStripColumns, kTileSlots = ceil_div(kTileStrips, kWarps);
-  static constexpr u32 kBatchTiles = S::kTiles, kBatchUnits = kBatchTiles / S::kLanes;
+  static constexpr u32 kBatchTiles = S::kTiles, kBatchUnits = kBatchTiles / S::kWays;
   static constexpr u32 kOutputsPerThread = ceil_div(kBatchUnits * kBatchRows * kTileRows, kThreads);
 
   struct Scratch {
     float sums[kWarps][kBatchTiles][kBatchRows * kTileRows];
   };
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 first, u32 count) {
-    const u32 end = (first + count) * S::kLanes;
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
+    const u32 end = (first + count) * S::kWays;
 #pragma unroll 1
-    for (u32 batch = first * S::kLanes; batch < end && !ring.stopped(); batch += kBatchTiles) {
+    for (u32 batch = first * S::kWays; batch < end && !ring.stopped(); batch += kBatchTiles) {
 #pragma unroll 1
       for (u32 strip = 0; strip < kTileStrips; strip += kWarps) {
 #pragma unroll 1
@@ -40,7 +40,7 @@ struct BatchProduct : Task {
     }
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 first, u32 count) {
     mark(c, Moment::kInputsReady);
     Columns next;
     next.fetch(c, 0);
@@ -58,9 +58,9 @@ struct BatchProduct : Task {
         StripReader<Strip> reader;
 #pragma unroll
         for (u32 tile = 0; tile < kBatchTiles; ++tile) {
-          if (tile >= units * S::kLanes) break;
+          if (tile >= units * S::kWays) break;
           Strip weights;
-          reader.take(weights, ring, tile, tile + 1 == units * S::kLanes);
+          reader.take(weights, ring, tile, tile + 1 == units * S::kWays);
           if (has_strip(slot)) columns.multiply(weights.decode(), sums[tile]);
         }
       }
@@ -69,13 +69,13 @@ struct BatchProduct : Task {
       publish(sums);
       sync_task();
       for_each_output(c, first + done, units, [&](u32 n, const Context& row, u32 g) {
-        float lanes[S::kLanes] = {};
+        float accumulators[S::kWays] = {};
 #pragma unroll
-        for (u32 part = 0; part < S::kLanes * kWarps; ++part) {
-          const u32 tile = (g / kTileRows - first - done) * S::kLanes + part / kWarps;
-          lanes[part / kWarps] += shared.sums[part % kWarps][tile][row.row * kTileRows + g % kTileRows];
+        for (u32 part = 0; part < S::kWays * kWarps; ++part) {
+          const u32 tile = (g / kTileRows - first - done) * S::kWays + part / kWarps;
+          accumulators[part / kWarps] += shared.sums[part % kWarps][tile][row.row * kTileRows + g % kTileRows];
         }
-        S::Output::template store<1>(row, g, {epilogues[n].finish(row, g, nullptr, lanes)});
+        S::Output::template store<1>(row, g, {epilogues[n].finish(row, g, nullptr, accumulators)});
       });
       sync_task();
     }

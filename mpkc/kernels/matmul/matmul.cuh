@@ -8,17 +8,17 @@
 #include "formula.cuh"
 
 template <class S>
-struct Product : Task {
+struct Matmul : Task {
   using Operand = typename S::Operand;
   using Epilogue = typename S::Epilogue;
   using Strip = typename S::Encoding;
 
   static constexpr u32 kColumns = round_up(Operand::kSize, kStripColumns);
   static constexpr u32 kTileStrips = kColumns / kStripColumns;
-  static constexpr u32 kUnitStrips = S::kLanes * kTileStrips;
+  static constexpr u32 kUnitStrips = S::kWays * kTileStrips;
   static constexpr u32 kBatchTiles = 32;
   // So that no batch but the last leaves part of a slot empty.
-  static constexpr u32 kBatchUnits = kBatchTiles / S::kLanes / 8 * 8;
+  static constexpr u32 kBatchUnits = kBatchTiles / S::kWays / 8 * 8;
   static constexpr u32 kRoundTurns = S::kHeldStrips;
   static constexpr u32 kSlotStrips = Strip::kSlotTurns * kWarps;
   static_assert(kBatchUnits * kUnitStrips % kSlotStrips == 0 && kRoundTurns % Strip::kSlotTurns == 0);
@@ -29,7 +29,7 @@ struct Product : Task {
     typename Totals<Operand>::Meeting meeting;
   };
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 first, u32 count) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
     constexpr u32 kFullBytes = kSlotStrips * Strip::kStripBytes;
     const char* from = S::Matrix::at(c) + u64(first) * (kUnitStrips * Strip::kStripBytes);
 #pragma unroll 1
@@ -38,7 +38,7 @@ struct Product : Task {
     }
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 first, u32 count) {
     for (u32 done = 0; done < count; done += kBatchUnits) {
       const u32 units = smaller(kBatchUnits, count - done), strips = units * kUnitStrips;
       const u32 output = (first + done) * kTileRows + ptx::thread();
@@ -55,11 +55,11 @@ struct Product : Task {
           if (n == 0 || (turn + n) * kWarps < strips) take_slot(ring, round + n);
         }
         if (done == 0 && turn == 0) stage_operand(c, first);
-        float products[kRoundTurns];
+        float matmuls[kRoundTurns];
 #pragma unroll
-        for (u32 n = 0; n < kRoundTurns; ++n) products[n] = multiply(round[n].decode(), Spot(turn, n).operand);
+        for (u32 n = 0; n < kRoundTurns; ++n) matmuls[n] = multiply(round[n].decode(), Spot(turn, n).operand);
 #pragma unroll
-        for (u32 n = 0; n < kRoundTurns; ++n) accumulate(products[n], Spot(turn, n), units * S::kLanes, running);
+        for (u32 n = 0; n < kRoundTurns; ++n) accumulate(matmuls[n], Spot(turn, n), units * S::kWays, running);
       }
 
       sync_task();
@@ -94,7 +94,7 @@ struct Product : Task {
   };
 
   // A slot that is not full leaves stale bytes in the last strips.
-  static MPKC_INLINE void take_slot(RingReader& ring, Strip* strips) {
+  static MPKC_INLINE void take_slot(RingConsumer& ring, Strip* strips) {
     StripReader<Strip> reader;
 #pragma unroll
     for (u32 n = 0; n < Strip::kSlotTurns; ++n) reader.take(strips[n], ring, n, false);
@@ -134,8 +134,8 @@ struct Product : Task {
     mark(c, Moment::kInputsReady);
   }
 
-  static MPKC_INLINE void accumulate(float product, Spot spot, u32 tiles, float& running) {
-    running = spot.starts_tile ? product : running + product;
+  static MPKC_INLINE void accumulate(float matmul, Spot spot, u32 tiles, float& running) {
+    running = spot.starts_tile ? matmul : running + matmul;
     if (spot.ends_tile && spot.tile < tiles && lane() % 4 == 0) {
       scratch<Scratch>().sums[spot.part][spot.tile * kTileRows + lane() / 4] = running;
     }
@@ -143,16 +143,16 @@ struct Product : Task {
 
   static MPKC_INLINE void finish(const Context& c, Element<Epilogue>& epilogue, u32 output) {
     const Scratch& shared = scratch<Scratch>();
-    float lanes[S::kLanes] = {};
+    float accumulators[S::kWays] = {};
 #pragma unroll
-    for (u32 n = 0; n < S::kLanes; ++n) {
-      const u32 row = (ptx::thread() / kTileRows * S::kLanes + n) * kTileRows + ptx::thread() % kTileRows;
+    for (u32 n = 0; n < S::kWays; ++n) {
+      const u32 row = (ptx::thread() / kTileRows * S::kWays + n) * kTileRows + ptx::thread() % kTileRows;
 #pragma unroll
-      for (u32 part = 0; part < smaller(kWarps, kTileStrips); ++part) lanes[n] += shared.sums[part][row];
+      for (u32 part = 0; part < smaller(kWarps, kTileStrips); ++part) accumulators[n] += shared.sums[part][row];
     }
     Totals<Operand> totals;
 #pragma unroll
     for (u32 total = 0; total < Operand::kTotals; ++total) totals.collect(total, shared.meeting);
-    S::Output::template store<1>(c, output, {epilogue.finish(c, output, totals.of, lanes)});
+    S::Output::template store<1>(c, output, {epilogue.finish(c, output, totals.of, accumulators)});
   }
 };

@@ -6,22 +6,22 @@
 #include "matmul/prefill_tile.cuh"
 
 template <class S>
-struct MmaPrefillProduct : PrefillTile<S> {
+struct MmaPrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
   using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kTileStrips, Tile::kUnitTiles;
   static constexpr u32 kUnitRows = 2 * kRoundRows, kBlocks = S::kRows / kUnitRows;
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 unit, u32) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kUnitRows;
     if (first_row >= c.rows()) return;
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
-      Tile::feed_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
-      Tile::template feed_operand<kUnitRows>(ring, c, first_row, strip);
+      Tile::produce_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
+      Tile::template produce_operand<kUnitRows>(ring, c, first_row, strip);
     }
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 unit, u32) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kUnitRows;
     if (first_row >= c.rows()) return;
     mark(c, Moment::kStreamReady);
@@ -42,7 +42,7 @@ struct MmaPrefillProduct : PrefillTile<S> {
 
   static MPKC_INLINE u32 own_row() { return warp() / 4 * kRoundRows; }
 
-  static MPKC_INLINE void multiply_strip(RingReader& ring, Sums& sums) {
+  static MPKC_INLINE void multiply_strip(RingConsumer& ring, Sums& sums) {
     u32 weights[2][kStripColumns / 16][4];
     const Held first = ring.acquire(), second = ring.acquire();
 #pragma unroll

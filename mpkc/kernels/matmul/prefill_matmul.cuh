@@ -8,26 +8,26 @@
 #include "matmul/prefill_tile.cuh"
 
 template <class S>
-struct PrefillProduct : PrefillTile<S> {
+struct PrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
   using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kRoundSums, Tile::kTileStrips, Tile::kUnitTiles;
   static constexpr u32 kBlocks = S::kRows / kPrefillRows;
 
-  static MPKC_INLINE void feed(RingFeeder& ring, const Context& c, u32 unit, u32) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kPrefillRows;
     if (first_row >= c.rows()) return;
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
-      Tile::feed_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
+      Tile::produce_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
       if (is_short(c, first_row)) {
-        Tile::template feed_operand<kRoundRows>(ring, c, first_row, strip);
+        Tile::template produce_operand<kRoundRows>(ring, c, first_row, strip);
       } else {
-        Tile::template feed_operand<kPrefillRows>(ring, c, first_row, strip);
+        Tile::template produce_operand<kPrefillRows>(ring, c, first_row, strip);
       }
     }
   }
 
-  static MPKC_INLINE void run(RingReader& ring, const Context& c, u32 unit, u32) {
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kPrefillRows;
     if (first_row >= c.rows()) return;
     mark(c, Moment::kStreamReady);
@@ -44,7 +44,7 @@ struct PrefillProduct : PrefillTile<S> {
   // Slots are freed in order, so one that stayed for a whole strip would halve the ring. The weights move to registers
   // at once instead. While one group of warps does that, the other keeps the tensor cores busy.
   template <u32 kRows>
-  static MPKC_INLINE void multiply(RingReader& ring, float (&sums)[kPrefillRows / 2]) {
+  static MPKC_INLINE void multiply(RingConsumer& ring, float (&sums)[kPrefillRows / 2]) {
     constexpr u32 kPanelMmas = kPrefillPanelColumns / 16, kSlotMmas = kPrefillRows / kRows * kPanelMmas;
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {

@@ -1,4 +1,4 @@
-// What the two products of a prefill share: a task takes 16 tiles of weights, and its sums have the same layout.
+// What the two matmuls of a prefill share: a task takes 16 tiles of weights, and its sums have the same layout.
 #pragma once
 #include "commands.cuh"
 #include "encodings.cuh"
@@ -12,11 +12,11 @@ struct PrefillTile : Task {
 
   static constexpr u32 kUnitTiles = 16, kRoundRows = 64, kRoundSums = kRoundRows / 2;
   static constexpr u32 kTileStrips = S::kColumns / kStripColumns;
-  static constexpr u32 kTiles = ceil_div(Epilogue::kVectors, kTileRows) * S::kLanes;
+  static constexpr u32 kTiles = ceil_div(Epilogue::kVectors, kTileRows) * S::kWays;
   static constexpr u32 kStripPanels = kStripColumns / kPrefillPanelColumns, kPanelRowBytes = 2 * kPrefillPanelColumns;
 
   // Two slots, each with one strip of 8 tiles.
-  static MPKC_INLINE void feed_weights(RingFeeder& ring, const Context& c, u32 first_tile, u32 strip) {
+  static MPKC_INLINE void produce_weights(RingProducer& ring, const Context& c, u32 first_tile, u32 strip) {
 #pragma unroll 1
     for (u32 half = 0; half < 2; ++half) {
       // Past the last tile, a slot gets that tile again, and its sums are dropped.
@@ -29,7 +29,7 @@ struct PrefillTile : Task {
 
   // One strip of kRows rows of the operand, with as many panels in a slot as fit.
   template <u32 kRows>
-  static MPKC_INLINE void feed_operand(RingFeeder& ring, const Context& c, u32 first_row, u32 strip) {
+  static MPKC_INLINE void produce_operand(RingProducer& ring, const Context& c, u32 first_row, u32 strip) {
     constexpr u32 kSlotPanels = kPrefillRows / kRows;
     const char* panels = reinterpret_cast<const char*>(S::Operand::at(c.at_row(first_row), strip * kStripColumns));
 #pragma unroll
@@ -64,25 +64,25 @@ struct PrefillTile : Task {
   // t.
   template <class Sum>
   static MPKC_INLINE void finish_round(const Context& c, u32 first_row, u32 first_tile, Sum sum) {
-    constexpr u32 kOutputs = 2 / S::kLanes;
-    constexpr bool kEveryTileIsFull = Epilogue::kVectors * S::kLanes % (kUnitTiles * kTileRows) == 0;
-    Element<Epilogue> epilogues[kRoundSums / S::kLanes];
+    constexpr u32 kOutputs = 2 / S::kWays;
+    constexpr bool kEveryTileIsFull = Epilogue::kVectors * S::kWays % (kUnitTiles * kTileRows) == 0;
+    Element<Epilogue> epilogues[kRoundSums / S::kWays];
 #pragma unroll
     for (u32 finishing = 0; finishing < 2; ++finishing) {
 #pragma unroll
-      for (u32 n = 0; n < kRoundSums / S::kLanes; ++n) {
+      for (u32 n = 0; n < kRoundSums / S::kWays; ++n) {
         const u32 t = n % kOutputs, e = n / kOutputs % 2, j = n / kOutputs / 2;
         // Rows past the last are computed too. They have their place in every buffer, and nothing real reads them.
         const Context row = c.at_row(first_row + lane() % 4 * 2 + (8 * j + e));
         // Outputs past the last are computed as the last and not stored: a branch around them would cost registers.
-        const u32 output = (first_tile / S::kLanes + t) * kTileRows + lane() / 4;
+        const u32 output = (first_tile / S::kWays + t) * kTileRows + lane() / 4;
         const u32 g = kEveryTileIsFull ? output : smaller(output, Epilogue::kVectors - 1);
         if (!finishing) {
           epilogues[n].start(row, g);
           continue;
         }
-        const float lanes[2] = {sum(j, 2 * t + e), sum(j, 2 + e)};
-        const float value = epilogues[n].finish(row, g, nullptr, lanes);
+        const float accumulators[2] = {sum(j, 2 * t + e), sum(j, 2 + e)};
+        const float value = epilogues[n].finish(row, g, nullptr, accumulators);
         if (g == output) S::Output::template store<1>(row, g, {value});
       }
     }

@@ -8,24 +8,24 @@ from typing import ClassVar
 from mpkc.ir.formula import Formula, ReadBuffer
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage, totals_bytes
-from mpkc.ir.storage import Access, Slot, WeightRef
+from mpkc.ir.storage import Access, BufferRef, WeightRef
 from runtime_loader.weights.layout import BF16, CODE_BITS, TILE_ROWS, Encoding, ceil_div, padded_columns
 
-MAX_LANES = 2
+MAX_WAYS = 2
 """A thread holds the sums of two tiles in a `wgmma`."""
 BATCH_TILES = 6
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProductBase(Stage):
+class MatmulBase(Stage):
     """A unit is 8 outputs, and so one tile from each of the interleaved `lanes`."""
 
     matrix: WeightRef
     encoding: Encoding
-    lanes: int
+    ways: int
     operand: Formula
     epilogue: Formula
-    output: Slot
+    output: BufferRef
 
     @property
     def units(self) -> int:
@@ -40,7 +40,7 @@ class ProductBase(Stage):
         return [*self.operand.all_reads, *self.epilogue.reads(start, stop - start), written]
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
-        return count * self.lanes * self.encoding.tile_bytes(self.operand.size)
+        return count * self.ways * self.encoding.tile_bytes(self.operand.size)
 
     @property
     def slot_bytes(self) -> int:
@@ -49,7 +49,7 @@ class ProductBase(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SingleProductBase(ProductBase):
+class SingleMatmulBase(MatmulBase):
     """For one row. Every task computes the operand for itself, in shared memory."""
 
     tiles: int = 0
@@ -66,7 +66,7 @@ class SingleProductBase(ProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product(SingleProductBase):
+class Matmul(SingleMatmulBase):
     header = "matmul/matmul.cuh"
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
@@ -74,21 +74,21 @@ class Product(SingleProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideProductBase(ProductBase):
+class WideMatmulBase(MatmulBase):
     """Many rows would not fit shared memory, so the operand is a plain read of a buffer in the operand layout."""
 
     @cached_property
-    def source(self) -> Slot:
+    def source(self) -> BufferRef:
         (read,) = self.operand.instructions
         assert isinstance(read, ReadBuffer)
-        return read.slot
+        return read.ref
 
     def constants(self) -> dict[str, object]:
         return super().constants() | {"operand": self.source, "columns": padded_columns(self.operand.size)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchProductBase(WideProductBase):
+class BatchMatmulBase(WideMatmulBase):
     tiles: int = BATCH_TILES
     """That it multiplies at once."""
 
@@ -98,7 +98,7 @@ class BatchProductBase(WideProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchProduct(BatchProductBase):
+class BatchMatmul(BatchMatmulBase):
     header = "matmul/batch_matmul.cuh"
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
@@ -106,7 +106,7 @@ class BatchProduct(BatchProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PrefillTile(WideProductBase):
+class _PrefillTile(WideMatmulBase):
     """A unit is 16 tiles for one block of rows. Units that share their tiles are neighbours, and meet in L2."""
 
     unit_rows: ClassVar[int]
@@ -117,7 +117,7 @@ class _PrefillTile(WideProductBase):
 
     @property
     def _unit_outputs(self) -> int:
-        return 16 * TILE_ROWS // self.lanes
+        return 16 * TILE_ROWS // self.ways
 
     @property
     def units(self) -> int:
@@ -136,7 +136,7 @@ class _PrefillTile(WideProductBase):
         return start, min(start + self._unit_outputs, self.epilogue.vectors)
 
     @property
-    def streamed_slots(self) -> tuple[Slot, ...]:
+    def streamed_buffers(self) -> tuple[BufferRef, ...]:
         return (self.source,)
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
@@ -149,13 +149,13 @@ class _PrefillTile(WideProductBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrefillProduct(_PrefillTile):
+class PrefillMatmul(_PrefillTile):
     header = "matmul/prefill_matmul.cuh"
     unit_rows = PREFILL_BLOCK_ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaPrefillProduct(_PrefillTile):
+class MmaPrefillMatmul(_PrefillTile):
     """For a GPU without `wgmma`, whose warps have to keep their operands in registers beside the sums."""
 
     header = "matmul/mma_prefill_matmul.cuh"

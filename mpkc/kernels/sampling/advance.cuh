@@ -5,7 +5,7 @@
 
 template <class S>
 struct Advance : Task {
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32, u32) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32, u32) {
     mark(task, Moment::kInputsReady);
     if (warp() == 0) {
       const Context c = task.at_row(smaller(lane(), task.rows() - 1));

@@ -11,7 +11,7 @@
 #include "sampling/vocabulary.cuh"
 
 template <class S>
-struct Decide : Task {
+struct FinalSampling : Task {
   using Shares = Vocabulary<S>;
   static constexpr u32 kPerLane = ceil_div(S::kSms, 32);
   static constexpr u32 kGivenToken = ~0u - 1;  // the result of a step whose next token the host gave
@@ -23,7 +23,7 @@ struct Decide : Task {
   };
   static_assert(S::kSms <= 256);
 
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32 first, u32 count) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     if (task.launch.rank > 0) return;
     mark(task, Moment::kInputsReady);
 #pragma unroll 1

@@ -4,10 +4,10 @@
 #include "sampling/vocabulary.cuh"
 
 template <class S>
-struct Propose : Task {
+struct PartialSampling : Task {
   using Shares = Vocabulary<S>;
 
-  static MPKC_INLINE void run(RingReader&, const Context& task, u32 share, u32) {
+  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 share, u32) {
     if (task.launch.rank > 0) return;
 #pragma unroll 1
     for (u32 row = warp(); row < task.rows(); row += kWarps) propose(task.at_row(row), share);

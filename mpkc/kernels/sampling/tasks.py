@@ -6,7 +6,7 @@ Rank 0 proposes and decides for all. On the other ranks, those tasks do nothing 
 from dataclasses import dataclass
 
 from mpkc.ir.stages import WARPS, Stage
-from mpkc.ir.storage import Access, Slot
+from mpkc.ir.storage import Access, BufferRef
 from runtime_loader.weights.layout import ceil_div, round_up
 
 CANDIDATE_WORDS = 12
@@ -17,12 +17,12 @@ DECISION_WORDS = 2
 class _OverVocabulary(Stage):
     sms: int
     vocabulary: int
-    logits: Slot
-    candidates: Slot
+    logits: BufferRef
+    candidates: BufferRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class Propose(_OverVocabulary):
+class PartialSampling(_OverVocabulary):
     """Each SM sums up its share of the vocabulary, for every row."""
 
     header = "sampling/partial_sampling.cuh"
@@ -43,10 +43,10 @@ class Propose(_OverVocabulary):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decide(_OverVocabulary):
+class FinalSampling(_OverVocabulary):
     """Picks a row's token and hands it to the host. Only filters and log-probabilities go back to the logits."""
 
-    decisions: Slot
+    decisions: BufferRef
 
     header = "sampling/final_sampling.cuh"
 
@@ -74,7 +74,7 @@ class Advance(Stage):
     """Every SM learns the next tokens and whether to stop. All else in the step has then happened, on all SMs."""
 
     sms: int
-    decisions: Slot
+    decisions: BufferRef
 
     header = "sampling/advance.cuh"
     on_every_sm = ends_step = True

@@ -144,7 +144,7 @@ struct Vocabulary {
   }
 };
 
-// What `Propose` tells of a share, as three loads of four words.
+// What `PartialSampling` tells of a share, as three loads of four words.
 struct Candidate {
   static constexpr u32 kWords = 12;
   static constexpr u32 kBest = 0;  // the key and token of the largest logit after penalties

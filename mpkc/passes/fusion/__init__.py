@@ -1,4 +1,4 @@
-"""Op graph to stages: products, attention and sampling each get stages, and all other ops fuse into those."""
+"""Op graph to stages: matmuls, attention and sampling each get stages, and all other ops fuse into those."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,13 +9,20 @@ from mpkc.ir import ops
 from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, elementwise
 from mpkc.ir.stages import Stage, StageGraph
-from mpkc.ir.storage import Buffer, Slot, WeightRef
+from mpkc.ir.storage import Buffer, BufferRef, WeightRef
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
-from mpkc.kernels.attention.tasks import Attend, Cache, GivenCache
+from mpkc.kernels.attention.tasks import Attend, Cache, CallerCache
 from mpkc.kernels.elementwise.tasks import Map
-from mpkc.kernels.experts.tasks import Choose, Group, GroupedPrefillProduct, GroupedProduct, RoutedProduct, plan_words
-from mpkc.kernels.matmul.tasks import BatchProduct, MmaPrefillProduct, PrefillProduct, Product
-from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, Decide, Propose
+from mpkc.kernels.experts.tasks import (
+    GroupedMatmul,
+    GroupedPrefillMatmul,
+    RoutedMatmul,
+    SortByExpert,
+    TopKRouting,
+    block_words,
+)
+from mpkc.kernels.matmul.tasks import BatchMatmul, Matmul, MmaPrefillMatmul, PrefillMatmul
+from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, FinalSampling, PartialSampling
 from mpkc.passes.fusion.dots import spell_out_dots
 from mpkc.passes.fusion.epilogue import find_epilogues
 from mpkc.passes.fusion.inliner import EpilogueInliner, Inliner, NeedsStage
@@ -44,20 +51,20 @@ def _label(origin: Origin) -> str:
 class _Fusion:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._rows, self._sms = graph, graph.rows, target.sms
-        for_prefill = PrefillProduct if target.wgmma else MmaPrefillProduct
-        products: dict[str, type[Stage]] = {"single": Product, "batch": BatchProduct, "prefill": for_prefill}
-        self._product = products[graph.rows.kind]
+        for_prefill = PrefillMatmul if target.wgmma else MmaPrefillMatmul
+        matmuls: dict[str, type[Stage]] = {"single": Matmul, "batch": BatchMatmul, "prefill": for_prefill}
+        self._matmul = matmuls[graph.rows.kind]
         self._stages: list[Stage] = []
-        self._plans: dict[Value, Slot] = {}
+        self._plans: dict[Value, BufferRef] = {}
         self._epilogues = find_epilogues(graph)
-        self._places = Places(graph, {product for product, x in self._epilogues.items() if x.root.size < product.size})
+        self._places = Places(graph, {matmul for matmul, x in self._epilogues.items() if x.root.size < matmul.size})
 
     def run(self) -> StageGraph:
         places = self._places
         for value in self._graph.values:
             match value.op:
-                case ops.MatMul() as product:
-                    self._add_product(value, product)
+                case ops.MatMul() as matmul:
+                    self._add_matmul(value, matmul)
                 case ops.Route(renormalize):
                     self._add_routing(value, renormalize)
                 case ops.Attention() as op:
@@ -76,10 +83,10 @@ class _Fusion:
         stages = sorted(self._stages, key=lambda stage: stage.segment)
         buffers, weights = tuple(places.buffers), tuple(places.weights)
         return StageGraph(
-            self._rows, tuple(places.trips), tuple(stages), buffers, weights, self._graph.ranks, self._graph.arrays
+            self._rows, tuple(places.iterations), tuple(stages), buffers, weights, self._graph.ranks, self._graph.arrays
         )
 
-    def stored(self, value: Value) -> Slot | None:
+    def stored(self, value: Value) -> BufferRef | None:
         return self._places.written.get(value)
 
     def pack(self, value: Value) -> WeightRef:
@@ -88,7 +95,7 @@ class _Fusion:
     def array(self, op: ops.Input) -> int:
         return self._places.array(op)
 
-    def store(self, value: Value, name: str = "map") -> Slot:
+    def store(self, value: Value, name: str = "map") -> BufferRef:
         if not self.stored(value):
             self._after_its_stages(self._map_builder(value, name))
         return self._places.written[value]
@@ -131,58 +138,58 @@ class _Fusion:
             )
         self._stages.append(kind(name=name, segment=self._places.segment(value), rows=self._rows, **fields))
 
-    def _add_product(self, product: Value, op: ops.MatMul) -> None:
-        root, vector, first = self._epilogues[product].root, product.inputs[0], op.weights[0]
+    def _add_matmul(self, matmul: Value, op: ops.MatMul) -> None:
+        root, vector, first = self._epilogues[matmul].root, matmul.inputs[0], op.weights[0]
         single = self._rows.kind == "single"
-        source = vector if single else self._stored_as_operand(product)
+        source = vector if single else self._stored_as_operand(matmul)
         operand = Inliner(self, vector.size // first.shape[1], first.shape[1])
         operand_result = self._after_its_stages(partial(operand.result, source))
         lender = operand if single and not op.choices else None
-        inliner = EpilogueInliner(self, product, self._epilogues[product], lender)
+        inliner = EpilogueInliner(self, matmul, self._epilogues[matmul], lender)
         epilogue = self._after_its_stages(partial(inliner.formula, root))
         name = "+".join(_label(weight.origin) for weight in op.weights)
         fields: dict[str, Any] = {
-            "matrix": self.pack(product),
+            "matrix": self.pack(matmul),
             "encoding": first.encoding,
-            "lanes": product.size // root.size,
+            "ways": matmul.size // root.size,
             "operand": operand.finish(operand_result),
             "epilogue": epilogue,
             "output": self._places.write(root, name),
         }
         if op.choices:
             fields |= {"experts": first.experts, "choices": op.choices, "section_outputs": first.shape[0]}
-            self._add_expert_product(product, name, fields)
+            self._add_expert_matmul(matmul, name, fields)
         else:
-            self._add(self._product, name, product, **fields)
+            self._add(self._matmul, name, matmul, **fields)
 
-    def _add_expert_product(self, product: Value, name: str, fields: dict[str, Any]) -> None:
-        routes = product.inputs[1]
+    def _add_expert_matmul(self, matmul: Value, name: str, fields: dict[str, Any]) -> None:
+        routes = matmul.inputs[1]
         if self._rows.kind == "single":
-            self._add(RoutedProduct, name, product, routes=self.stored(routes), **fields)
+            self._add(RoutedMatmul, name, matmul, routes=self.stored(routes), **fields)
             return
         self._places.scatter(fields["output"])
-        kind = GroupedProduct if self._rows.kind == "batch" else GroupedPrefillProduct
-        tasks = min(self._sms, self._epilogues[product].root.size)
-        self._add(kind, name, product, plan=self._plans[routes], tasks=tasks, **fields)
+        kind = GroupedMatmul if self._rows.kind == "batch" else GroupedPrefillMatmul
+        tasks = min(self._sms, self._epilogues[matmul].root.size)
+        self._add(kind, name, matmul, blocks=self._plans[routes], tasks=tasks, **fields)
 
     def _add_routing(self, routes: Value, renormalize: bool) -> None:
         (scores,), choices = routes.inputs, routes.size // 2
         stored_scores = self.store(scores)
         fields = {"experts": scores.size, "choices": choices, "routes": self._places.write(routes, "routes")}
-        self._add(Choose, "choose", routes, scores=stored_scores, renormalize=renormalize, **fields)
+        self._add(TopKRouting, "route", routes, scores=stored_scores, renormalize=renormalize, **fields)
         if self._rows.kind != "single":
-            # Kept, because a feeder whose turn comes late may still read it in a later iteration.
-            size = ceil_div(plan_words(self._rows, choices, scores.size), self._rows.count)
+            # Kept, because a producer warp whose turn comes late may still read it in a later iteration.
+            size = ceil_div(block_words(self._rows, choices, scores.size), self._rows.count)
             self._plans[routes] = self._places.add(Buffer("plan", size, self._places.segment(routes), "kept"))
-            self._add(Group, "group", routes, plan=self._plans[routes], **fields)
+            self._add(SortByExpert, "sort_by_expert", routes, blocks=self._plans[routes], **fields)
 
-    def _stored_as_operand(self, product: Value) -> Value:
-        value = product.inputs[0]
+    def _stored_as_operand(self, matmul: Value) -> Value:
+        value = matmul.inputs[0]
         while isinstance(value.op, ops.Reshape):
             value = value.inputs[0]
-        if ops.weights_of(product.op)[0].encoding.reordered:
-            value = replace(elementwise("copy", value), loop=product.loop)
-            self._places.ordered_for[value] = self.pack(product).weight
+        if ops.weights_of(matmul.op)[0].encoding.reordered:
+            value = replace(elementwise("copy", value), loop=matmul.loop)
+            self._places.ordered_for[value] = self.pack(matmul).weight
         elif not self._places.is_operand(value):
             value = elementwise("copy", value)
         self.store(value)
@@ -222,7 +229,7 @@ class _Fusion:
             return Cache(source.op.offset, heads, size), source.inputs
         keys, values = (array.op for array in source.inputs[:2])
         assert isinstance(keys, ops.Input) and isinstance(values, ops.Input)
-        given = GivenCache(self.array(keys), self.array(values), 0 if keys.grows else source.inputs[0].shape[1])
+        given = CallerCache(self.array(keys), self.array(values), 0 if keys.grows else source.inputs[0].shape[1])
         return Cache(0, heads, size, given), source.inputs[2:]
 
     def _add_sampling(self, sample: Value) -> None:
@@ -237,6 +244,6 @@ class _Fusion:
         ranks = self._graph.ranks
         routing: ops.Routing | None = "broadcast" if ranks > 1 else None
         decisions = self._places.add(Buffer("decisions", ranks * DECISION_WORDS, segment, routing=routing))
-        self._add(Propose, "propose", sample, **fields)
-        self._add(Decide, "decide", sample, decisions=decisions, **fields)
+        self._add(PartialSampling, "partial_sampling", sample, **fields)
+        self._add(FinalSampling, "final_sampling", sample, decisions=decisions, **fields)
         self._add(Advance, "advance", sample, sms=sms, decisions=decisions)

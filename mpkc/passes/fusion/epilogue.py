@@ -1,4 +1,4 @@
-"""Finds how much of the graph after a product or a sum of parts can run on its outputs while they are on the SM."""
+"""Finds how much of the graph after a matmul or a sum of parts can run on its outputs while they are on the SM."""
 
 import heapq
 from collections.abc import Mapping, Set
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.kernels.matmul.tasks import MAX_LANES
+from mpkc.kernels.matmul.tasks import MAX_WAYS
 
 _ANCHORS = ops.MatMul | ops.Route | ops.Attention | ops.Exchange | ops.AddParts | ops.Carried | ops.Final
 _MAX_OPS = 48
@@ -18,11 +18,11 @@ class Epilogue:
     root: Value
     """The value that the stage stores."""
     values: Set[Value]
-    """The product and the values computed from it, which include all on the way to `root`."""
+    """The matmul and the values computed from it, which include all on the way to `root`."""
 
 
 def find_epilogues(graph: Graph) -> dict[Value, Epilogue]:
-    """For each product and each sum of parts."""
+    """For each matmul and each sum of parts."""
     latest_anchor: dict[Value, int] = {}
     for n, value in enumerate(graph.values):
         earlier = max((latest_anchor[operand] for operand in value.inputs), default=-1)
@@ -31,32 +31,32 @@ def find_epilogues(graph: Graph) -> dict[Value, Epilogue]:
     return {value: _find_epilogue(graph, value, latest_anchor) for value in sums}
 
 
-def _find_epilogue(graph: Graph, product: Value, latest_anchor: Mapping[Value, int]) -> Epilogue:
-    """Ends at the last value through which every use of `product` flows, and whose element i needs only the outputs i.
+def _find_epilogue(graph: Graph, matmul: Value, latest_anchor: Mapping[Value, int]) -> Epilogue:
+    """Ends at the last value through which every use of `matmul` flows, and whose element i needs only the outputs i.
 
     Storing that value alone is enough. What comes after it is recomputed by the stages that read it.
     """
-    # Element i of each of these values reads the product's outputs i + offset.
-    offsets = {product: {0}}
-    unseen_users = {product: set(graph.users[product])}
-    root, waiting = product, sorted(graph.numbers[user] for user in graph.users[product])
+    # Element i of each of these values reads the matmul's outputs i + offset.
+    offsets = {matmul: {0}}
+    unseen_users = {matmul: set(graph.users[matmul])}
+    root, waiting = matmul, sorted(graph.numbers[user] for user in graph.users[matmul])
     while waiting and len(offsets) <= _MAX_OPS:
         if (value := graph.values[heapq.heappop(waiting)]) in offsets:
             continue
         inside = [operand for operand in value.inputs if operand in offsets]
-        others_ready = all(x in offsets or latest_anchor[x] < latest_anchor[product] for x in value.inputs)
+        others_ready = all(x in offsets or latest_anchor[x] < latest_anchor[matmul] for x in value.inputs)
         if isinstance(value.op, ops.Slice):
             offsets[value] = {offset + value.op.start for offset in offsets[inside[0]]}
         elif isinstance(value.op, ops.Elementwise) and all(operand.shape == value.shape for operand in inside):
             offsets[value] = set().union(*(offsets[operand] for operand in inside))
-        if value not in offsets or not others_ready or value.loop is not product.loop:
+        if value not in offsets or not others_ready or value.loop is not matmul.loop:
             break
         # What experts write is scattered, and a loop's buffer or an output has other writers or readers to suit.
-        if isinstance(product.op, ops.MatMul) and product.op.choices and value.op == ops.Elementwise("copy"):
+        if isinstance(matmul.op, ops.MatMul) and matmul.op.choices and value.op == ops.Elementwise("copy"):
             break
         for operand in inside:
             unseen_users[operand].discard(value)
-        if not any(unseen_users.values()) and _splits_into_lanes(product, value.size, offsets[value]):
+        if not any(unseen_users.values()) and _interleaves(matmul, value.size, offsets[value]):
             root = value
         if value in graph.outputs.values():
             break
@@ -66,9 +66,9 @@ def _find_epilogue(graph: Graph, product: Value, latest_anchor: Mapping[Value, i
     return Epilogue(root, offsets.keys())
 
 
-def _splits_into_lanes(product: Value, width: int, offsets: set[int]) -> bool:
+def _interleaves(matmul: Value, width: int, offsets: set[int]) -> bool:
     """Whether the offsets are those of whole weights, whose tiles can then be interleaved."""
-    op = product.op
+    op = matmul.op
     sizes = list(map(op.outputs_of, op.weights)) if isinstance(op, ops.MatMul) else []
-    whole_weights = len(sizes) <= MAX_LANES and set(sizes) == {width}
-    return offsets == set(range(0, product.size, width)) and (width == product.size or whole_weights)
+    whole_weights = len(sizes) <= MAX_WAYS and set(sizes) == {width}
+    return offsets == set(range(0, matmul.size, width)) and (width == matmul.size or whole_weights)

@@ -13,7 +13,7 @@ from mpkc.ir import formula as f
 from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.index import Index, flatten, unflatten
-from mpkc.ir.storage import Slot, WeightRef
+from mpkc.ir.storage import BufferRef, WeightRef
 from mpkc.passes.fusion.epilogue import Epilogue
 
 Indices = tuple[Index, ...]
@@ -36,7 +36,7 @@ class NeedsStage(Exception):
 
 
 class Storage(Protocol):
-    def stored(self, value: Value) -> Slot | None:
+    def stored(self, value: Value) -> BufferRef | None:
         """Where `value` is, if a stage stores it."""
 
     def pack(self, value: Value) -> WeightRef:
@@ -69,8 +69,8 @@ class Inliner:
 
     def element(self, value: Value, at: Indices) -> int:
         if (value, at) not in self._elements:
-            slot = self._storage.stored(value)
-            self._elements[value, at] = self._read(slot, value, at) if slot else self._inline(value, at)
+            ref = self._storage.stored(value)
+            self._elements[value, at] = self._read(ref, value, at) if ref else self._inline(value, at)
         return self._elements[value, at]
 
     def _inline(self, value: Value, at: Indices) -> int:
@@ -101,8 +101,8 @@ class Inliner:
             self._cost += _TOTAL_COST * isinstance(instruction, f.Total | f.OperandTotal)
         return self._positions.setdefault(instruction, len(self._positions))
 
-    def _read(self, slot: Slot, value: Value, at: Indices) -> int:
-        return self._emit(f.ReadBuffer(slot, flatten(at, value.shape)))
+    def _read(self, ref: BufferRef, value: Value, at: Indices) -> int:
+        return self._emit(f.ReadBuffer(ref, flatten(at, value.shape)))
 
     def _compute(self, value: Value, at: Indices) -> int:
         inputs, (*leading, last) = value.inputs, at
@@ -153,15 +153,15 @@ class Inliner:
 
 
 class EpilogueInliner(Inliner):
-    """Reads `product` from the accumulators, and leaves reductions of the operand's length to the operand's sweep."""
+    """Reads `matmul` from the accumulators, and leaves reductions of the operand's length to the operand's sweep."""
 
-    def __init__(self, storage: Storage, product: Value, epilogue: Epilogue, operand: Inliner | None) -> None:
+    def __init__(self, storage: Storage, matmul: Value, epilogue: Epilogue, operand: Inliner | None) -> None:
         super().__init__(storage, epilogue.root.size, 1, unstorable=epilogue.values)
-        self._product, self._operand = product, operand
+        self._matmul, self._operand = matmul, operand
 
     def _compute(self, value: Value, at: Indices) -> int:
-        if value is self._product:
-            return self._emit(f.Lane(at[0].offset // self._vectors))
+        if value is self._matmul:
+            return self._emit(f.Accumulator(at[0].offset // self._vectors))
         if (
             self._operand
             and isinstance(value.op, ops.Reduce)

@@ -5,22 +5,22 @@ from typing import Literal
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
-from mpkc.ir.storage import Buffer, PackedWeight, Slot, WeightRef
+from mpkc.ir.storage import Buffer, BufferRef, PackedWeight, WeightRef
 
 
 class Places:
     def __init__(self, graph: Graph, interleaved: set[Value]) -> None:
         self._graph = graph
         self.buffers: list[Buffer] = []
-        self.written: dict[Value, Slot] = {}
-        self.reserved: dict[Value, Slot] = {}
+        self.written: dict[Value, BufferRef] = {}
+        self.reserved: dict[Value, BufferRef] = {}
         """Values whose place is fixed before a stage writes them: outputs, and the versions of carried buffers."""
 
         self.ordered_for: dict[Value, int] = {}
         """Copies that fusion has made as the operand of a weight with a reordered encoding."""
 
         # Straight segments and loops alternate, so the segment before a loop is where its invariants go.
-        self.trips = [1]
+        self.iterations = [1]
         self.straight_segment = 0
         self._loop_segments: dict[Loop, int] = {}
         for value in graph.values:
@@ -28,7 +28,7 @@ class Places:
                 self._open_loop(value)
         for name, value in graph.outputs.items():
             if not isinstance(value.op, ops.Sample):
-                self.reserved[value] = self.add(Buffer(name, value.size, len(self.trips) - 1, "output"))
+                self.reserved[value] = self.add(Buffer(name, value.size, len(self.iterations) - 1, "output"))
 
         self._packed = {
             value: _packed(value, value in interleaved) for value in graph.values if ops.weights_of(value.op)
@@ -37,11 +37,11 @@ class Places:
         self.weights = sorted(set(self._packed.values()), key=repr)
         self._references = {weight: WeightRef(n) for n, weight in enumerate(self.weights)}
 
-        # The values that something other than a product reads, directly or through reshapes.
+        # The values that something other than a matmul reads, directly or through reshapes.
         self._read_as_rows: set[Value] = set()
         for user in reversed(graph.values):
-            is_product = isinstance(user.op, ops.MatMul) and not user.op.weights[0].encoding.reordered
-            if not is_product and (user in self._read_as_rows or not isinstance(user.op, ops.Reshape)):
+            is_matmul = isinstance(user.op, ops.MatMul) and not user.op.weights[0].encoding.reordered
+            if not is_matmul and (user in self._read_as_rows or not isinstance(user.op, ops.Reshape)):
                 self._read_as_rows.update(user.inputs)
 
     def pack(self, value: Value) -> WeightRef:
@@ -53,21 +53,21 @@ class Places:
     def segment(self, value: Value) -> int:
         return self._loop_segments[value.loop] if value.loop else self.straight_segment
 
-    def add(self, buffer: Buffer) -> Slot:
+    def add(self, buffer: Buffer) -> BufferRef:
         self.buffers.append(buffer)
-        return Slot(len(self.buffers) - 1, "current" if buffer.segment % 2 else "first")
+        return BufferRef(len(self.buffers) - 1, "current" if buffer.segment % 2 else "first")
 
-    def write(self, value: Value, name: str) -> Slot:
+    def write(self, value: Value, name: str) -> BufferRef:
         """Where the stage that is being added stores `value`."""
-        slot = self.written[value] = self.reserved.get(value) or self.add(self._buffer_for(value, name))
-        return slot
+        ref = self.written[value] = self.reserved.get(value) or self.add(self._buffer_for(value, name))
+        return ref
 
-    def scatter(self, slot: Slot) -> None:
-        assert self.buffers[slot.buffer].role == "scratch", "the epilogue of experts ends before any reserved value"
-        self.buffers[slot.buffer] = replace(self.buffers[slot.buffer], role="scattered")
+    def scatter(self, ref: BufferRef) -> None:
+        assert self.buffers[ref.buffer].role == "scratch", "the epilogue of experts ends before any reserved value"
+        self.buffers[ref.buffer] = replace(self.buffers[ref.buffer], role="scattered")
 
     def is_operand(self, value: Value) -> bool:
-        """Whether a stage can store `value` in the form that a product of many rows reads, and in no other."""
+        """Whether a stage can store `value` in the form that a matmul of many rows reads, and in no other."""
         fixed = value in self.reserved or isinstance(value.op, ops.Carried | ops.Final | ops.Exchange | ops.Route)
         return self._graph.rows.kind != "single" and not fixed and value not in self._read_as_rows
 
@@ -84,14 +84,14 @@ class Places:
     def _open_loop(self, final: Value) -> None:
         carried, result = final.inputs
         assert carried.loop is not None
-        segment = self._loop_segments[carried.loop] = len(self.trips)
-        self.trips += [carried.loop.trips, 1]
+        segment = self._loop_segments[carried.loop] = len(self.iterations)
+        self.iterations += [carried.loop.iterations, 1]
         buffer = self.add(Buffer("carried", carried.size, segment, "carried")).buffer
-        self.reserved |= {carried.inputs[0]: Slot(buffer, "first"), result: Slot(buffer, "next")}
-        self.written |= {carried: Slot(buffer, "current"), final: Slot(buffer, "last")}
+        self.reserved |= {carried.inputs[0]: BufferRef(buffer, "first"), result: BufferRef(buffer, "next")}
+        self.written |= {carried: BufferRef(buffer, "current"), final: BufferRef(buffer, "last")}
 
 
 def _packed(value: Value, interleaved: bool) -> PackedWeight:
     parts = ops.weights_of(value.op)
-    copies = value.trips if parts[0].per_iteration else 1
+    copies = value.iterations if parts[0].per_iteration else 1
     return PackedWeight(parts, "vector" if isinstance(value.op, ops.Parameter) else "tiles", copies, interleaved)

@@ -1,8 +1,8 @@
-"""Rules that bracket products and reductions another way."""
+"""Rules that bracket matmuls and reductions another way."""
 
 from mpkc.ir import builder, ops
 from mpkc.ir.graph import Graph
-from mpkc.passes.rewriting.rule import Sites, derived, pairs_of_terms, plain_weight, product
+from mpkc.passes.rewriting.rule import Sites, derived, matmul, pairs_of_terms, plain_weight
 
 _PART_COUNTS = (16, 128)
 _SHORTEST_PART = 256
@@ -13,7 +13,7 @@ def multiply_weights(graph: Graph) -> Sites:
     for value in graph.values:
         if (outer := plain_weight(graph, value)) and (inner := plain_weight(graph, value.inputs[0])):
             weight = derived("product", (outer.shape[0], inner.shape[1]), outer, inner)
-            yield {value: product(value.inputs[0].inputs[0], weight, value)}
+            yield {value: matmul(value.inputs[0].inputs[0], weight, value)}
 
 
 def join_products(graph: Graph) -> Sites:
@@ -22,7 +22,7 @@ def join_products(graph: Graph) -> Sites:
         left, right = plain_weight(graph, first), plain_weight(graph, second)
         if left and right:
             operand = builder.concat(first.inputs[0], second.inputs[0])
-            joined = product(operand, derived("join", (first.size, operand.size), left, right), total)
+            joined = matmul(operand, derived("join", (first.size, operand.size), left, right), total)
             yield {total: sum(others, joined)}
 
 

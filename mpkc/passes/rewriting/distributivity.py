@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.passes.rewriting.rule import Sites, derived, is_function, pairs_of_terms, plain_weight, product
+from mpkc.passes.rewriting.rule import Sites, derived, is_function, matmul, pairs_of_terms, plain_weight
 
 
 def factor_out(graph: Graph) -> Sites:
@@ -15,12 +15,12 @@ def factor_out(graph: Graph) -> Sites:
 
 
 def distribute(graph: Graph) -> Sites:
-    """W (x + y) = W x + W y, where x or y is a product that W could then meet."""
+    """W (x + y) = W x + W y, where x or y is a matmul that W could then meet."""
     for value in graph.values:
         if (weight := plain_weight(graph, value)) and is_function(operand := value.inputs[0], "add"):
             x, y = operand.inputs
             if x.shape == y.shape and (plain_weight(graph, x) or plain_weight(graph, y)):
-                yield {value: product(x, weight, value) + product(y, weight, value)}
+                yield {value: matmul(x, weight, value) + matmul(y, weight, value)}
 
 
 def _factors(term: Value) -> tuple[Hashable, ...]:
@@ -39,4 +39,4 @@ def _factored(graph: Graph, first: Value, second: Value, total: Value) -> Iterat
         yield replace(first, inputs=(first.inputs[0] + second.inputs[0],), loop=first.loop or second.loop)
     left, right = plain_weight(graph, first), plain_weight(graph, second)
     if left and right and first.inputs == second.inputs and left.shape == right.shape:
-        yield product(first.inputs[0], derived("sum", left.shape, left, right), total)
+        yield matmul(first.inputs[0], derived("sum", left.shape, left, right), total)

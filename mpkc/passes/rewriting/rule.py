@@ -27,7 +27,7 @@ def is_function(value: Value, name: str) -> bool:
 
 
 def plain_weight(graph: Graph, value: Value) -> ops.Weight | None:
-    """That of a product with one user, if a recipe can take it in."""
+    """That of a matmul with one user, if a recipe can take it in."""
     if not isinstance(value.op, ops.MatMul) or value.op.choices or len(graph.users[value]) != 1:
         return None
     weight, *others = value.op.weights
@@ -46,7 +46,7 @@ def derived(
     return ops.Weight(f"{operation}({', '.join(names)})", shape, recipe=recipe)
 
 
-def product(x: Value, weight: ops.Weight, replaced: Value) -> Value:
+def matmul(x: Value, weight: ops.Weight, replaced: Value) -> Value:
     """A weight that differs between iterations keeps it in the loop of the value that it helps to replace."""
     value = make_value(ops.MatMul((weight,)), (x,), weight.shape[:1])
     return replace(value, loop=replaced.loop) if weight.per_iteration else value

@@ -1,4 +1,4 @@
-"""L(s x) = s L(x), where L is a product or a sum, and s is the same all along the axis that it adds up."""
+"""L(s x) = s L(x), where L is a matmul or a sum, and s is the same all along the axis that it adds up."""
 
 import operator
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from functools import reduce
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value, make_value
-from mpkc.passes.rewriting.rule import Sites, derived, is_function, plain_weight, product
+from mpkc.passes.rewriting.rule import Sites, derived, is_function, matmul, plain_weight
 
 _Factors = tuple[Value | None, Value | None, Value | None]
 """A value as a scale, a divisor and the rest, where None stands for 1."""
@@ -41,7 +41,7 @@ def fold_scale(graph: Graph) -> Sites:
         for linear, scale in _scaled(value) if is_function(value, "mul") else ():
             if isinstance(scale.op, ops.Constant) and (weight := plain_weight(graph, linear)):
                 scaled = derived("scale", weight.shape, weight, factor=scale.op.values[0])
-                yield {value: product(linear.inputs[0], scaled, value)}
+                yield {value: matmul(linear.inputs[0], scaled, value)}
 
 
 def _is_linear(value: Value) -> bool:
@@ -68,10 +68,10 @@ def _move_out(graph: Graph, moves: Callable[[Value], bool]) -> Sites:
         if is_function(value, "mul"):
             scales, divisors, rests = zip(*(factors[x] for x in value.inputs), strict=True)
             if any(scales + divisors):
-                return _product(*scales), _product(*divisors), _product(*rests)
+                return _matmul(*scales), _matmul(*divisors), _matmul(*rests)
         if is_function(value, "div") and value.inputs[1].shape[-1] == 1 and moves(value.inputs[1]):
             scale, divisor, rest = factors[value.inputs[0]]
-            return scale, _product(divisor, value.inputs[1]), rest
+            return scale, _matmul(divisor, value.inputs[1]), rest
         return None, None, value
 
     for value in graph.values:
@@ -85,6 +85,6 @@ def _move_out(graph: Graph, moves: Callable[[Value], bool]) -> Sites:
             yield {value: moved / divisor if divisor else moved}
 
 
-def _product(*factors: Value | None) -> Value | None:
+def _matmul(*factors: Value | None) -> Value | None:
     present = [factor for factor in factors if factor]
     return reduce(operator.mul, present) if present else None

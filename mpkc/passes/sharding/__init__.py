@@ -1,7 +1,7 @@
 """Divides every matrix among the ranks, and adds the exchanges that keep the graph's meaning.
 
-A product is split by its inputs where each rank can compute its own part of them from its own rows of earlier products.
-That finds attention by heads and an MLP by its width, each with one all-reduce. Any other product, such as the one for
+A matmul is split by its inputs where each rank can compute its own part of them from its own rows of earlier matmuls.
+That finds attention by heads and an MLP by its width, each with one all-reduce. Any other matmul, such as the one for
 the vocabulary, is split by its outputs, and those are joined on every rank. All other values are the same on all ranks.
 That includes a router, so each rank has its part of every expert and makes the same choices.
 """
@@ -35,7 +35,7 @@ class _Sharding:
     def rule(self, original: Value, value: Value) -> Value:
         match value.op:
             case ops.MatMul((weight,), choices) if not self._is_router(original):
-                # If a later product takes this one in, the version that is made here ends up unused.
+                # If a later matmul takes this one in, the version that is made here ends up unused.
                 if partial := self._split_inputs(original, weight, choices):
                     self._partial[original], value = partial, self._all_reduce(partial)
                 elif not choices:
@@ -49,8 +49,8 @@ class _Sharding:
         self._whole[original] = value
         return value
 
-    def _is_router(self, product: Value) -> bool:
-        return any(isinstance(user.op, ops.Route) for user in self._graph.users[product])
+    def _is_router(self, matmul: Value) -> bool:
+        return any(isinstance(user.op, ops.Route) for user in self._graph.users[matmul])
 
     def _carry_terms(self, value: Value) -> Value | None:
         """For an op that is linear in its first input, if that is a sum which nothing else needs."""
@@ -63,13 +63,13 @@ class _Sharding:
         size, shards = consecutive_rows(weight.shape[0], self._ranks)
         return replace(weight, shape=(size, weight.shape[1]), shards=shards)
 
-    def _split_outputs(self, product: Value, weight: ops.Weight) -> Value:
+    def _split_outputs(self, matmul: Value, weight: ops.Weight) -> Value:
         rows = self._rows_of(weight)
-        joined = self._exchange("broadcast", replace(product, op=ops.MatMul((rows,)), shape=rows.shape[:1]))
-        return joined if joined.size == product.size else builder.slice_last(joined, 0, product.size)
+        joined = self._exchange("broadcast", replace(matmul, op=ops.MatMul((rows,)), shape=rows.shape[:1]))
+        return joined if joined.size == matmul.size else builder.slice_last(joined, 0, matmul.size)
 
-    def _split_inputs(self, product: Value, weight: ops.Weight, choices: int) -> Value | None:
-        (vector, *routes), parts = product.inputs, Parts(self._whole, self._partial.keys())
+    def _split_inputs(self, matmul: Value, weight: ops.Weight, choices: int) -> Value | None:
+        (vector, *routes), parts = matmul.inputs, Parts(self._whole, self._partial.keys())
         try:
             split = self._choose_split(vector, weight, choices)
             own_inputs = parts.of(vector, split)
@@ -77,13 +77,13 @@ class _Sharding:
             return None
         # What is also needed whole would be computed twice, from two copies of its weights.
         divided = parts.divided
-        if not {user for value in divided for user in self._graph.users[value]} <= divided | {product}:
+        if not {user for value in divided for user in self._graph.users[value]} <= divided | {matmul}:
             return None
         columns = replace(weight, shape=(weight.shape[0], split.size), shards=split.inputs())
         if columns.encoding.group < SMALLEST_GROUP or columns.encoding.reordered:
             return None
         inputs = own_inputs, *(self._whole[value] for value in routes)
-        return replace(product, op=ops.MatMul((columns,), choices), inputs=inputs)
+        return replace(matmul, op=ops.MatMul((columns,), choices), inputs=inputs)
 
     def _choose_split(self, vector: Value, weight: ops.Weight, choices: int) -> Split:
         columns, grain = weight.shape[1], STRIP_COLUMNS if weight.scheme or choices else TILE_ROWS

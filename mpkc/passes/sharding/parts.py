@@ -12,7 +12,7 @@ class Parts:
     """Follows a split of the first axis backwards, until it ends in the rows of weights."""
 
     def __init__(self, whole: Mapping[Value, Value], summed: Set[Value]) -> None:
-        """`whole` has each value as every rank knows it. `summed` are the products that are split by their inputs."""
+        """`whole` has each value as every rank knows it. `summed` are the matmuls that are split by their inputs."""
         self._whole, self._summed = whole, summed
         self._parts: dict[tuple[Value, Split], Value] = {}
 

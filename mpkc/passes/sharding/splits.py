@@ -65,7 +65,7 @@ class Split:
         return Shards(0, self.extent, tuple(Span(start, start + self.size) for start in self.starts))
 
     def inputs(self) -> Shards:
-        """The columns of a product. One that two ranks have is zero on the later, so that the sum counts it once."""
+        """The columns of a matmul. One that two ranks have is zero on the later, so that the sum counts it once."""
         stops = [start + self.size for start in self.starts]
         spans = zip(self.starts, [0, *stops], stops, strict=False)
         return Shards(1, self.extent, tuple(Span(taken, stop, taken - start) for start, taken, stop in spans))
