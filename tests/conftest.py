@@ -4,10 +4,10 @@ import tempfile
 import pytest
 
 from runtime_loader.cuda.driver import find_gpus
-from tests import sharing
-from tests.devices import MARKS, Device, emit_without_machine_code
+from tests.support import sharing
+from tests.support.devices import MARKS, Device, emit_without_machine_code
 
-pytest.register_assert_rewrite("tests.matching", "tests.programs")
+pytest.register_assert_rewrite("tests.support.matching", "tests.support.programs")
 
 
 def pytest_configure(config):

@@ -35,10 +35,10 @@ from mpkc.pipeline.tuning import Subject, Tuning, shipped_tunings
 from mpkc.targets.plan import Plan, Step
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.artifact.manifest import FORMAT_VERSION
-from tests import functions, host_gpu, rewrites
-from tests.other_toys import write_other_toy
-from tests.quantized.toys import quantize_toy
-from tests.toys import END_ID, toy_tokens, write_toy
+from tests.support import functions, host_gpu, rewrites
+from tests.support.other_toys import write_other_toy
+from tests.support.quantized.toys import quantize_toy
+from tests.support.toys import END_ID, toy_tokens, write_toy
 
 HERE = Path(__file__).parent
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -1,0 +1,276 @@
+"""What the scheduler launches, and who gets which pages."""
+
+import random
+import threading
+
+import pytest
+
+from runtime_loader import MpkcError, Sampling, UsageError
+from runtime_loader.errors import NonFiniteLogits, as_flag
+from tests.support.fake_backend import VOCAB, Decode, FakeBackend, Prefill, expected_answer, fake_engine, wait_until
+from tests.support.toys import toy_tokens
+
+
+def prompt(length, seed=0):
+    return toy_tokens(length, VOCAB, seed)
+
+
+def tokens(generation):
+    return [choice.token for choice in generation]
+
+
+def ask(engine, prompt_ids, count):
+    """Checks the answer, and says how much of the prompt was cached."""
+    generation = engine.submit(prompt_ids, max_new_tokens=count)
+    assert tokens(generation) == expected_answer(prompt_ids, count)
+    return generation.cached_tokens
+
+
+def ask_together(engine, *requests):
+    with engine.exclusive(0):
+        generations = [engine.submit(prompt_ids, max_new_tokens=count) for prompt_ids, count in requests]
+    assert list(map(tokens, generations)) == [expected_answer(*request) for request in requests]
+    return generations
+
+
+def at_step(backend, number, action):
+    steps = iter(range(1, 1 << 30))
+    backend.before_step = lambda: next(steps) == number and action()
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "launches"),
+    [
+        (1, {}, [Decode(1, 300)]),
+        (5, {}, [Decode(1, 304)]),
+        (6, {}, [Prefill(0, 5), Decode(1, 300)]),
+        (3000, {}, [Prefill(0, 2048), Prefill(2048, 951), Decode(1, 300)]),
+        (3000, {"prefill_chunk": 10**6}, [Prefill(0, 2048), Prefill(2048, 951), Decode(1, 300)]),
+        (25, {"prefill_chunk": 10}, [Prefill(0, 8), Prefill(8, 8), Prefill(16, 8), Decode(1, 300)]),
+        (11, {"prefill_chunk": 3}, [Prefill(0, 3), Prefill(3, 1), Prefill(4, 3), Decode(1, 303)]),
+    ],
+)
+def test_a_lone_request_is_prefilled_in_chunks_and_decodes_in_one_launch(length, options, launches):
+    with fake_engine(**options) as engine:
+        ask(engine, prompt(length), 300)
+        assert engine.backend.launches == launches
+
+
+def test_a_launch_has_a_bounded_number_of_steps():
+    with fake_engine(FakeBackend(page_tokens=512), max_seq_len=5000) as engine:
+        assert len(list(engine.generate([1], 4100))) == 4100
+        assert engine.backend.launches == [Decode(1, 4096), Decode(1, 4)]
+
+
+@pytest.mark.parametrize(("chunk", "sizes"), [(None, [512, 512, 175]), (700, [700, 499])])
+def test_a_long_prompt_joins_without_freezing_the_others(chunk, sizes):
+    with fake_engine(kv_cache_tokens=4096, prefill_chunk=chunk) as engine:
+        joined = []
+        at_step(engine.backend, 10, lambda: joined.append(engine.submit(prompt(1200), max_new_tokens=3)))
+        ask(engine, [1], 50)
+        assert tokens(joined[0]) == expected_answer(prompt(1200), 3)
+        first, *between, together, _ = engine.backend.launches
+    assert (first, together) == (Decode(1, 10), Decode(2, 3))
+    assert [launch.tokens for launch in between[::2]] == sizes and set(between[1::2]) == {Decode(1, 1)}
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    with fake_engine(prefill_chunk=50) as engine:
+        ask_together(engine, (prompt(1000), 1), (prompt(20, seed=1), 1))
+        assert Decode(1, 1) in engine.backend.launches[:3]
+
+
+def test_an_arrival_that_cannot_join_does_not_end_the_launch():
+    with fake_engine(max_batch=1) as engine:
+        at_step(engine.backend, 5, lambda: engine.submit([2], max_new_tokens=1))
+        ask(engine, [1], 50)
+        assert engine.backend.launches[0] == Decode(1, 50)
+
+
+def test_pages_reserved_ahead_do_not_keep_anybody_out():
+    with fake_engine(kv_cache_tokens=64) as engine:
+        seen = []
+        at_step(engine.backend, 3, lambda: seen.extend([engine.stats(), engine.submit([2], max_new_tokens=2)]))
+        ask(engine, [1], 64)
+        assert engine.backend.launches[:2] == [Decode(1, 3), Decode(2, 2)]
+        assert (seen[0].running, seen[0].pages_used, seen[0].pages_total) == (1, 1, 16)
+
+
+@pytest.mark.parametrize(("reuse", "cached"), [(True, 32), (False, 0)])
+def test_the_next_turn_prefills_only_what_is_new(reuse, cached):
+    with fake_engine(kv_cache_tokens=256, prefix_reuse=reuse) as engine:
+        assert ask(engine, prompt(14), 20) == 0
+        assert ask(engine, prompt(14) + expected_answer(prompt(14), 20) + prompt(10, seed=1), 2) == cached
+        assert engine.backend.launches[2] == Prefill(cached, 43 - cached)
+        stats = engine.stats()
+    assert (stats.prompt_tokens_total, stats.cached_tokens_total, stats.generated_tokens_total) == (58, cached, 22)
+    assert (stats.pages_used, stats.pages_cached) == (0, 11 * reuse)
+
+
+def test_only_an_exact_prefix_is_reused_and_never_the_last_token():
+    with fake_engine(kv_cache_tokens=256) as engine:
+        first = prompt(16)
+        assert [ask(engine, each, 1) for each in (first, first, [*first, 0])] == [0, 12, 16]
+        assert ask(engine, [*first[:7], first[7] + 1, *first[8:]], 1) == 4
+        assert ask(engine, first[4:], 1) == 0
+
+
+def test_requests_that_start_together_fill_a_common_prefix_once():
+    with fake_engine(prefill_chunk=40) as engine:
+        ask_together(engine, *((prompt(200) + prompt(9, seed), 5) for seed in range(1, 5)))
+        assert sum(launch.tokens for launch in engine.backend.launches if isinstance(launch, Prefill)) == 200 + 4 * 8
+
+
+def test_the_prefix_that_was_idle_longest_is_evicted_from_its_end():
+    with fake_engine(kv_cache_tokens=32) as engine:
+        a, b = prompt(13, seed=1), prompt(13, seed=2)
+        assert [ask(engine, each, 1) for each in (a, b, a, prompt(9, seed=3))] == [0, 0, 12, 0]
+        assert [ask(engine, each, 1) for each in (a, b)] == [12, 8]
+
+
+def test_a_request_that_may_stop_early_does_not_evict_ahead():
+    end = expected_answer([1], 3)[-1]
+    with fake_engine(kv_cache_tokens=32, end_tokens=[end]) as engine:
+        ask(engine, prompt(25), 1)
+        assert list(engine.generate([1])) == expected_answer([1], 3)
+        assert ask(engine, prompt(25), 1) == 24
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+def test_the_newest_request_is_preempted_and_recomputed(reuse):
+    with fake_engine(kv_cache_tokens=64, prefix_reuse=reuse) as engine:
+        ask_together(engine, ([1], 60), ([2], 50))
+        assert engine.stats().preemptions_total == 1
+        assert engine.backend.launches[:2] == [Decode(2, 32), Decode(1, 28)]
+
+
+def test_the_pool_grows_to_what_requests_need(caplog):
+    with fake_engine() as engine, caplog.at_level("INFO", "mpkc"):
+        for count in (40, 10, 41, 42, 80):
+            ask(engine, [1], count)
+        ask_together(engine, *(([n], 80) for n in range(6)))
+        assert engine.backend.sizes == [10, 20, 80] and "KV cache: 320 tokens" in caplog.text
+        assert engine.stats().preemptions_total == 0
+
+
+def test_a_request_that_loses_its_memory_fails_alone():
+    with fake_engine() as engine:
+        engine.backend.capacity = 2
+        with engine.exclusive(0):
+            large, small = engine.submit([1], max_new_tokens=20), engine.submit([2], max_new_tokens=8)
+        with pytest.raises(MpkcError, match="free memory for 8 tokens"):
+            list(large)
+        assert tokens(small) == expected_answer([2], 8) and engine.fault is None
+
+
+@pytest.mark.parametrize(
+    ("capacity", "options", "pages"),
+    [(1000, {}, 64), (1000, {"max_batch": 2}, 32), (50, {}, 45), (1000, {"kv_cache_tokens": 401}, 101)],
+)
+def test_the_pool_for_serving_is_fixed(capacity, options, pages):
+    with fake_engine(FakeBackend(capacity=capacity), max_seq_len=64, **options) as engine:
+        engine.reserve_for_serving()
+        ask_together(engine, *(([n], 63) for n in range(5)))
+        assert engine.backend.sizes == [pages] == [engine.stats().pages_total]
+
+
+def test_what_can_never_fit_is_refused_at_once():
+    with fake_engine(FakeBackend(capacity=10)) as engine:
+        with pytest.raises(MpkcError, match=r"41 tokens.*free memory for 40"):
+            engine.submit([1], max_new_tokens=41)
+        assert list(engine.generate([1])) == expected_answer([1], 40)
+
+
+@pytest.mark.parametrize(
+    ("built", "wanted", "advice"),
+    [
+        (4, 5, "Lower it, or rebuild with `mpkc build --max-batch 5`."),
+        (4, 32, "No build takes more than 16. Lower it, or rebuild with `mpkc build --max-batch 16`."),
+        (16, 32, "No build takes more than 16. Lower it."),
+    ],
+)
+def test_too_large_a_batch_gets_advice_that_works(built, wanted, advice):
+    with pytest.raises(UsageError) as raised:
+        fake_engine(FakeBackend(max_rows=built), max_batch=wanted)
+    assert str(raised.value) == f"max_batch is {wanted}, and the artifact is built for {built}. {advice}"
+    assert raised.value.spelled(as_flag).startswith(f"--max-batch is {wanted}")
+
+
+@pytest.mark.parametrize("stale_pages", [True, False])
+def test_logits_that_are_not_finite_fail_one_request(stale_pages):
+    """A kernel that can't take stale pages gets a new pool, and the other requests are computed again."""
+    backend, error = FakeBackend(), NonFiniteLogits("not finite")
+    backend.capabilities, error.row = ("generate", *["stale_pages"] * stale_pages), 1
+
+    def fail():
+        raise error
+
+    with fake_engine(backend, kv_cache_tokens=256) as engine:
+        at_step(backend, 5, fail)
+        with engine.exclusive(0):
+            first, second, third = (engine.submit([n], max_new_tokens=9) for n in range(3))
+        assert (tokens(first), tokens(third)) == (expected_answer([0], 9), expected_answer([2], 9))
+        assert tokens(second.poll()) == expected_answer([1], 4)
+        with pytest.raises(NonFiniteLogits):
+            second.poll()
+        assert engine.fault is None and len(backend.sizes) == (1 if stale_pages else 2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ten_times_more_demand_than_pages(seed):
+    rng, pages, end_tokens = random.Random(seed), 40, (7, 8)
+    options = {"prefix_reuse": seed != 1, "prefill_chunk": rng.choice([None, 7])}
+    options |= {"kv_cache_tokens": 4 * pages} if seed % 3 else {}
+    requests, lock = [], threading.Lock()
+
+    def submit_one():
+        ids = prompt(rng.choice([0, 8, 30]), rng.randrange(3)) + prompt(rng.randint(1, 40), rng.randrange(50))
+        count = rng.randint(1, 90)
+        sampling = rng.choice([Sampling(), Sampling(temperature=1, seed=count, presence_penalty=1)])
+        generation = engine.submit(ids, max_new_tokens=count, sampling=sampling)
+        requests.append((generation, expected_answer(ids, count, sampling, end_tokens), len(ids)))
+
+    def churn():
+        with lock:
+            if len(requests) < 200 and rng.random() < 0.1:
+                submit_one()
+            if rng.random() < 0.03:
+                rng.choice(requests)[0].cancel()
+
+    with fake_engine(FakeBackend(max_rows=8, capacity=pages), end_tokens=end_tokens, **options) as engine:
+        engine.backend.before_step = churn
+        with engine.exclusive(0):
+            for _ in range(80):
+                submit_one()
+        assert sum(length + len(expected) for _, expected, length in requests) > 10 * 4 * pages
+        for generation, expected, _ in requests:
+            answer = tokens(generation)
+            if generation.finish_reason == "cancelled":
+                assert answer == expected[: len(answer)]
+            else:
+                assert (answer, generation.finish_reason) == (
+                    expected,
+                    "stop" if answer[-1] in end_tokens else "length",
+                )
+        wait_until(lambda: engine.stats().running == engine.stats().waiting == 0)
+        stats = engine.stats()
+        assert stats.pages_used == 0 and stats.preemptions_total > 0 and engine.fault is None
+        assert {generation.finish_reason for generation, *_ in requests} == {"stop", "length", "cancelled"}
+        engine.backend.before_step = lambda: None
+        whole_pool = prompt(4 * pages, seed=99)
+        assert list(engine.generate(whole_pool, 1)) == expected_answer(whole_pool, 1)
+
+
+def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
+    with fake_engine(kv_cache_tokens=64) as engine:
+        large = []
+
+        def arrive():
+            engine.submit([3], max_new_tokens=8)
+            if not large:
+                large.append(engine.submit(prompt(60), max_new_tokens=4))
+
+        engine.backend.before_step = lambda: (large and large[0].finish_reason) or arrive()
+        ask(engine, [1], 8)
+        assert tokens(large[0]) == expected_answer(prompt(60), 4)
+        assert Prefill(0, 59) in engine.backend.launches[:4]

@@ -1,0 +1,41 @@
+"""The real server in this process, around an engine from `scripted_engine`."""
+
+from contextlib import contextmanager
+
+from runtime_loader.server.listening import listening
+from runtime_loader.server.running import warm_up
+from runtime_loader.server.service import Service
+from runtime_loader.server.settings import Settings
+from tests.support.servers import HOST, Endpoint
+from tests.support.toys import END_ID
+
+
+class ScriptedServer(Endpoint):
+    def __init__(self, port, engine, **options):
+        super().__init__(port, **options)
+        self.engine, self.backend = engine, engine.backend
+
+    def will_say(self, text, end=True):
+        self.backend.script = self.engine.tokenizer.encode_raw(text)[1:] + [END_ID] * end
+        return self.backend.script
+
+    def last_prompt(self):
+        return b"".join(map(self.engine.tokenizer.token_bytes, self.backend.prompt)).decode()
+
+    @contextmanager
+    def held(self):
+        self.backend.may_step.clear()
+        try:
+            yield
+        finally:
+            self.backend.may_step.set()
+
+
+@contextmanager
+def scripted_server(engine, **settings):
+    service = Service(Settings(host=HOST, port=0, **settings))
+    with listening(service) as url, engine:
+        service.open(warm_up(engine, service.settings))
+        server = ScriptedServer(int(url.rpartition(":")[2]), engine, api_key=settings.get("api_key", "none"))
+        with server.client:
+            yield server
