@@ -17,7 +17,7 @@ from mpkc.kernels.experts.tasks import TopKRouting
 from mpkc.targets.target import Target
 from mpkc.version import VERSION
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes
-from runtime_loader.weights.layout import CODE_BITS, ceil_div
+from runtime_loader.weights.layout import ceil_div
 
 _PEER = ("weights", "arena", "counters", "status")
 _ARRAY = ("address", "row_stride", "head_stride")
@@ -69,7 +69,7 @@ def _fewest_bytes(weight: ops.Weight) -> int:
     """Its codes, and each scale once in 16 bits."""
     (rows, columns), scheme = weight.shape, weight.scheme
     scales = ceil_div(rows, scheme.block_rows) * ceil_div(columns, scheme.group or columns) if scheme else 0
-    return rows * columns * CODE_BITS[weight.encoding.code] // 8 + 2 * scales
+    return rows * columns * weight.encoding.bits // 8 + 2 * scales
 
 
 def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:

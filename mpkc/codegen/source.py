@@ -18,6 +18,7 @@ from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import BufferRef, WeightRef
 from mpkc.kernels.attention.tasks import Cache, CallerCache
 from mpkc.kernels.matmul.tasks import Matmul, SingleMatmulBase
+from runtime_loader.cuda.packing import PACK_STRUCTS
 from runtime_loader.weights.layout import Encoding
 
 _GEOMETRY = {
@@ -47,7 +48,9 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
             "BULK_COPIES": schedules[0].features.bulk_copies,
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
         },
-        headers=sorted({stage.header for schedule in schedules for stage in schedule.graph.stages}),
+        structs=[struct.declaration for struct in PACK_STRUCTS],
+        headers=sorted({stage.header for schedule in schedules for stage in schedule.graph.stages})
+        + sorted({weight.encoding.header for weight in schedules[0].graph.weights}),
         geometry=" && ".join(f"{name} == {value}" for name, value in _GEOMETRY.items()),
         number_tables=[(name, ", ".join(map(float_literal, values))) for values, name in number_tables.items()],
         entries=entries,
@@ -95,8 +98,8 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
             case WeightRef():
                 yield f"using {name} = {bindings.weight(value)};"
                 yield f"using {name}Order = {bindings.order(value)};"
-            case Encoding(code, group):
-                yield f"using {name} = {code.title()}{'' if code == 'bf16' else f'<{group}>'};"
+            case Encoding():
+                yield f"using {name} = {value.device_type};"
             case Cache(_, heads, head_size, CallerCache(keys, values, length)):
                 yield f"using {name} = GivenCache<{keys}, {values}, {length}, {heads}, {head_size}>;"
             case Cache(offset, heads, head_size):

@@ -9,6 +9,7 @@ from runtime_loader.cuda.device import argument
 from runtime_loader.cuda.packing_codes import CodePacker
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.staging import STAGING_BYTES, THREADS, Staging, pieces_of
+from runtime_loader.cuda.structs import Struct
 from runtime_loader.support.progress import byte_progress
 from runtime_loader.weights.layout import CODE_BITS
 from runtime_loader.weights.origins import Origin
@@ -52,3 +53,7 @@ def _pack_floats(
         width, first_row = columns.at + columns.stop - columns.start, step.first_row + rows.start - pieces[0].start
         job = argument(source, rank.bound["weights"] + offset, source_type, width, first_row, step.tile_stride)
         rank.device.launch("mpkc_pack", len(rows), THREADS, job)
+
+
+PACK_STRUCTS: list[Struct] = []
+"""The arguments of the kernels that pack weights."""

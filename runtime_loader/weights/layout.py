@@ -32,6 +32,25 @@ class Encoding:
         scales = 0 if self.code == "bf16" else 4 * STRIP_COLUMNS // self.group
         return TILE_ROWS * (STRIP_COLUMNS * CODE_BITS[self.code] // 8 + scales)
 
+    @property
+    def bits(self) -> int:
+        return CODE_BITS[self.code]
+
+    @property
+    def slot_strips(self) -> int:
+        """How many strips each warp takes from one slot of the ring."""
+        return 16 // self.bits
+
+    @property
+    def device_type(self) -> str:
+        """The C++ type that decodes a strip."""
+        return self.code.title() + ("" if self.code == "bf16" else f"<{self.group}>")
+
+    @property
+    def header(self) -> str:
+        """The header that defines `device_type` and the kernels that pack it."""
+        return "quantized_weights.cuh"
+
     def tile_bytes(self, columns: int) -> int:
         return ceil_div(columns, STRIP_COLUMNS) * self.strip_bytes
 

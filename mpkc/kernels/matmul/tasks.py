@@ -9,7 +9,7 @@ from mpkc.ir.formula import Formula, ReadBuffer
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef, WeightRef
-from runtime_loader.weights.layout import BF16, CODE_BITS, TILE_ROWS, Encoding, ceil_div, padded_columns
+from runtime_loader.weights.layout import BF16, TILE_ROWS, Encoding, ceil_div, padded_columns
 
 MAX_WAYS = 2
 """A thread holds the sums of two tiles in a `wgmma`."""
@@ -45,7 +45,7 @@ class MatmulBase(Stage):
     @property
     def slot_bytes(self) -> int:
         """As many weights as four or two slots of BF16, and their scales."""
-        return 16 // CODE_BITS[self.encoding.code] * WARPS * self.encoding.strip_bytes
+        return self.encoding.slot_strips * WARPS * self.encoding.strip_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class SingleMatmulBase(MatmulBase):
 
     def held_strips(self, movable_registers: bool) -> int:
         """That a warp holds in registers at once. They come in whole slots, and a slot of int4 has 4 for each warp."""
-        return self.tiles or (4 if movable_registers or self.encoding.code == "int4" else 2)
+        return self.tiles or max(4 if movable_registers else 2, self.encoding.slot_strips)
 
     @property
     def scratch_bytes(self) -> int:
@@ -70,7 +70,7 @@ class Matmul(SingleMatmulBase):
     header = "matmul/matmul.cuh"
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
-        return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding == BF16 else (4, 8, 12)}
+        return {"tasks": range(1, sms + 1), "tiles": (2, 4, 6) if self.encoding.slot_strips == 1 else (4, 8, 12)}
 
 
 @dataclass(frozen=True, kw_only=True)
