@@ -14,7 +14,7 @@ from runtime_loader.functions import Function
 from runtime_loader.loading import load_function as load_function_on_gpu
 from runtime_loader.loading import load_on_gpu
 from runtime_loader.scheduling import SchedulingOptions
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import real_path
 from runtime_loader.weights.sources import find_weights
 
 logger = logging.getLogger("mpkc")

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -13,7 +14,6 @@ from mpkc.cli.build import build
 from mpkc.cli.chat import chat
 from mpkc.cli.doctor import doctor
 from mpkc.cli.inspect import inspect
-from mpkc.cli.output import guard_standard_output
 from mpkc.cli.profile import profile
 from mpkc.cli.run import run
 from mpkc.cli.serve import serve
@@ -74,3 +74,31 @@ def _describe(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "This machine ran out of memory. Free some, or use a smaller model or context."
     return f"{type(error).__name__}: {error}\nThis is a bug in mpkc. Set MPKC_DEBUG=1 for a traceback to report."
+
+
+def guard_standard_output() -> None:
+    """Every way to print then fails alike. A stream that a caller has put in place is left alone."""
+    if sys.stdout is not sys.__stdout__:
+        return
+    if (old := sys.stdout) is None:
+        # Python drops what is printed to a closed descriptor. Writing to one that is open for reading fails instead.
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(_Descriptor(os.open(os.devnull, os.O_RDONLY), "w")))
+        return
+    buffer = io.BufferedWriter(_Descriptor(old.fileno(), "w", closefd=False))
+    sys.stdout = io.TextIOWrapper(buffer, old.encoding, line_buffering=old.isatty())
+
+
+class _Descriptor(io.FileIO):
+    _has_failed = False
+
+    def write(self, data: Any, /) -> int:
+        """After one failure it drops the rest, or Python would report that again when it flushes at exit."""
+        if self._has_failed:
+            return len(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self._has_failed = True
+            if isinstance(error, BrokenPipeError):  # A reader such as `head` has all that it wants.
+                raise
+            raise MpkcError(f"Cannot write to standard output: {error.strerror}. Send it elsewhere.") from None

@@ -16,7 +16,7 @@ from mpkc.cli.options import (
     template_options,
 )
 from mpkc.cli.prompt_files import read_standard_input
-from mpkc.cli.prompting import Prompting
+from mpkc.cli.prompts import Prompting
 from runtime_loader.errors import MpkcError, as_flag
 from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig, with_options
 from runtime_loader.text.prompts import PromptTooLong

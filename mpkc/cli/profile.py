@@ -12,7 +12,7 @@ from mpkc.measure.workload import Workload
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda.device_selection import NoUsableGpu
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import real_path
 
 if TYPE_CHECKING:
     from mpkc.measure.trace import Trace

@@ -16,7 +16,7 @@ from mpkc.cli.options import (
     template_options,
 )
 from mpkc.cli.prompt_files import Prompt, read_prompts, read_standard_input
-from mpkc.cli.prompting import Prompting
+from mpkc.cli.prompts import Prompting
 from runtime_loader.errors import UsageError
 from runtime_loader.text.generation_config import GREEDY, STOP_STRINGS, GenerationConfig, with_options
 from runtime_loader.text.prompts import check_prompt

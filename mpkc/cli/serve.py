@@ -9,7 +9,7 @@ from mpkc import api
 from mpkc.cli.options import loading_options, scheduling_options, template_options, without_fallback
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.server.settings import Settings
+from runtime_loader.server import Settings
 
 _EXTRA_MODULES = ("fastapi", "prometheus_client", "uvicorn")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
@@ -72,6 +72,6 @@ def serve(**options: Any) -> None:
         raise MpkcError(f"Serving needs {', '.join(missing)}. Install mpkc with the extra [serve].")
     open_artifact(options["out"]).require("generate")
 
-    from runtime_loader.server import running
+    from runtime_loader.server import lifecycle
 
-    running.serve(lambda: api.load(**without_fallback(options)), settings)
+    lifecycle.serve(lambda: api.load(**without_fallback(options)), settings)

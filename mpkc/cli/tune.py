@@ -3,7 +3,7 @@ import click
 from mpkc.cli.options import numbers
 from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import real_path
 from runtime_loader.support.progress import time_progress
 
 _USUAL_CONTEXT = 96

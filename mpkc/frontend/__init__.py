@@ -1,6 +1,5 @@
 """Turns a Hugging Face config.json into an op graph."""
 
-from mpkc.frontend.lowering import lower_model
-from mpkc.frontend.model import Model
+from mpkc.frontend.model import Model, lower_model
 
 __all__ = ["Model", "lower_model"]

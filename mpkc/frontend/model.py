@@ -1,9 +1,26 @@
-"""What the frontend hands to the rest of the compiler."""
+"""What the frontend hands to the compiler, built from a config by the family that its `model_type` names."""
 
-from dataclasses import dataclass
+import importlib
+import logging
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any, Literal
 
+from mpkc.frontend import families
+from mpkc.frontend.config import ConfigReader, key
+from mpkc.frontend.quantization import SECTION, as_the_checkpoint_is_quantized, quantized_at_load
+from mpkc.frontend.rope import ORIGINAL_LENGTH
 from mpkc.ir.graph import Graph
-from runtime_loader.artifact.settings import Setting
+from runtime_loader.artifact.settings import Lookup, Setting, show
+from runtime_loader.errors import UsageError, option
+
+logger = logging.getLogger("mpkc")
+
+PLUGIN_GROUP = "mpkc.graph.decoders"
+RENAMED_TYPES = {"ministral": "mistral"}
+"""Each `model_type` that transformers saves in the place of another, whose family builds it."""
 
 
 @dataclass(frozen=True)
@@ -20,3 +37,52 @@ class Model:
     """A noun phrase for what holds `max_positions` below the model's own context length, if anything does."""
     short_context: int | None = None
     """The length past which a sequence has other keys at all its positions."""
+
+
+REGISTERED: dict[str, Callable[[ConfigReader], Model]] = {}
+"""Users' own families."""
+
+
+def model_types() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+
+
+def lower_model(config: dict[str, Any], quantize: Literal["fp8", "int4"] | None = None) -> Model:
+    reader = ConfigReader(config)
+    wanted = key("model_type").resolve(config)
+    if isinstance(wanted, str) and wanted not in (*model_types(), *REGISTERED):
+        for plugin in metadata.entry_points(group=PLUGIN_GROUP, name=wanted):
+            plugin.load()
+    renamed = {name: family for name, family in RENAMED_TYPES.items() if name not in REGISTERED}
+    model_type = reader.choice(Lookup(paths=("model_type",), synonyms=renamed), [*model_types(), *REGISTERED])
+    _refuse_unbuilt_features(reader)
+    if quantize and not reader.is_null(key(SECTION)):
+        raise UsageError(
+            f"{option('quantize', quantize)} is for unquantized weights, and this model has a {SECTION}. Leave it out."
+        )
+    lower = REGISTERED.get(model_type) or importlib.import_module(f"{families.__name__}.{model_type}").lower
+    model: Model = lower(reader)
+    if config.get("auto_map"):
+        logger.info("The code that auto_map names is never run: the model is built as a plain %s.", model_type)
+    graph = as_the_checkpoint_is_quantized(model.graph, reader)
+    for conflict in dict.fromkeys(text for setting in reader.settings for text in _conflicts(setting.lookup, config)):
+        logger.warning("%s", conflict)
+    return replace(model, graph=quantized_at_load(graph, quantize) if quantize else graph, settings=reader.settings)
+
+
+def _refuse_unbuilt_features(config: ConfigReader) -> None:
+    """transformers honours these keys in every family."""
+    config.expect_default(key("is_causal", True), "causal attention")
+    config.expect_default(key("attention_chunk_size"), "attention over the whole context")
+    config.expect_default(key("per_layer_config"), "layers that are all alike")
+
+
+def _conflicts(lookup: Lookup, config: dict[str, Any]) -> Iterator[str]:
+    """Describes each spelling of a setting that another overrides, since a user may have edited the wrong one."""
+    spellings = list(lookup.spellings(config))
+    for path, value in spellings[1:]:
+        is_fallback = path == "max_position_embeddings" and ORIGINAL_LENGTH in lookup.paths
+        meaning = lookup.synonyms.get(value, value) if isinstance(value, str) else value
+        if not is_fallback and meaning not in (None, lookup.resolve(config)):
+            used, used_value = spellings[0]
+            yield f"config.json: {used} is {show(used_value)}, so {path}, which is {show(value)}, has no effect."

@@ -7,8 +7,7 @@ from typing import Any
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.dimensions import MAX_POSITIONS
-from mpkc.frontend.lowering import REGISTERED, model_types
-from mpkc.frontend.model import Model
+from mpkc.frontend.model import REGISTERED, Model, model_types
 from mpkc.graph import Graph
 from mpkc.ir import builder, ops
 from mpkc.ir.builder import Value

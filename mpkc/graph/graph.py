@@ -12,8 +12,8 @@ import numpy as np
 
 from mpkc import api
 from mpkc.graph import arguments
+from mpkc.graph.function_artifact import save_function
 from mpkc.graph.operations import Operations, declared_weight
-from mpkc.graph.saving import save_function
 from mpkc.ir import builder, graph, ops
 from mpkc.ir.builder import Value
 from mpkc.ir.graph import python_number
@@ -29,7 +29,7 @@ from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.errors import UsageError
 from runtime_loader.functions import Function
 from runtime_loader.functions.arrays import library_of, to_numpy
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import real_path
 from runtime_loader.support.progress import time_progress
 from runtime_loader.weights.layout import round_up
 

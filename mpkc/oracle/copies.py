@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from mpkc.frontend.rope import UNSCALED_KEYS
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
-from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.files import parse_json
 from runtime_loader.weights.origins import Origin
 
 _NOT_IN_A_PLAIN_COPY = ("quantization_config", "transformers_weights")

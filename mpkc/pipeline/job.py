@@ -20,7 +20,7 @@ from runtime_loader.artifact.folder import describe_file
 from runtime_loader.artifact.manifest import BUNDLE_FOLDER, Kernel, Manifest, ModelInfo
 from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.files import parse_json
 from runtime_loader.weights.binding import check_origins, check_ties
 
 logger = logging.getLogger("mpkc")

@@ -7,7 +7,7 @@ from pathlib import Path
 from mpkc.targets.target import presets
 from runtime_loader.checkpoint import Checkpoint, open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.support.jsonfile import parse_json, refuse_lfs_pointer, repeated_keys
+from runtime_loader.support.files import parse_json, refuse_lfs_pointer, repeated_keys
 from runtime_loader.text import collect_text_files, end_token_ids
 from runtime_loader.text.files import MODEL_CONFIG, TOKENIZER
 from runtime_loader.text.generation_config import GenerationConfig

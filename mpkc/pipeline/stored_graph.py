@@ -13,7 +13,7 @@ from mpkc.pipeline.cache import compile_cached, default_cache_dir
 from mpkc.targets.target import Target
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import FORMAT_VERSION, GRAPH_FILE, DType
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import real_path
 
 logger = logging.getLogger("mpkc")
 

@@ -13,8 +13,7 @@ from mpkc.pipeline.staging import check_creatable, naming_errors, replacing_file
 from mpkc.targets.plan import Plan
 from mpkc.targets.target import CONFIGS, Target, read_small_file
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.support.jsonfile import parse_json
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import parse_json, real_path
 
 FORMAT, FORMAT_VERSION = "mpkc-tuning", 1
 

@@ -18,8 +18,7 @@ from runtime_loader.artifact.manifest import (
 )
 from runtime_loader.artifact.settings import show
 from runtime_loader.errors import MpkcError, UsageError, option
-from runtime_loader.support.jsonfile import int64, parse_json
-from runtime_loader.support.paths import checked_relative_path, real_path
+from runtime_loader.support.files import checked_relative_path, int64, parse_json, real_path
 
 _CURE = "Copy the artifact again, or rebuild it."
 _MAX_MANIFEST_DEPTH = 600

@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from runtime_loader.checkpoint.store import Store
 from runtime_loader.errors import MpkcError
-from runtime_loader.support.jsonfile import LFS_POINTER_PREFIX, parse_json, refuse_lfs_pointer
+from runtime_loader.support.files import LFS_POINTER_PREFIX, parse_json, refuse_lfs_pointer
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.

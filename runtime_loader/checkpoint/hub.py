@@ -15,10 +15,9 @@ from runtime_loader.checkpoint.hub_requests import (
     download_start,
     explained_hub_errors,
 )
-from runtime_loader.checkpoint.source import Source
-from runtime_loader.checkpoint.store import CONFIG_FILE, FileStart, read_local_start
+from runtime_loader.checkpoint.store import CONFIG_FILE, FileStart, Source, read_local_start
 from runtime_loader.errors import MpkcError
-from runtime_loader.support.jsonfile import parse_json
+from runtime_loader.support.files import parse_json
 
 logger = logging.getLogger("mpkc")
 

@@ -1,4 +1,4 @@
-"""Finds the files that hold a checkpoint's weights, and each tensor's place in them."""
+"""Finds the files that hold a checkpoint's weights and each tensor's place in them, or explains their absence."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -6,11 +6,9 @@ from functools import partial
 
 from runtime_loader.artifact.settings import show
 from runtime_loader.checkpoint.header import StoredTensor, read_header
-from runtime_loader.checkpoint.missing import missing_shard, missing_weights
 from runtime_loader.checkpoint.store import CONFIG_FILE, Store, read_whole
-from runtime_loader.errors import MpkcError
-from runtime_loader.support.jsonfile import parse_json
-from runtime_loader.support.paths import checked_relative_path
+from runtime_loader.errors import MpkcError, option
+from runtime_loader.support.files import checked_relative_path, parse_json
 
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 """As in transformers, a single file beats an index, which may be left over from an earlier save."""
@@ -19,6 +17,8 @@ WEIGHTS_KEY = "transformers_weights"
 PARALLEL_FILES = 8
 
 _INDEX_SUFFIX = ".safetensors.index.json"
+
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -79,3 +79,52 @@ def _read_index(store: Store, index: str) -> dict[str, str]:
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise MpkcError(f"{where} has no 'weight_map' from tensor names to file names. Fetch the index again.")
     return weight_map
+
+
+def missing_config(store: Store) -> MpkcError:
+    return _other_format(store) or MpkcError(
+        f"There is no config.json in {store.source}. Give the folder or Hub id of a model in the transformers format."
+    )
+
+
+def missing_weights(store: Store) -> MpkcError:
+    if error := _other_format(store):
+        return error
+    if unindexed := _first_with_suffix(store, ".safetensors"):
+        return MpkcError(
+            f"There is {unindexed!r} in {store.source}, but no model.safetensors or model.safetensors.index.json. "
+            "Fetch the index, or save the model again with transformers' save_pretrained."
+        )
+    if pickled := _first_with_suffix(store, *_PICKLE_SUFFIXES):
+        return MpkcError(
+            f"The weights in {store.source} are pickled ({pickled!r}), and unpickling can run code. "
+            "Convert them to safetensors: load the model with transformers and call save_pretrained."
+        )
+    return MpkcError(
+        f"There are no weights in {store.source}: neither model.safetensors nor model.safetensors.index.json. "
+        f"Give a checkpoint that has them, or build with {option('config_only', True)}."
+    )
+
+
+def missing_shard(store: Store, shard: str) -> MpkcError:
+    return MpkcError(
+        f"{store.source.describe_file(shard)} is missing, though the index names it. Download or copy the model again."
+    )
+
+
+def _other_format(store: Store) -> MpkcError | None:
+    if "adapter_config.json" in store.names():
+        return MpkcError(
+            f"There is only a LoRA adapter in {store.source}. "
+            "Merge it into its base model (PEFT's merge_and_unload, then save_pretrained) and give the result."
+        )
+    if gguf := _first_with_suffix(store, ".gguf"):
+        return MpkcError(
+            f"The model in {store.source} is in the GGUF format ({gguf!r}), which mpkc doesn't read. "
+            "Give the safetensors checkpoint that it was made from."
+        )
+    return None
+
+
+def _first_with_suffix(store: Store, *suffixes: str) -> str | None:
+    return min((name for name in store.names() if name.lower().endswith(suffixes)), default=None)

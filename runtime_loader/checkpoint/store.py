@@ -1,15 +1,35 @@
-"""What a checkpoint needs from the place that holds its files, and the simplest such place: a folder."""
+"""The place that holds a checkpoint's files: how a manifest records it, what it must offer, and a folder as one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from runtime_loader.checkpoint.source import Source
+from pydantic import BaseModel, ConfigDict
+
 from runtime_loader.errors import MpkcError
 
 CONFIG_FILE = "config.json"
 MAX_SMALL_FILE_BYTES = 256 * 2**20
+
+
+class Source(BaseModel):
+    """A folder's absolute path, or a Hub id with the commit that it is pinned to."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["folder", "hub"]
+    location: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        if self.kind == "folder":
+            return f"folder {self.location!r}"
+        pin = f" at {self.revision[:12]}" if self.revision else ""
+        return f"Hub model {self.location!r}{pin}"
+
+    def describe_file(self, name: str) -> str:
+        return f"{name!r} in {self}"
 
 
 class FileStart(NamedTuple):

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
+from runtime_loader.server import Settings
 from runtime_loader.server.errors import ApiError, client_left
-from runtime_loader.server.settings import Settings
 
 Result = TypeVar("Result")
 

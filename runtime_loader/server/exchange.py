@@ -11,13 +11,12 @@ from fastapi.responses import Response
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from runtime_loader.server.answer_reader import Piece
 from runtime_loader.server.errors import ApiError, Json, bug, client_left
 from runtime_loader.server.formats import Format
-from runtime_loader.server.job import Job
+from runtime_loader.server.job import Job, Turns
 from runtime_loader.server.model import AnyParameters
-from runtime_loader.server.reading import Piece
 from runtime_loader.server.service import Service
-from runtime_loader.server.turns import Turns
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

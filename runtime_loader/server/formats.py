@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import ClassVar
 
 from runtime_loader.scheduling.backend import Choice
+from runtime_loader.server.answer_reader import Piece, PlacedChoice
 from runtime_loader.server.errors import Json
 from runtime_loader.server.job import Job
 from runtime_loader.server.markup import ToolCall
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.parameters import Parameters
-from runtime_loader.server.reading import Piece, PlacedChoice
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity, and this is what OpenAI sends in its place."""

@@ -1,4 +1,4 @@
-"""One admitted request. It carries tokens from the scheduler's thread to the event loop."""
+"""One admitted request. It carries tokens from the scheduler's thread to the event loop, on which it takes turns."""
 
 import asyncio
 import time
@@ -12,12 +12,28 @@ from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling import Generation
 from runtime_loader.scheduling.backend import Choice
 from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.server.answer_reader import Piece, Reader
 from runtime_loader.server.errors import ApiError, engine_failure
 from runtime_loader.server.model import AnyParameters, ServedModel
-from runtime_loader.server.reading import Piece, Reader
-from runtime_loader.server.turns import TURN_SECONDS, Turns
+
+TURN_SECONDS = 0.002
 
 _MAX_PIECE_TOKENS = 64
+
+
+class Turns:
+    """A queue for short stretches of work. However many tasks wait in it, the loop runs all others between two."""
+
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+        self._ends_at = 0.0
+
+    async def wait(self) -> None:
+        """Returns at once while the current turn lasts."""
+        if time.monotonic() >= self._ends_at:
+            async with self._queue:
+                await asyncio.sleep(0)
+            self._ends_at = time.monotonic() + TURN_SECONDS
 
 
 class Prepared(NamedTuple):

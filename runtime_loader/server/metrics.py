@@ -1,15 +1,39 @@
-"""What /metrics reports."""
+"""The timings of requests, and what /metrics reports."""
 
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from runtime_loader.engine import Engine
-from runtime_loader.server.timings import Timings
+from runtime_loader.server.job import Job
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-4, 3) for step in (1, 2.5, 5)]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds. The first token's time includes tokenizing, the queue and prefill."""
+
+    first_token: float | None
+    per_token: float | None
+    total: float
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        first, last, gaps = job.first_token_at, job.last_token_at, job.completion_tokens - 1
+        return cls(
+            first_token=first - job.arrived_at if first else None,
+            per_token=(last - first) / gaps if first and last and gaps else None,
+            total=time.monotonic() - job.arrived_at,
+        )
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}_ms={1e3 * value:.2f}" for name, value in vars(self).items() if value is not None)
 
 
 class Metrics:

@@ -1,25 +1,59 @@
-"""A loaded engine as the API presents it: a name, and the text conventions around it."""
+"""A loaded engine as the API presents it: a name, and the way from a request to its prompt and its answer's reader."""
 
 import logging
 import time
+from dataclasses import dataclass
 
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.server.errors import ApiError, Json
+from runtime_loader.server import Settings
+from runtime_loader.server.answer_reader import Reader
+from runtime_loader.server.errors import ApiError, Json, unsupported
 from runtime_loader.server.markup import MarkupParser
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
-from runtime_loader.server.prompts import Prompt, chat_prompt, completion_prompt
-from runtime_loader.server.reading import Reader
-from runtime_loader.server.settings import Settings
 from runtime_loader.text import AnswerText, Tokenizer
-from runtime_loader.text.control_tokens import TAGS
+from runtime_loader.text.control_tokens import TAGS, THINK
 from runtime_loader.text.files import TOKENIZER
 from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS
 from runtime_loader.text.prompts import PromptTooLong, check_prompt
+from runtime_loader.text.template import TemplateError
 
 logger = logging.getLogger("mpkc")
 
 AnyParameters = ChatParameters | CompletionParameters
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    opens_reasoning: bool = False
+    """Whether the template wrote the opening tag, so that the model will write only the closing one."""
+
+
+def completion_prompt(parameters: CompletionParameters, tokenizer: Tokenizer | None) -> Prompt:
+    if isinstance(parameters.prompt, list):
+        return Prompt(parameters.prompt)
+    if tokenizer is None:
+        raise unsupported("prompt", "The model has no tokenizer, so give a list of token ids.")
+    return Prompt(tokenizer.encode_raw(parameters.prompt))
+
+
+def chat_prompt(parameters: ChatParameters, tokenizer: Tokenizer | None) -> Prompt:
+    if tokenizer is None or not tokenizer.has_chat_template:
+        message = "The model has no chat template. Use /v1/completions, or start the server with --chat-template."
+        raise ApiError(400, message, param="messages", code="no_chat_template")
+    messages = [message.for_template() for message in parameters.messages]
+    without_tools = {**parameters.chat_template_kwargs, "tools": None}
+    variables = without_tools | {"tools": parameters.offered_tools or None}
+    try:
+        text = tokenizer.render_chat(messages, **variables)
+        ignores_tools = parameters.offered_tools and text == tokenizer.render_chat(messages, **without_tools)
+    except TemplateError as error:
+        message = f"The chat template {error.reason}"
+        raise ApiError(400, message, param="messages", code="invalid_value") from None
+    if ignores_tools:
+        raise unsupported("tools", "The chat template ignores them. Start the server with another --chat-template.")
+    return Prompt(tokenizer.encode_rendered(text), opens_reasoning=text.rstrip().endswith(THINK))
 
 
 class ServedModel:

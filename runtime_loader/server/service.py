@@ -2,14 +2,12 @@
 
 import logging
 
+from runtime_loader.server import Settings
 from runtime_loader.server.bodies import Bodies
 from runtime_loader.server.errors import ApiError, log_word
-from runtime_loader.server.job import Job
-from runtime_loader.server.metrics import Metrics
+from runtime_loader.server.job import Job, Turns
+from runtime_loader.server.metrics import Metrics, Timings
 from runtime_loader.server.model import ServedModel
-from runtime_loader.server.settings import Settings
-from runtime_loader.server.timings import Timings
-from runtime_loader.server.turns import Turns
 
 logger = logging.getLogger("mpkc")
 

@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError
-from runtime_loader.text.conventions import convention_for
-from runtime_loader.text.files import GENERATION_CONFIG, MODEL_CONFIG, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG
+from runtime_loader.text.files import (
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    convention_for,
+)
 
 if TYPE_CHECKING:
     import tokenizers

@@ -23,7 +23,7 @@ class Commands:
     def __init__(self, model, monkeypatch):
         self.model, self.tokenizer = model, Tokenizer.from_checkpoint(open_checkpoint(model))
         self.engine, self.requests, self._monkeypatch = None, [], monkeypatch
-        monkeypatch.setattr("mpkc.cli.prompting.open_artifact", lambda out: fake_artifact(FakeBackend(), CONTEXT))
+        monkeypatch.setattr("mpkc.cli.prompts.open_artifact", lambda out: fake_artifact(FakeBackend(), CONTEXT))
         monkeypatch.setattr("mpkc.api.load", self._load)
 
     def __call__(self, command, *flags, stdin=b"", terminal=False):

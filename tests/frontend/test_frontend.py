@@ -8,7 +8,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from mpkc.frontend import lower_model
-from mpkc.frontend.lowering import model_types
+from mpkc.frontend.model import model_types
 from mpkc.ir import ops
 from mpkc.oracle import run_reference
 from runtime_loader.checkpoint import open_checkpoint

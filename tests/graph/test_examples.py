@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import mpkc
-from mpkc.frontend.lowering import PLUGIN_GROUP, REGISTERED
+from mpkc.frontend.model import PLUGIN_GROUP, REGISTERED
 from tests.support.devices import on
 from tests.support.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.toys import toy_tokens

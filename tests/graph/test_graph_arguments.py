@@ -167,7 +167,9 @@ def test_a_wrong_argument_is_named(misuse, message):
 
 
 def test_weights_that_cannot_be_written_name_their_folder(quick_builds, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpkc.graph.saving.save_file", lambda tensors, path: save_file(tensors, path / "below"))
+    monkeypatch.setattr(
+        "mpkc.graph.function_artifact.save_file", lambda tensors, path: save_file(tensors, path / "below")
+    )
     g = mpkc.Graph(target="h100", sms=2)
     g.output("y", g.input("x", 3) + g.weight("w", np.ones(3)))
     with pytest.raises(mpkc.MpkcError, match="Cannot write the weights to"):

@@ -2,10 +2,10 @@
 
 from contextlib import contextmanager
 
-from runtime_loader.server.listening import listening
-from runtime_loader.server.running import warm_up
+from runtime_loader.server import Settings
+from runtime_loader.server.lifecycle import warm_up
+from runtime_loader.server.listener import listening
 from runtime_loader.server.service import Service
-from runtime_loader.server.settings import Settings
 from tests.support.servers import HOST, Endpoint
 from tests.support.toys import END_ID
 

@@ -1,13 +1,14 @@
 """GPT-2: LayerNorm, learned positions, a plain MLP, and matrices that are stored with their inputs first."""
 
+from dataclasses import replace
+
 from mpkc.frontend.activations import read_activation
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.dimensions import MAX_HEAD_SIZE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY, MAX_WIDTH
 from mpkc.frontend.layers import Heads, attend, fused_linears, layer_norm, linear
 from mpkc.frontend.model import Model
-from mpkc.frontend.naming import with_optional_prefix
 from mpkc.ir import builder
-from mpkc.ir.builder import Value, Weight
+from mpkc.ir.builder import Graph, Value, Weight
 from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
 
@@ -52,10 +53,21 @@ def lower(config: ConfigReader) -> Model:
     last = layer_norm(builder.repeat(layers, embedded, layer), "transformer.ln_f", epsilon)
     logits = builder.matmul(last, tokens if is_tied else Weight("lm_head.weight", tokens.shape))
     return Model(
-        graph=with_optional_prefix(builder.decoder(logits), "transformer."),
+        graph=_with_optional_prefix(builder.decoder(logits), "transformer."),
         model_type="gpt2",
         vocab_size=vocabulary,
         max_positions=positions,
         settings=config.settings,
         tied={"lm_head.weight": tokens.name} if is_tied else {},
     )
+
+
+def _with_optional_prefix(graph: Graph, prefix: str) -> Graph:
+    """A checkpoint that was saved from the model without its head lacks the first part of each name."""
+
+    def also_without(weight: Weight) -> Weight:
+        views = weight.origin.views
+        shorter = (replace(view, tensor=view.tensor.removeprefix(prefix)) for view in views)
+        return replace(weight, views=tuple(dict.fromkeys([*views, *shorter])))
+
+    return graph.with_weights(also_without)

@@ -10,7 +10,7 @@ from mpkc.cost.yardstick import Yardstick
 from mpkc.ir.graph import Graph
 from mpkc.ir.rows import SINGLE
 from mpkc.passes.fusion import fuse
-from mpkc.passes.rewriting import associativity, distributivity, scales, sharing
+from mpkc.passes.rewriting import algebra, scales
 from mpkc.passes.rewriting.rule import Rule, all_at_once
 from mpkc.passes.rewriting.selection import select_ops
 from mpkc.passes.split_attention import split_attention
@@ -21,22 +21,22 @@ from runtime_loader.errors import MpkcError
 RULES: dict[str, Rule] = {
     rule.__name__: rule
     for rule in (
-        sharing.share_equal_values,
-        sharing.merge_products,
+        algebra.share_equal_values,
+        algebra.merge_products,
         scales.defer_scale,
         scales.move_scale_out,
         scales.move_scale_in,
         scales.fold_scale,
-        associativity.multiply_weights,
-        associativity.join_products,
-        associativity.split_reduction,
-        distributivity.factor_out,
-        distributivity.distribute,
+        algebra.multiply_weights,
+        algebra.join_products,
+        algebra.split_reduction,
+        algebra.factor_out,
+        algebra.distribute,
     )
 }
 """Tuning files name these and count their sites, so a rule keeps its name, its sites and their order."""
 
-_DESCENT = (sharing.merge_products, scales.defer_scale)
+_DESCENT = (algebra.merge_products, scales.defer_scale)
 _SINGLE_TRIALS = 32
 """A trial fuses the whole graph. After this many, a rule's other sites get one trial together, so time stays linear."""
 
@@ -59,7 +59,7 @@ def descend(graph: Graph, target: Target) -> Graph:
     graph = select_ops(graph)
     for rule in _DESCENT:
         # Merging repacks the weights, which a model's entry points share. So one of them decides for all.
-        rows = SINGLE if rule is sharing.merge_products and graph.has_token_loop else graph.rows
+        rows = SINGLE if rule is algebra.merge_products and graph.has_token_loop else graph.rows
         site, seconds = 0, None
         for count in [*[1] * _SINGLE_TRIALS, None]:
             if not (replacements := all_at_once(islice(islice(rule(graph), site, None), count))):

@@ -12,8 +12,7 @@ from safetensors.numpy import save_file
 
 from runtime_loader.checkpoint import Source, TensorInfo, open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.support.jsonfile import parse_json
-from runtime_loader.support.paths import checked_relative_path
+from runtime_loader.support.files import checked_relative_path, parse_json
 from tests.support.fake_hub import FakeHub
 from tests.support.user import ROOT
 

@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import zeros
 
-from mpkc.frontend import lower_model, lowering
+from mpkc.frontend import lower_model
+from mpkc.frontend.model import REGISTERED, model_types
 from mpkc.oracle import run_reference
 from runtime_loader.artifact.settings import check_settings
 from runtime_loader.checkpoint import open_bundle, open_checkpoint
@@ -54,7 +55,7 @@ class TestRenamedTypes:
         assert_matches(logits_of(tmp_path), tmp_path)
         check_settings(original.settings, saved)
 
-    @pytest.mark.parametrize("family", lowering.model_types())
+    @pytest.mark.parametrize("family", model_types())
     def test_every_family_builds_under_the_name_that_transformers_saves(self, tmp_path, family):
         config = {"model_type": family, "num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
         (tmp_path / "config.json").write_text(json.dumps(config))
@@ -62,7 +63,7 @@ class TestRenamedTypes:
         assert lower_model(open_checkpoint(tmp_path).config()).model_type == family
 
     def test_a_users_own_decoder_keeps_its_name(self, monkeypatch):
-        monkeypatch.setitem(lowering.REGISTERED, "ministral", lambda config: lower_model(toy_config("qwen2")))
+        monkeypatch.setitem(REGISTERED, "ministral", lambda config: lower_model(toy_config("qwen2")))
         assert lower_model(toy_config("ministral")).model_type == "qwen2"
 
 

@@ -10,13 +10,13 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
+from runtime_loader.server import Settings
 from runtime_loader.server.app import MAX_HEADERS
 from runtime_loader.server.bodies import FULL_BODIES, SMALL_BYTES
 from runtime_loader.server.bounded_json import MAX_DEPTH, MAX_VALUES
 from runtime_loader.server.connection import SPARE_CONNECTIONS
-from runtime_loader.server.listening import MAX_HEAD_BYTES
+from runtime_loader.server.listener import MAX_HEAD_BYTES
 from runtime_loader.server.parameters import MAX_ITEMS, MAX_STOP_LENGTH
-from runtime_loader.server.settings import Settings
 from tests.support.abused_server import CONTEXT, abused_server
 from tests.support.fake_backend import wait_until
 from tests.support.servers import HELLO, HOST

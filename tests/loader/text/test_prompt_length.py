@@ -7,8 +7,7 @@ import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from runtime_loader import MpkcError
-from runtime_loader.text.encoding import Encoder
-from runtime_loader.text.prompts import PromptTooLong
+from runtime_loader.text.prompts import Encoder, PromptTooLong
 from tests.support.fake_backend import fake_engine
 from tests.support.toy_tokenizers import KINDS, bpe, byte_level, load, save
 

@@ -15,7 +15,7 @@ from mpkc.targets.target import Target
 from runtime_loader.artifact.folder import describe_file
 from runtime_loader.artifact.manifest import BUNDLE_FOLDER, Manifest
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.support.paths import real_path
+from runtime_loader.support.files import real_path
 
 _STORED_AS_THEY_ARE = ("bfloat16", "float16", "float32")
 

@@ -13,11 +13,11 @@ from dataclasses import replace
 
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError
+from runtime_loader.server import Settings
 from runtime_loader.server.errors import ApiError, engine_failure, printable
-from runtime_loader.server.listening import listening
+from runtime_loader.server.listener import listening
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.service import Service
-from runtime_loader.server.settings import Settings
 
 logger = logging.getLogger("mpkc")
 

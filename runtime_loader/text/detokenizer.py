@@ -1,14 +1,21 @@
 """Decodes tokens as they arrive, in chunks that join to the text of decoding them all at once."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import islice
-
-from runtime_loader.text.token_bytes import FALLBACK_BYTE
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4  # A UTF-8 character has at most four bytes, and a token has at least one.
 _PROMPT_TOKENS = 256
 """How much of a prompt is context. It covers the run of fallback bytes that the prompt may end with."""
+
+FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+
+# A byte-level vocabulary spells the printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_UNPRINTABLE = tuple(byte for byte in range(256) if byte not in _PRINTABLE)
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
 
 
 class TextStream:
@@ -82,3 +89,11 @@ class TextStream:
         """Whether it is a fallback byte that continues a character."""
         match = FALLBACK_BYTE.fullmatch(self._visible_token(token_id) or "")
         return match is not None and int(match[1], 16) & 0xC0 == 0x80
+
+
+def piece_bytes(piece: str, byte_level: bool) -> bytes:
+    if byte_level:
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+    if fallback := FALLBACK_BYTE.fullmatch(piece):
+        return bytes.fromhex(fallback[1])
+    return piece.replace(SPACE_MARK, " ").encode()
