@@ -1,4 +1,4 @@
-"""Lists mpkc's public surface, one promise a line. `python -m tests.release.surface` adds the new ones to `surface.txt`.
+"""Lists mpkc's public surface, one promise a line. `python -m tests.release.surface` adds new ones to `surface.txt`.
 
 What users reach through a command or a route is found by calling it, so the code behind it is free to move.
 """

@@ -1,6 +1,7 @@
 """`mpkc serve` in a process with caps on memory and CPU time, and a stream from it whose gaps are measured.
 
-As a program, `python -m tests.support.abused_server FOLDER FLAG...` is that server. Its backend costs nothing at any length.
+As a program, `python -m tests.support.abused_server FOLDER FLAG...` is that server. Its backend costs nothing at any
+length.
 """
 
 import re

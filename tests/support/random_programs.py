@@ -1,5 +1,7 @@
-"""Hypothesis strategies for programs of `tests.support.dialects`. A move applies to whatever values there are, so any list of
-moves is a valid program, and shrinks to a valid one."""
+"""Hypothesis strategies for programs of `tests.support.dialects`.
+
+A move applies to whatever values there are, so any list of moves is a valid program, and shrinks to a valid one.
+"""
 
 from dataclasses import dataclass
 from math import prod
