@@ -18,7 +18,7 @@ from runtime_loader.errors import UsageError, option
 
 logger = logging.getLogger("mpkc")
 
-PLUGIN_GROUP = "mpkc.graph.decoders"
+PLUGIN_GROUP = "mpkc.decoders"
 RENAMED_TYPES = {"ministral": "mistral"}
 """Each `model_type` that transformers saves in the place of another, whose family builds it."""
 

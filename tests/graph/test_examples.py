@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import mpkc
-from mpkc.frontend.model import PLUGIN_GROUP, REGISTERED
+from mpkc.frontend.model import REGISTERED
 from tests.support.devices import on
 from tests.support.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.toys import toy_tokens
@@ -57,7 +57,7 @@ def test_a_registered_decoder_builds_and_matches(device, neox, tmp_path, quick_b
 
 
 def test_an_installed_decoder_is_found_by_its_entry_point(neox, monkeypatch):
-    point = metadata.EntryPoint("gpt_neox", "gpt_neox", PLUGIN_GROUP)
+    point = metadata.EntryPoint("gpt_neox", "gpt_neox", "mpkc.decoders")
     monkeypatch.setattr(metadata, "entry_points", metadata.EntryPoints([point]).select)
     monkeypatch.syspath_prepend(NEOX.parent)
     assert len(succeeds("build", neox, "--print-key").out.strip()) == 64
