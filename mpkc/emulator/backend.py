@@ -11,15 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpkc.emulator.machine import Machine
-from mpkc.emulator.state import Memory, State
+from mpkc.emulator.state import Resident, State
 from mpkc.emulator.weights import convert
-from mpkc.ir.stages import PAGE_TOKENS
 from mpkc.ir.storage import BufferRef
-from mpkc.kernels.attention.prefill import Append
-from mpkc.kernels.attention.tasks import Attend
-from mpkc.kernels.experts.tasks import TopKRouting
 from mpkc.kernels.program import read_program, read_tables
-from mpkc.kernels.sampling.tasks import FinalSampling
+from mpkc.kernels.sampling.reference import choose
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import EntryKind
 from runtime_loader.checkpoint import Checkpoint
@@ -39,7 +35,7 @@ class Emulator:
         self.max_rows, self.max_prefill_tokens = max(1, self._kernel.rows("batch")), self._kernel.rows("prefill")
         self._machine = cache(lambda kind: Machine(read_program(artifact, kind), read_tables(artifact, kind)))
         self._graph = self._machine(self._kernel.entry_points[0].kind).schedule.graph
-        self._memories = [Memory() for _ in range(self._graph.ranks)]
+        self._memories = [Resident() for _ in range(self._graph.ranks)]
         numbers = sum(
             prod(part.shape) * part.experts * weight.copies for weight in self._graph.weights for part in weight.parts
         )
@@ -65,14 +61,8 @@ class Emulator:
         return self._spare_bytes // max(1, 2 * self._kernel.page_bytes * self._graph.ranks)
 
     def resize_cache(self, pages: int) -> None:
-        caches = [
-            (s.cache, self._graph.iterations[s.segment]) for s in self._graph.stages if isinstance(s, Attend | Append)
-        ]
         for memory in self._memories:
-            memory.caches = {
-                one.offset: np.zeros((iterations, pages, 2, one.heads, PAGE_TOKENS, one.head_size), np.float32)
-                for one, iterations in caches
-            }
+            memory.pages, memory.pools = pages, {}
 
     def prefill(self, token_ids: Sequence[int], first_position: int, pages: Sequence[int], ahead: int = 0) -> None:
         padded, stop = [0] * first_position + list(token_ids) + [0] * ahead, first_position + len(token_ids)
@@ -83,21 +73,16 @@ class Emulator:
     def decode(
         self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool] = lambda: False
     ) -> Generator[list[Choice | None], None, None]:
-        for state in self._steps(rows, steps):
-            choices = [state.choices[number] for number in range(len(rows))]
+        for _, choices in self._steps(rows, steps):
             yield choices
             if ends_any(rows, choices) or interrupted():
                 return
 
     def logits(self, rows: Sequence[Row], steps: int) -> Floats:
-        def logits_of(state: State) -> Floats:
-            (decide,) = (stage for stage in state.schedule.graph.stages if isinstance(stage, FinalSampling))
-            return state.read(decide.logits, 0)[:, : decide.vocabulary].copy()
-
-        return np.stack([logits_of(state) for state in self._steps(rows, steps)])
+        return np.stack([logits for logits, _ in self._steps(rows, steps)])
 
     def last_routes(self) -> NDArray[np.int64]:
-        return np.array(self._routes, np.int64)
+        return np.array([[rows[n] for n in sorted(rows)] for _, rows in sorted(self._routes.items())], np.int64)
 
     def call(self, inputs: list[Floats], positions: Sequence[int], pages: int) -> list[Floats]:
         """One launch of a function. Inputs and outputs have the rows first."""
@@ -108,7 +93,7 @@ class Emulator:
                 peer.arrays = inputs
             self._run_step(state)
         slots = {x.name: BufferRef(n, "first") for n, x in enumerate(self._graph.buffers) if x.role == "output"}
-        return [state.read(slots[array.name], 0) for array in self._kernel.arrays[len(inputs) :]]
+        return [state.read(slots[array.name], slice(None)) for array in self._kernel.arrays[len(inputs) :]]
 
     def close(self) -> None:
         self._memories = []
@@ -125,17 +110,23 @@ class Emulator:
         finally:
             states.clear()  # The cycle would keep all activations until the next full collection.
 
-    def _steps(self, rows: Sequence[Row], steps: int) -> Iterator[State]:
-        """Yields after each step."""
+    def _steps(self, rows: Sequence[Row], steps: int) -> Iterator[tuple[Floats, list[Choice | None]]]:
+        tokens = [list(row.token_ids) for row in rows]
         with self._launch("single" if len(rows) == 1 else "batch", rows) as state:
             for _ in range(steps):
                 self._run_step(state)
-                if failed := [number for number in range(len(rows)) if number not in state.choices]:
-                    raise self._fault([FaultRecord(0, Fault.LOGITS, state.step, 0, 0, failed[0])], state)
-                yield state
-                for n, choice in state.choices.items():
-                    state.token[n] = choice.token if choice else rows[n].token_ids[state.position[n] + 1]
-                    state.outputs[n] += [choice.token] if choice else []
+                logits = np.stack([state.logits[n] for n in range(len(rows))])
+                if (failed := np.flatnonzero(~np.isfinite(logits.max(axis=1)))).size:
+                    raise self._fault([FaultRecord(0, Fault.LOGITS, state.step, 0, 0, int(failed[0]))], state)
+                choices: list[Choice | None] = [None] * len(rows)
+                for n, (row, known) in enumerate(zip(rows, tokens, strict=True)):
+                    if state.position[n] + 1 == len(known):
+                        prompt = len(row.token_ids) - row.generated
+                        with np.errstate(all="ignore"):
+                            choices[n] = choice = choose(logits[n], row.sampling, known[:prompt], known[prompt:])
+                        known.append(choice.token)
+                    state.token[n] = known[state.position[n] + 1]
+                yield logits, choices
                 for peer in state.peers:
                     peer.step, peer.position, peer.token = peer.step + 1, peer.position + 1, state.token
 
@@ -143,13 +134,7 @@ class Emulator:
         with np.errstate(all="ignore"):
             if waits := self._machine(state.schedule.graph.rows.kind).run_step(state.peers):
                 raise self._fault(waits, state)
-        graph = state.schedule.graph
-        self._routes = [
-            state.read(stage.routes, iteration)[:, : stage.choices].copy()
-            for stage in graph.stages
-            if isinstance(stage, TopKRouting)
-            for iteration in range(graph.iterations[stage.segment])
-        ]
+        self._routes = state.routes
 
     def _fault(self, records: list[FaultRecord], state: State) -> Exception:
         entry = self._kernel.entry_point(state.schedule.graph.rows.kind)

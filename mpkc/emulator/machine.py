@@ -6,9 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from mpkc.emulator.attention import Runner
 from mpkc.emulator.state import State
-from mpkc.emulator.tasks import prepare_task
+from mpkc.evaluation.tasks import Runner, reference
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.storage import Access, BufferRef, elements_of
@@ -36,7 +35,7 @@ class _Task:
 class Machine:
     def __init__(self, schedule: Schedule, tables: Tables) -> None:
         self.schedule, self._lists = schedule, tables.tolist()
-        self._runner = cache(lambda stage, *units: prepare_task(schedule.graph.stages[stage], stage, *units))
+        self._runner = cache(lambda stage, *units: reference(schedule.graph.stages[stage], *units))
         self._task, self._read = cache(self._prepare), cache(self._describe_read)
 
     def run_step(self, ranks: Sequence[State]) -> list[FaultRecord]:
@@ -110,4 +109,5 @@ class Machine:
                     )
                 yield FaultRecord(sm, Fault.TAGS, state.step, iteration, stage, 0, state.rank)
             self._seen_written.add((id(read), iteration, state.rank))
-        task.run(state, iteration, rows)
+        state.iteration = iteration
+        task.run(state, rows)

@@ -4,14 +4,12 @@ from functools import cache
 
 import numpy as np
 
+from mpkc.evaluation.graphs import evaluate_graph
 from mpkc.ir.graph import Graph
 from mpkc.ir.tasks import TaskGraph
-from mpkc.kernels.attention.prefill import PrefillAttend
-from mpkc.kernels.attention.tasks import Attend
 from mpkc.search.fields import Fields, first_field
-from mpkc.search.floats import Floats
-from mpkc.search.tiled import evaluate_tasks
-from mpkc.search.whole import evaluate_graph
+from mpkc.search.floats import RandomFloats
+from mpkc.search.random_row import ITERATIONS, RandomRow, evaluate_tasks
 
 _SHORT_POSITION = 5
 _ALLOWANCE, _FP32_NOISE = 4, 1e-5
@@ -21,9 +19,9 @@ _EXTREME_MAGNITUDES = 2.0**-10, 2.0**7
 class Checker:
     def __init__(self, original: Graph, seed: int = 0) -> None:
         """Its caches must have their places. A checker remembers its matmuls, which later candidates mostly share."""
-        self._fields, self._precise = Fields(seed), Floats(1, rounds=False)
-        self._rounding = [Floats(magnitude, rounds=True) for magnitude in (1, *_EXTREME_MAGNITUDES)]
-        self._expected = cache(lambda numbers, position: evaluate_graph(original, numbers, position))
+        self._fields, self._precise = Fields(seed), RandomFloats(1, rounds=False)
+        self._rounding = [RandomFloats(magnitude, rounds=True) for magnitude in (1, *_EXTREME_MAGNITUDES)]
+        self._expected = cache(lambda numbers, at: evaluate_graph(original, RandomRow(numbers, at), ITERATIONS))
 
     def objection(self, tasks: TaskGraph) -> str | None:
         with np.errstate(all="ignore"):
@@ -32,7 +30,8 @@ class Checker:
             return next(filter(None, differences), None) or self._instability(tasks, positions[-1])
 
     def _difference(self, tasks: TaskGraph, position: int) -> str | None:
-        found, expected = evaluate_tasks(tasks, self._fields, position), self._expected(self._fields, position)
+        found = evaluate_tasks(tasks, RandomRow(self._fields, position))
+        expected = self._expected(self._fields, position)
         for name in sorted(found.keys() | expected.keys()):
             one, other = (first_field(outputs.get(name, np.empty(0, np.uint64))) for outputs in (found, expected))
             if not np.array_equal(one, other):
@@ -42,7 +41,7 @@ class Checker:
     def _instability(self, tasks: TaskGraph, position: int) -> str | None:
         """The original, rounded as a kernel would round it, is the measure."""
         for numbers in self._rounding:
-            found, expected = evaluate_tasks(tasks, numbers, position), self._expected(numbers, position)
+            found, expected = evaluate_tasks(tasks, RandomRow(numbers, position)), self._expected(numbers, position)
             for name, values in found.items():
                 is_finite = np.isfinite(expected[name])
                 if not np.isfinite(values[is_finite]).all():
@@ -61,6 +60,6 @@ class Checker:
 
 def _positions(tasks: TaskGraph) -> list[int]:
     """A short cache, and one in which every split has a piece and the last piece is not full."""
-    attention = [stage for stage in tasks.graph.stages if isinstance(stage, Attend | PrefillAttend)]
-    longest = (max(stage.telling_positions()) for stage in attention if stage.cache.tokens(position=0) == 0)
+    lasts = ((stage, max(stage.telling_positions())) for stage in tasks.graph.stages)
+    longest = (last for stage, last in lasts if stage.streamed_bytes(0, 1, last) > stage.streamed_bytes(0, 1, 0))
     return sorted({_SHORT_POSITION, _SHORT_POSITION + max(longest, default=0)})

@@ -13,8 +13,9 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mpkc.ir.index import Integers
 from mpkc.ir.ops import Reduction, Shape
-from mpkc.search.arithmetic import generator, row_blocks
+from mpkc.search.floats import generator, row_blocks
 from runtime_loader.weights.origins import Origin
 
 P, Q = 4_294_967_087, 2_147_483_543
@@ -48,6 +49,16 @@ class Fields:
         """Every FP32 number is a fraction, and keeps its exact value."""
         floats = np.asarray(values, np.float32)
         return np.array([_fraction(value) for value in floats.ravel().tolist()], np.uint64).reshape(floats.shape)
+
+    def integers(self, x: np.ndarray) -> Integers:
+        return first_field(x).astype(np.int64)
+
+    def to_bf16(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def top_k(self, x: np.ndarray, count: int) -> tuple[Integers, np.ndarray]:
+        """A field has no order. The last stand for the largest, with values that depend on every element."""
+        return np.indices(x.shape)[-1][..., -count:], self.apply("mul", x[..., -count:], self.reduce("max", x))
 
     def apply(self, function: str, *operands: np.ndarray) -> np.ndarray:
         firsts, seconds = zip(*map(_parts, operands), strict=True)

@@ -12,6 +12,7 @@ import torch
 import mpkc
 from mpkc import MpkcError
 from mpkc.codegen.source import generate_source
+from mpkc.evaluation.graphs import evaluate_graph
 from mpkc.ir import builder
 from mpkc.ir.formula import Formula, Read
 from mpkc.ir.graph import make_value
@@ -24,9 +25,8 @@ from mpkc.passes import lower, lower_to_stages, tile
 from mpkc.passes.fusion import MAX_STAGES, fuse, inliner
 from mpkc.pipeline.stored_graph import dump_graph, read_graph
 from mpkc.search.equivalence import Checker
-from mpkc.search.floats import Floats
-from mpkc.search.tiled import evaluate_tasks
-from mpkc.search.whole import evaluate_graph
+from mpkc.search.floats import RandomFloats
+from mpkc.search.random_row import RandomRow, evaluate_tasks
 from runtime_loader.artifact.folder import open_artifact
 from tests.support import large_graphs
 from tests.support.devices import EMULATOR, on
@@ -178,6 +178,9 @@ def test_torch_compile_takes_a_long_chain(quick_builds):
     assert "linear" in str(mpkc.torch_report())
 
 
+ANY_ROW = RandomRow(RandomFloats(1, rounds=False), 0)
+
+
 @dataclass(frozen=True)
 class UnknownOp:
     operands = ()
@@ -194,7 +197,7 @@ class UnknownStage(Stage):
 def test_an_unknown_op_is_an_error():
     graph = builder.function(y=make_value(UnknownOp(), [builder.array_input("x", 3)], (3,)))
     with pytest.raises(AssertionError, match="UnknownOp"):
-        evaluate_graph(graph, Floats(1, rounds=False), 0)
+        evaluate_graph(graph, ANY_ROW)
     with pytest.raises(AssertionError, match="UnknownOp"):
         fuse(graph, TARGET)
 
@@ -206,4 +209,4 @@ def test_an_unknown_stage_or_instruction_is_an_error():
     instruction = replace(known.formula, instructions=(UnknownOp(),))
     for stage in (UnknownStage(name="", segment=0, rows=known.rows), replace(known, formula=instruction)):
         with pytest.raises(AssertionError, match="Unknown"):
-            evaluate_tasks(replace(tasks, graph=replace(stages, stages=(stage,))), Floats(1, rounds=False), 0)
+            evaluate_tasks(replace(tasks, graph=replace(stages, stages=(stage,))), ANY_ROW)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mpkc.emulator.sampling import choose
+from mpkc.kernels.sampling.reference import choose
 from runtime_loader.errors import KernelError
 from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.sampling import Sampling

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.numpy import save_file
 
-from mpkc.emulator.sampling import choose
+from mpkc.kernels.sampling.reference import choose
 from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.sampling import MAX_TOP_LOGPROBS, Sampling
 from tests.support.programs import build_graph, trace, write_weights

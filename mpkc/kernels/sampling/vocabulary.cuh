@@ -25,7 +25,7 @@ struct Tally {
   }
 };
 
-// The same numbers as `noise` in mpkc/emulator/sampling.py.
+// The same numbers as `noise` in reference.py.
 class Noise {
  public:
   MPKC_INLINE explicit Noise(const Context& c)

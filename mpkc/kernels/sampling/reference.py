@@ -1,12 +1,38 @@
-"""Chooses a token as the kernel does, with the same noise, but by sorting."""
+"""The sampling tasks in numpy. `choose` picks a token as the kernel does, with the same noise, but by sorting."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpkc.evaluation.tasks import Memory, Runner, reference
+from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance, FinalSampling, PartialSampling
 from runtime_loader.scheduling.backend import Choice, Floats
 from runtime_loader.scheduling.sampling import Sampling
+
+
+@reference.register
+def _partial_sampling(stage: PartialSampling, share: int, count: int) -> Runner:
+    """The candidates only save the kernel from reading all logits, so here they are left empty."""
+    return lambda memory, rows: memory.mark(stage.candidates, rows, share * CANDIDATE_WORDS, CANDIDATE_WORDS)
+
+
+@reference.register
+def _final_sampling(stage: FinalSampling, first: int, count: int) -> Runner:
+    """Only floats can be sampled, so the memory's owner calls `choose`."""
+
+    def run(memory: Memory, rows: slice) -> None:
+        if memory.rank == 0:
+            memory.report_logits(rows.start, memory.read(stage.logits, rows)[:, : stage.vocabulary])
+            memory.mark(stage.decisions, rows, count=DECISION_WORDS)
+
+    return run
+
+
+@reference.register
+def _advance(stage: Advance, first: int, count: int) -> Runner:
+    """The emulator moves on between steps, when all SMs have ended."""
+    return lambda memory, rows: None
 
 
 def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> Choice:

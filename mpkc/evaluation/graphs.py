@@ -1,0 +1,122 @@
+"""Evaluates one row of an op graph, op by op: the meaning that every later level must keep."""
+
+from dataclasses import dataclass
+from functools import singledispatch
+from itertools import groupby
+from typing import Protocol
+
+import numpy as np
+
+from mpkc.evaluation.numbers import Numbers, attend, route
+from mpkc.ir import ops
+from mpkc.ir.graph import Graph, Value
+from runtime_loader.weights.origins import Origin
+
+
+class Row(Protocol):
+    """All that a row takes from outside its graph."""
+
+    @property
+    def numbers(self) -> Numbers: ...
+
+    def scalar(self, name: ops.StepScalar) -> int: ...
+
+    def input(self, name: str, shape: tuple[int | None, ...]) -> np.ndarray:
+        """None stands for a length that the call gives."""
+
+    def parameter(self, origin: Origin, shape: ops.Shape) -> np.ndarray: ...
+
+    def table_row(self, origin: Origin, index: int) -> np.ndarray: ...
+
+    def linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
+        """A weight times a vector."""
+
+    def history(self, value: Value, iteration: int, entry: np.ndarray) -> np.ndarray:
+        """The entries that `value` has kept at the earlier positions, and then this one, along a new first axis."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an op is evaluated."""
+
+    row: Row
+    value: Value
+    iteration: int
+
+
+def evaluate_graph(graph: Graph, row: Row, most_iterations: int | None = None) -> dict[str, np.ndarray]:
+    """The outputs, flat. A sample stands for its logits."""
+    results: dict[Value, np.ndarray] = {}
+    ends = {value.inputs[0]: value.inputs[1] for value in graph.values if isinstance(value.op, ops.Final)}
+    for loop, group in groupby(graph.values, key=lambda value: value.loop):
+        values = list(group)
+        for iteration in range(loop.iterations if loop else 1)[:most_iterations]:
+            for value in values:
+                sources = [ends[value]] if iteration and value in ends else value.inputs
+                results[value] = meaning(value.op, Site(row, value, iteration), *(results[x] for x in sources))
+    return {name: results[value].ravel() for name, value in graph.outputs.items()}
+
+
+@singledispatch
+def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
+    """An op's result. A folder of `mpkc.kernels` that defines an op adds its case with `@meaning.register`."""
+    row, numbers, shape, iteration = site.row, site.row.numbers, site.value.shape, site.iteration
+    match op:
+        case ops.Input(name, grows=grows):
+            return row.input(name, (shape[0], None, shape[2]) if grows else shape)
+        case ops.Step(name):
+            return numbers.constant([row.scalar(name)])
+        case ops.Constant(values):
+            return numbers.constant(values)
+        case ops.PerIteration(rows):
+            return numbers.constant(rows[iteration])
+        case ops.Parameter(weight):
+            return row.parameter(weight.origin.at(iteration), shape)
+        case ops.Gather(table):
+            return row.table_row(table.origin.at(iteration), numbers.integers(operands[0]).item())
+        case ops.Elementwise(function):
+            return numbers.apply(function, *operands)
+        case ops.Reduce(reduction):
+            return numbers.reduce(reduction, operands[0])
+        case ops.Reshape():
+            return operands[0].reshape(shape)
+        case ops.Transpose(axes):
+            return operands[0].transpose(axes)
+        case ops.Slice(start):
+            return operands[0][..., start : start + shape[-1]]
+        case ops.Concat():
+            return np.concatenate(operands, axis=-1)
+        case ops.AddParts():
+            return numbers.reduce("sum", operands[0].reshape(-1, site.value.size).T)[:, 0]
+        case ops.Exchange():
+            return np.resize(operands[0], shape)  # As if every rank had sent the same.
+        case ops.Route(renormalize):
+            return route(numbers, operands[0], shape[0] // 2, renormalize)
+        case ops.MatMul(weights, choices):
+            parts = numbers.to_bf16(operands[0]).reshape(-1, weights[0].shape[1])
+            experts = numbers.integers(operands[1][:choices]).tolist() if choices else [0]
+            results = (
+                row.linear(weight.origin.at(iteration, expert), weight.shape[0], parts[choice % len(parts)])
+                for weight in weights
+                for choice, expert in enumerate(experts)
+            )
+            return np.concatenate(list(results))
+        case ops.Dot(inputs_first):
+            vectors, matrices = map(numbers.to_bf16, operands)
+            groups = zip(np.split(vectors, len(matrices)), matrices, strict=True)
+            return np.concatenate([(numbers.mix if inputs_first else numbers.scores)(*group) for group in groups])
+        case ops.CacheWrite():  # The value of a cache is [position, head, key or value, element].
+            return row.history(site.value, iteration, numbers.to_bf16(np.stack(operands, axis=1)))
+        case ops.CacheRead():
+            own = [numbers.to_bf16(np.stack(operands[2:], axis=1))[None]] if operands[2:] else []
+            return np.concatenate([np.stack(operands[:2], axis=2).swapaxes(0, 1), *own])
+        case ops.Attention(scale, window, cap):
+            heads = operands[1][window.first_visible(row.scalar("position"), iteration) :].swapaxes(0, 1)
+            groups = zip(np.split(operands[0], len(heads)), heads, strict=True)
+            sums = (attend(numbers, queries, entries, scale, cap) for queries, entries in groups)
+            return np.concatenate([numbers.apply("div", weighted, weight) for weighted, _, weight in sums])
+        case ops.Carried() | ops.Sample():
+            return operands[0]
+        case ops.Final():
+            return operands[1]
+    raise AssertionError(f"{type(op).__name__} has no meaning")

@@ -1,0 +1,132 @@
+"""The number systems' protocol, floating point as one of them, and what both ops and tasks build from them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mpkc.ir.index import Integers
+from mpkc.ir.ops import Reduction
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "copy": lambda x: x,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "exp": np.exp,
+    "log": np.log,
+    "max": np.maximum,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+}
+_REDUCTIONS = {"sum": np.add, "max": np.maximum}
+
+
+class Numbers(Protocol):
+    """A number is an element of a numpy array, so indexing and reshaping apply. Zero is numpy's zero."""
+
+    def constant(self, values: ArrayLike) -> np.ndarray:
+        """The numbers for FP32 values."""
+
+    def integers(self, x: np.ndarray) -> Integers:
+        """The inverse of `constant`, for small whole numbers."""
+
+    def apply(self, function: str, *operands: np.ndarray) -> np.ndarray:
+        """An elementwise function of `ops.ARITY`."""
+
+    def reduce(self, function: Reduction, x: np.ndarray) -> np.ndarray:
+        """The result's last axis has size 1."""
+
+    def top_k(self, x: np.ndarray, count: int) -> tuple[Integers, np.ndarray]:
+        """The places and the values of the largest along the last axis."""
+
+    def to_bf16(self, x: np.ndarray) -> np.ndarray:
+        """Marks where the device rounds: before its tensor cores, and into the KV cache."""
+
+    def scores(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        """[n, k] and [m, k] give [n, m]."""
+
+    def mix(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        """[n, k] and [k, m] give [n, m]."""
+
+
+class FloatingPoint:
+    def __init__(self, dtype: type[np.floating] = np.float32, *, rounds: bool) -> None:
+        """With `rounds` and FP32, it rounds as the device does."""
+        self.dtype, self.rounds = dtype, rounds
+
+    def constant(self, values: ArrayLike) -> np.ndarray:
+        return np.asarray(np.asarray(values, np.float32), self.dtype)
+
+    def integers(self, x: np.ndarray) -> Integers:
+        return x.astype(np.int64)
+
+    def apply(self, function: str, *operands: np.ndarray) -> np.ndarray:
+        return np.asarray(_FUNCTIONS[function](*operands), self.dtype)
+
+    def reduce(self, function: Reduction, x: np.ndarray) -> np.ndarray:
+        return np.asarray(_REDUCTIONS[function].reduce(x, axis=-1, keepdims=True))
+
+    def top_k(self, x: np.ndarray, count: int) -> tuple[Integers, np.ndarray]:
+        places = np.argsort(-x, axis=-1, kind="stable")[..., :count]
+        return places, np.take_along_axis(x, places, axis=-1)
+
+    def to_bf16(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(ml_dtypes.bfloat16).astype(self.dtype) if self.rounds else x
+
+    def scores(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return np.asarray(vectors @ matrix.T)
+
+    def mix(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return np.asarray(vectors @ matrix)
+
+
+def exponentials(numbers: Numbers, scores: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    return numbers.apply("exp", numbers.apply("sub", scores, largest))
+
+
+def attend(
+    numbers: Numbers,
+    queries: np.ndarray,
+    entries: np.ndarray,
+    scale: float,
+    cap: float,
+    hidden: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each query: the weighted values, the largest score and the sum of the weights.
+
+    `entries` is [position, key or value, element]. `hidden` is [query, position], and only floats can hide any.
+    """
+    keys, values = entries[:, 0], entries[:, 1]
+    scores = numbers.apply("mul", numbers.scores(numbers.to_bf16(queries), keys), numbers.constant([scale]))
+    if cap:
+        limit = numbers.constant([cap])
+        scores = numbers.apply("mul", numbers.apply("tanh", numbers.apply("div", scores, limit)), limit)
+    if hidden is not None and hidden.any():
+        # Zero times NaN is NaN, so a value that is not finite spoils the score instead, which can be hidden.
+        finite = np.isfinite(values).all(axis=1)
+        scores = np.where(hidden, -np.inf, np.where(finite, scores, np.nan))
+        values = np.where(finite[:, None], values, 0)
+    largest = numbers.reduce("max", scores)
+    weights = exponentials(numbers, scores, largest)
+    return numbers.mix(numbers.to_bf16(weights), values), largest, numbers.reduce("sum", weights)
+
+
+def route(numbers: Numbers, scores: np.ndarray, choices: int, renormalize: bool) -> np.ndarray:
+    """Along the last axis: the numbers of the chosen experts, and then their weights."""
+    experts, chosen = numbers.top_k(scores, choices)
+    rivals = chosen if renormalize else scores
+    largest = numbers.reduce("max", rivals)
+    total = numbers.reduce("sum", exponentials(numbers, rivals, largest))
+    weights = numbers.apply("div", exponentials(numbers, chosen, largest), total)
+    return np.concatenate([numbers.constant(experts), weights], axis=-1)

@@ -1,0 +1,133 @@
+"""One row with random inputs, weights and state, as both the op graph and its tasks see it."""
+
+from functools import cache
+from typing import Protocol
+
+import numpy as np
+
+from mpkc.evaluation.numbers import Numbers
+from mpkc.evaluation.tasks import Memory, reference
+from mpkc.ir import ops
+from mpkc.ir.graph import Value
+from mpkc.ir.index import Integers
+from mpkc.ir.stages import StageGraph
+from mpkc.ir.storage import BufferRef, WeightRef
+from mpkc.ir.tasks import TaskGraph
+from runtime_loader.weights.origins import Origin
+
+ITERATIONS = 2
+"""How many iterations of a loop are evaluated. Its body is the same in all, and the second shows what is handed on."""
+
+
+class RandomNumbers(Numbers, Protocol):
+    def random(self, label: str, shape: ops.Shape) -> np.ndarray:
+        """The same label gives the same numbers."""
+
+    def parameter(self, origin: Origin, shape: ops.Shape) -> np.ndarray: ...
+
+    def linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
+        """A vector times a random weight, which is too large to keep."""
+
+
+class RandomRow:
+    def __init__(self, numbers: RandomNumbers, position: int) -> None:
+        self.numbers, self.position, self._random = numbers, position, cache(numbers.random)
+
+    def scalar(self, name: ops.StepScalar) -> int:
+        return {"token": 1, "position": self.position, "length": self.position + 1}[name]
+
+    def input(self, name: str, shape: tuple[int | None, ...]) -> np.ndarray:
+        return self._random(name, tuple(size or self.position for size in shape))
+
+    def parameter(self, origin: Origin, shape: ops.Shape) -> np.ndarray:
+        return self.numbers.parameter(origin, shape)
+
+    def table_row(self, origin: Origin, index: int) -> np.ndarray:
+        return self._random(f"{origin.name} {index}", origin.shape[1:])
+
+    def linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
+        return self.numbers.linear(origin, outputs, x)
+
+    def history(self, value: Value, iteration: int, entry: np.ndarray) -> np.ndarray:
+        assert isinstance(value.op, ops.CacheWrite)
+        entries = self.entries(value.op.offset, iteration, entry.shape)
+        entries[-1] = entry
+        return entries
+
+    def entries(self, place: int, iteration: int, shape: ops.Shape) -> np.ndarray:
+        """What a paged state holds before the row's own entry, the last, is written."""
+        return self.numbers.random(f"entries {place} {iteration}", (self.position + 1, *shape)).copy()
+
+
+def evaluate_tasks(tasks: TaskGraph, row: RandomRow) -> dict[str, np.ndarray]:
+    """The outputs, as `evaluate_graph` gives them. The row is the last, as the first has the simplest splits."""
+    graph, memory = tasks.graph, _OneRow(tasks.graph, row)
+    for segment, iterations in enumerate(memory.iterations):
+        runners = [
+            (reference(stage, task.first, task.count), slice(stage.rows.count - 1, stage.rows.count))
+            for task in tasks.tasks
+            if (stage := graph.stages[task.stage]).segment == segment
+            and stage.rows.count - 1 in range(*stage.rows_of(task.first, task.count))
+        ]
+        for memory.iteration in range(iterations):
+            for run, rows in runners:
+                run(memory, rows)
+    outputs = {x.name: BufferRef(n, "first") for n, x in enumerate(graph.buffers) if x.role == "output"}
+    return memory.sampled | {name: memory.read(ref, slice(1))[0] for name, ref in outputs.items()}
+
+
+class _OneRow(Memory):
+    """It holds a single row, whatever its number."""
+
+    def __init__(self, graph: StageGraph, row: RandomRow) -> None:
+        super().__init__(row.numbers)
+        self._graph, self._row, self._entries = graph, row, cache(row.entries)
+        self.iterations = [min(iterations, ITERATIONS) for iterations in graph.iterations]
+        self.sampled: dict[str, np.ndarray] = {}
+        self._buffers: dict[tuple[int, int], np.ndarray] = {}
+
+    def scalar(self, name: ops.StepScalar, rows: slice) -> Integers:
+        return np.array([self._row.scalar(name)])
+
+    def read(self, ref: BufferRef, rows: slice) -> np.ndarray:
+        """What no task has written is noise."""
+        buffer = self._graph.buffers[ref.buffer]
+        key = ref.buffer, ref.version_at(self.iteration, self.iterations[buffer.segment])
+        if key not in self._buffers:
+            self._buffers[key] = self._row.numbers.random("noise", (1, buffer.size)).copy()
+        return self._buffers[key]
+
+    def write(self, ref: BufferRef, first_row: int, start: int, values: np.ndarray) -> None:
+        copies = self._graph.ranks if self._graph.buffers[ref.buffer].routing else 1
+        self.read(ref, slice(1)).reshape(copies, -1)[:, start : start + values.size] = values.ravel()
+
+    def array(self, number: int, rows: slice) -> np.ndarray:
+        return self._row.input(self._graph.arrays[number].name, self._graph.arrays[number].shape)[None]
+
+    def vector(self, ref: WeightRef) -> np.ndarray:
+        (weight,) = self._graph.weights[ref.weight].parts
+        return self.once(ref, lambda: self._row.parameter(weight.origin.at(self.iteration), weight.shape).ravel())
+
+    def table_rows(self, ref: WeightRef, indices: Integers) -> np.ndarray:
+        (weight,) = self._graph.weights[ref.weight].parts
+        return self._row.table_row(weight.origin.at(self.iteration), indices.item())[None]
+
+    def multiply(self, ref: WeightRef, operands: np.ndarray, outputs: slice, expert: int = 0) -> np.ndarray:
+        def whole() -> np.ndarray:
+            weight, (vector,) = self._graph.weights[ref.weight], operands
+            parts = [self._row.linear(x.origin.at(self.iteration, expert), x.shape[0], vector) for x in weight.parts]
+            return np.stack(parts) if weight.interleaved else np.concatenate(parts)[None]
+
+        return self.once((ref, expert, operands.tobytes()), whole)[:, outputs, None]
+
+    def load_entries(self, place: int, shape: ops.Shape, row: int, head: int, positions: Integers) -> np.ndarray:
+        return self._entries(place, self.iteration, shape)[:, head].take(positions, axis=0)
+
+    def store_entries(self, place: int, shape: ops.Shape, first_row: int, first_head: int, entries: np.ndarray) -> None:
+        self._entries(place, self.iteration, shape)[-1:, first_head : first_head + entries.shape[1]] = entries
+
+    def report_logits(self, first_row: int, logits: np.ndarray) -> None:
+        self.sampled = {"next_token": logits[0]}
+
+    def report_routes(self, ref: BufferRef, first_row: int, experts: Integers) -> None:
+        """The outputs depend on the routes, so these need no comparison of their own."""
