@@ -25,6 +25,7 @@ MAX_BATCH = 16
 """The most sequences that a kernel can be built for."""
 
 EntryKind = Literal["single", "batch", "prefill"]
+StateKind = Literal["paged", "windowed", "recurrent"]
 DType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -115,6 +116,27 @@ class Array(_Record):
     """Of one row. None is a length that each call gives."""
 
 
+class StatePart(_Record):
+    """What one op of the graph keeps."""
+
+    shape: tuple[PositiveInt, ...]
+    """Of one position in one layer, or of a whole recurrent state in one layer."""
+    encoding: DType
+    layers: tuple[NonNegativeInt, ...]
+    """The iterations of its loop that keep it in this state."""
+
+
+class State(_Record):
+    """What sequences keep between steps. Each state has a pool of equal units, which are pages or slots."""
+
+    kind: StateKind
+    window: NonNegativeInt = 0
+    """A row of a windowed state reads only this many positions, its own among them."""
+    unit_bytes: PositiveInt
+    """The size on each rank of a page or a slot, over all parts and layers."""
+    parts: tuple[StatePart, ...]
+
+
 class Kernel(_Record):
     """What follows from the graph and the target alone. The sizes of buffers and pages are those on each rank."""
 
@@ -129,7 +151,7 @@ class Kernel(_Record):
     """The sizes in bytes of the buffers that all entry points share: `weights`."""
     pack_steps: tuple[PackStep, ...]
     page_tokens: PositiveInt
-    page_bytes: NonNegativeInt
+    states: tuple[State, ...]
     weight_bytes_per_step: NonNegativeInt
     """What a step has to read at the least, on all ranks together, without padding."""
     cache_bytes_per_token: dict[int, int]
@@ -142,11 +164,6 @@ class Kernel(_Record):
     def device_bytes(self) -> int:
         """All but the KV pool."""
         return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
-
-    @property
-    def needs_finite_cache(self) -> bool:
-        """Whether a NaN that one sequence left in a KV page would reach the next sequence that fills the page."""
-        return "stale_pages" not in self.capabilities
 
     def rows(self, kind: EntryKind) -> int:
         return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)

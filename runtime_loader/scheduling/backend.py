@@ -1,4 +1,7 @@
-"""What an engine needs from the thing that runs an artifact: a GPU, or the emulator."""
+"""What an engine needs from the thing that runs an artifact: a GPU, or the emulator.
+
+A step is a table of spans. A span is some successive positions of one sequence, each of which is a row of the step.
+"""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
@@ -12,26 +15,25 @@ from runtime_loader.scheduling.sampling import Sampling
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """One sequence's part in a launch. Step s feeds position `cached + s`."""
+@dataclass(frozen=True)
+class Slots:
+    """Where a sequence has one recurrent state during a run. A slot holds the state after some number of tokens."""
 
-    token_ids: Sequence[int]
-    """The whole sequence so far. Once its tokens are fed, each step takes the token that the step before chose."""
-    cached: int = 0
-    """How many of them are in the KV cache already: always fewer than all."""
-    pages: Sequence[int]
-    """The pages of its KV cache, from position 0 to the last that the launch may feed."""
-    generated: int = 0
-    """How many at the end of `token_ids` are output rather than prompt. Only penalties care."""
-    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
-    end_tokens: Sequence[int] = ()
+    initial: int
+    """Holds the state after `Span.start` tokens. At position 0 it is not read."""
+    ring: Sequence[int]
+    """`ring[n % len(ring)]` gets the state after n tokens, for each n at which a step may end: so it needs a slot more
+    than there are drafts. A span of one row may work in place; for any other, `initial` must not be in the ring."""
+    snapshot: int | None = None
+    """Gets the state after the last whole page that each step fills, whether the step's drafts are accepted or not."""
 
-    def after(self, choices: "Sequence[Choice | None]") -> "Row":
-        """The row once it has taken a step for each of these."""
-        output = [choice.token for choice in choices if choice]
-        cached, generated = self.cached + len(choices), self.generated + len(output)
-        return replace(self, token_ids=[*self.token_ids, *output], cached=cached, generated=generated)
+    def at(self, tokens: int) -> int:
+        return self.ring[tokens % len(self.ring)]
+
+
+Table = Sequence[int] | Slots
+"""Where a sequence has one of the manifest's states: its pages from position 0 to the last that a run may reach, or its
+slots. Pages that lie wholly behind a window are not read, and may be any number."""
 
 
 @dataclass(frozen=True)
@@ -42,58 +44,121 @@ class Choice:
     """Tokens with their log-probabilities, the likeliest first. None of them has the probability 0."""
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What one step did for one span."""
+
+    fed: int
+    """How many of its rows stay in the sequence's state. The others were drafts that were rejected."""
+    choices: tuple[Choice, ...] = ()
+    """The new tokens: the drafts that were accepted, and one more. They stop after an end token."""
+    scores: tuple[Choice, ...] = ()
+    """For each output row whose next token was known: that token, with log-probabilities if they were asked for."""
+    logits: Floats | None = None
+    """[output row, vocabulary], if they were asked for."""
+    failed_at: int | None = None
+    """The position of an output row whose logits hold NaN or +infinity, or nothing finite. Nothing follows it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """One sequence's part in the first step of a run. In each later step it has one row, which is an output."""
+
+    token_ids: Sequence[int]
+    """All known tokens of the sequence."""
+    start: int = 0
+    """The position of its first row. The sequence's state holds all positions before it."""
+    rows: int = 1
+    """They feed known tokens, and then all the drafts."""
+    outputs: int = 1
+    """How many rows, the last ones, get logits. The last known token's row and the drafts' must be among them."""
+    drafts: Sequence[int] = ()
+    """Guesses at the next tokens. Each is accepted if all before it were, and the row before it samples the same."""
+    tables: Sequence[Table]
+    """One for each of the manifest's states."""
+    generated: int = 0
+    """How many at the end of `token_ids` are output rather than prompt. Only penalties care."""
+    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
+    end_tokens: Sequence[int] = ()
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows
+
+    @property
+    def fed_tokens(self) -> list[int]:
+        """One for each row."""
+        return [*self.token_ids[self.start : self.stop], *self.drafts]
+
+    def outcome(self, results: Sequence[Choice | None], logits: Floats | None = None) -> Outcome:
+        """`results` has the token after each output row, known or sampled, or None for logits that are not finite."""
+        scores: list[Choice] = []
+        choices: list[Choice] = []
+        for position, result in enumerate(results, self.stop - self.outputs):
+            if result is None:
+                return Outcome(position - self.start, tuple(choices), tuple(scores), logits, failed_at=position)
+            if position + 1 < len(self.token_ids):
+                scores.append(result)
+                continue
+            choices.append(result)
+            is_accepted = len(choices) <= len(self.drafts) and result.token == self.drafts[len(choices) - 1]
+            if not is_accepted or result.token in self.end_tokens:
+                return Outcome(position + 1 - self.start, tuple(choices), tuple(scores), logits)
+        return Outcome(self.rows, (), tuple(scores), logits)
+
+    def is_ended_by(self, outcome: Outcome) -> bool:
+        return outcome.failed_at is not None or any(choice.token in self.end_tokens for choice in outcome.choices)
+
+    def after(self, outcomes: Sequence[Outcome]) -> "Span":
+        """The span of the step that follows these."""
+        start = self.start + sum(outcome.fed for outcome in outcomes)
+        output = [choice.token for outcome in outcomes for choice in outcome.choices]
+        return replace(
+            self,
+            token_ids=[*self.token_ids, *output],
+            start=start,
+            rows=1,
+            outputs=1,
+            drafts=(),
+            tables=[replace(x, initial=x.at(start)) if isinstance(x, Slots) else x for x in self.tables],
+            generated=self.generated + len(output),
+        )
+
+
 class Backend(Protocol):
     """One thread at a time may use it."""
 
     name: str
-    max_rows: int
-    """The most rows in one `decode`."""
-    max_prefill_tokens: int
-    """0 if it cannot prefill."""
+    max_spans: int
+    """The most spans in a step, and also the most output rows."""
+    needs_finite_state: bool
+    """Whether a NaN that one sequence left in a page could reach the next sequence that gets the page."""
 
-    def page_capacity(self) -> int:
-        """How many pages the KV pool could have."""
+    def max_rows(self, position: int) -> int:
+        """The most rows in a step that reaches this position. It is never less than `max_spans`."""
 
-    def resize_cache(self, pages: int) -> None:
-        """Replaces the KV pool with an empty one."""
+    def state_capacity(self) -> int:
+        """How many bytes the states could take on each rank."""
 
-    def prefill(self, token_ids: Sequence[int], first_position: int, pages: Sequence[int], ahead: int = 0) -> None:
-        """Puts a chunk of one sequence into its KV cache, and chooses nothing.
+    def resize_states(self, units: Sequence[int]) -> None:
+        """Replaces the pool of each of the manifest's states with an empty one of that many pages or slots."""
 
-        `pages` start at position 0, and `ahead` counts the sequence's known tokens after the chunk.
+    def run(
+        self,
+        spans: Sequence[Span],
+        steps: int = 1,
+        *,
+        logits: bool = False,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> Generator[list[Outcome], None, None]:
+        """Yields every step as it ends, with an outcome for each span.
+
+        It ends after `steps`, after a step that ends any span, or soon after `interrupted()` turns true. At least one
+        step runs, and every step that ran is yielded. Closing the generator also stops it, but loses the steps that
+        were not yielded yet, and with them the spans' recurrent state.
         """
-
-    def decode(
-        self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool] = lambda: False
-    ) -> Generator[list[Choice | None], None, None]:
-        """Yields every step as it ends, with None for a row that is still being fed its `token_ids`.
-
-        It ends after `steps`, after the step in which any row chooses one of its end tokens, or soon after
-        `interrupted()` turns true; at least one step runs, and every step that ran is yielded. Closing the generator
-        also stops the launch, but loses the steps that were not yielded yet.
-
-        `NonFiniteLogits` names a row whose step failed. That step is lost for all rows, and the others can take it
-        again.
-        """
-
-    def logits(self, rows: Sequence[Row], steps: int) -> Floats:
-        """[step, row, vocabulary]"""
 
     def last_routes(self) -> NDArray[np.int64]:
-        """The experts of the last step or prefill, as [router, row, choice]."""
+        """The experts of the last step, as [router, row, choice]."""
 
     def close(self) -> None: ...
-
-
-def ends_any(rows: Sequence[Row], choices: Sequence[Choice | None]) -> bool:
-    return any(choice and choice.token in row.end_tokens for row, choice in zip(rows, choices, strict=True))
-
-
-def prefill_all(backend: Backend, row: Row, chunk: int | None = None) -> None:
-    """Fills in all that `row` takes for cached: in chunks, or by decoding if there is no prefill kernel."""
-    if chunk := min(chunk or backend.max_prefill_tokens, backend.max_prefill_tokens):
-        for start in range(0, row.cached, chunk):
-            stop = min(start + chunk, row.cached)
-            backend.prefill(row.token_ids[start:stop], start, row.pages, len(row.token_ids) - stop)
-    elif row.cached:
-        list(backend.decode([Row(token_ids=row.token_ids, pages=row.pages)], row.cached))
