@@ -5,12 +5,15 @@ import os
 from collections.abc import Sequence
 
 from runtime_loader.artifact.folder import Artifact, open_artifact
+from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.cupy_device import CupyDevice
+from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.device_selection import choose_gpus, choose_kernel
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.cuda.launcher import CudaLauncher
 from runtime_loader.engine import Engine
+from runtime_loader.format1.launches import Format1Backend, Format1Launcher
 from runtime_loader.functions import Function
 from runtime_loader.scheduling import SchedulingOptions
 from runtime_loader.weights.sources import WeightsArgument, find_weights
@@ -45,7 +48,7 @@ def load_function(out: str | os.PathLike[str], *, weights: WeightsArgument = Non
     (chosen,) = choose_gpus(artifact.manifest, find_gpus(), [gpu])
     artifact = choose_kernel(artifact, [chosen])
     tensors = find_weights(artifact, weights).tensors
-    return Function(artifact.manifest.kernel, CudaLauncher(artifact, CupyDevice(chosen), tensors))
+    return Function(artifact.manifest.kernel, launcher_for(artifact, CupyDevice(chosen), tensors))
 
 
 def load_on_gpu(
@@ -60,7 +63,7 @@ def load_on_gpu(
     if artifact.manifest.other_kernels:
         logger.info("Target: %s, for the %s here", artifact.manifest.kernel.requires.target, gpus[0].name)
 
-    backend = CudaBackend(artifact, [CupyDevice(gpu) for gpu in gpus])
+    backend = backend_for(artifact, [CupyDevice(gpu) for gpu in gpus])
     try:
         options.batch_on(backend)  # Refuses before the weights load.
         found = find_weights(artifact, weights)
@@ -69,3 +72,11 @@ def load_on_gpu(
     except BaseException:
         backend.close()
         raise
+
+
+def backend_for(artifact: Artifact, devices: Sequence[Device]) -> CudaBackend:
+    return (Format1Backend if artifact.manifest.format_version == 1 else CudaBackend)(artifact, devices)
+
+
+def launcher_for(artifact: Artifact, device: Device, checkpoint: Checkpoint | None) -> CudaLauncher:
+    return (Format1Launcher if artifact.manifest.format_version == 1 else CudaLauncher)(artifact, device, checkpoint)

@@ -50,8 +50,12 @@ def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
         "Per GPU",
         f"{format_bytes(kernel.device_bytes)}, of which {format_bytes(kernel.buffers['weights'])} is weights",
     )
-    if kernel.page_bytes:
-        yield "KV cache", f"{format_bytes(kernel.page_bytes)} more per GPU for each page of {kernel.page_tokens} tokens"
+    for state in kernel.states:
+        size, page = f"{format_bytes(state.unit_bytes)} more per GPU", f"for each page of {kernel.page_tokens} tokens"
+        if state.kind == "recurrent":
+            yield "State", f"{size} for each slot of recurrent state"
+        else:
+            yield "KV cache", f"{size} {page}" + (f", within a window of {state.window}" if state.window else "")
     yield "Tuning", str(read_graph(artifact)[1].plan)
     ms = 1e3 * kernel.predicted_step_seconds
     predicted = f"{ms:.2f} ms a token" if artifact.manifest.model else f"{1e3 * ms:.1f} µs a launch"
@@ -74,12 +78,12 @@ def _entry_point(artifact: Artifact, entry: EntryPoint) -> Iterator[tuple[str, s
     limits = schedule.memory.copies_in_flight or (schedule.memory.ring_slots,)
     yield "Ring", f"{schedule.memory.ring_slots} slots, up to {max(limits)} copies in flight"
     tasks = [command.stage for commands in schedule.lists for command in commands if isinstance(command, Run)]
-    per_step = sum(graph.iterations[graph.stages[stage].segment] for stage in tasks)
+    per_step = sum(graph.runs_of(graph.stages[stage]) for stage in tasks)
     yield "Schedule", f"{per_step} tasks a step, {len(schedule.events)} events, {len(graph.buffers)} buffers"
     for number, stage in enumerate(graph.stages):
         yield (
             f"  s{number}",
-            f"{graph.iterations[stage.segment]:>3} x {tasks.count(number):>4} {stage.kind:<23} {stage.name!r}",
+            f"{graph.runs_of(stage):>3} x {tasks.count(number):>4} {stage.kind:<23} {stage.name!r}",
         )
 
 

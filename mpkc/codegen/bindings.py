@@ -1,6 +1,10 @@
-"""The C++ names of a schedule's buffers, weights and constants."""
+"""A schedule's buffers, weights and constants as the device code and the loader see them."""
+
+from dataclasses import dataclass
 
 from mpkc.ir.schedule import Schedule
+from mpkc.ir.stages import Stage
+from mpkc.ir.state import numbering_type
 from mpkc.ir.storage import BufferRef, WeightRef
 
 
@@ -10,8 +14,11 @@ def float_literal(value: float) -> str:
 
 
 class Bindings:
-    def __init__(self, schedule: Schedule, number_tables: dict[tuple[float, ...], str]) -> None:
+    """The C++ types through which one stage reaches them."""
+
+    def __init__(self, schedule: Schedule, stage: Stage, number_tables: dict[tuple[float, ...], str]) -> None:
         self.schedule, self.number_tables = schedule, number_tables
+        self.on_outputs = stage.rows != schedule.graph.rows
 
     def buffer(self, ref: BufferRef) -> str:
         graph, place = self.schedule.graph, self.schedule.memory.placements[ref.buffer]
@@ -26,16 +33,17 @@ class Bindings:
         where = f"Place<{offset}, {place.copy_stride}, {int(ref.version == 'next')}, {mask:#x}>"
         if buffer.layout == "operand":
             order = "" if buffer.ordered_for is None else f", {self.order(WeightRef(buffer.ordered_for))}"
-            return f"OperandBuffer<{where}, {graph.rows.block}, {2 * buffer.row_words}{order}>"
+            return f"OperandBuffer<{where}, {buffer.rows.block}, {2 * buffer.row_words}{order}>"
         routing = f", Routing::k{buffer.routing.title()}, {buffer.size // graph.ranks}" if buffer.routing else ""
-        return f"Buffer<{where}, {buffer.row_words}, {str(place.handoff == 'tagged').lower()}{routing}>"
+        plain = f"Buffer<{where}, {buffer.row_words}, {str(place.handoff == 'tagged').lower()}{routing}>"
+        return f"AtOutputRows<{plain}>" if self.on_outputs and buffer.rows == graph.rows else plain
 
     def array(self, number: int) -> str:
         return f"Elements<{number}, Type::k{self.schedule.graph.arrays[number].dtype.title()}>"
 
     def weight(self, reference: WeightRef, start: int = 0) -> str:
         weight, offset = self.schedule.graph.weights[reference.weight], self.schedule.weight_offsets[reference.weight]
-        return f"Weight<{offset + start}, {weight.bytes if weight.copies > 1 else 0}>"
+        return f"Weight<{offset + start}, {weight.bytes if weight.copies > 1 else 0}, {numbering_type(weight.layers)}>"
 
     def order(self, reference: WeightRef) -> str:
         weight = self.schedule.graph.weights[reference.weight]
@@ -43,3 +51,23 @@ class Bindings:
 
     def number_table(self, values: tuple[float, ...]) -> str:
         return self.number_tables.setdefault(values, f"numbers{len(self.number_tables)}")
+
+
+@dataclass(frozen=True)
+class OwnBuffers:
+    """The arena and the counters of an entry point: their sizes, and who makes them zero for a launch."""
+
+    sizes: dict[str, int]
+    cleared_by_host: tuple[str, ...] = ()
+    arena_half: int = 0
+    counters_half: int = 0
+    """In words, where the kernel does the clearing, as `device/halves.cuh` explains."""
+
+    @staticmethod
+    def of(schedule: Schedule) -> "OwnBuffers":
+        arena, counters = 4 * schedule.memory.arena_words, schedule.counter_bytes
+        has_tags = any(place.handoff == "tagged" for place in schedule.memory.placements)
+        if not schedule.graph.arrays:
+            return OwnBuffers({"arena": arena, "counters": counters}, ("arena",) * has_tags + ("counters",))
+        sizes = {"arena": arena * (1 + has_tags), "counters": 2 * counters + 4 * len(schedule.lists)}
+        return OwnBuffers(sizes, arena_half=arena // 4 * has_tags, counters_half=counters // 4)

@@ -2,24 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import jinja2
 
-from mpkc.codegen.bindings import Bindings, float_literal
+from mpkc.codegen.bindings import Bindings, OwnBuffers, float_literal
 from mpkc.codegen.formulas import emit_formula
-from mpkc.codegen.own_buffers import OwnBuffers
 from mpkc.ir import tables
 from mpkc.ir.formula import Formula
-from mpkc.ir.ops import Window
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.ir.schedule import CONTROL_BYTES, MAX_RING_SLOTS, Schedule
-from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
+from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
+from mpkc.ir.state import PAGE_TOKENS, layers_type
 from mpkc.ir.storage import BufferRef, WeightRef
-from mpkc.kernels.attention.tasks import Cache, CallerCache
-from mpkc.kernels.matmul.tasks import Matmul, SingleMatmulBase
 from runtime_loader.cuda.packing import PACK_STRUCTS
-from runtime_loader.weights.layout import Encoding
+from runtime_loader.cuda.structs import kernel_structs
 
 _GEOMETRY = {
     "kWarps": WARPS,
@@ -32,13 +31,20 @@ _GEOMETRY = {
 }
 
 
+@runtime_checkable
+class _HasDeviceType(Protocol):
+    @property
+    def device_type(self) -> str: ...
+
+
 def entry_point_name(schedule: Schedule) -> str:
     return f"mpkc_{schedule.graph.rows.kind}"
 
 
 def generate_source(schedules: Sequence[Schedule]) -> str:
     number_tables: dict[tuple[float, ...], str] = {}
-    entries = [_entry_point(Bindings(schedule, number_tables)) for schedule in schedules]
+    entries, graph = [_entry_point(schedule, number_tables) for schedule in schedules], schedules[0].graph
+    structs = kernel_structs(len(schedules[0].lists), graph.ranks, graph.states, len(graph.arrays))
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(Path(__file__).with_name("kernel.cu.j2").read_text(encoding="utf-8")).render(
         defines={
@@ -48,7 +54,7 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
             "BULK_COPIES": schedules[0].features.bulk_copies,
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
         },
-        structs=[struct.declaration for struct in PACK_STRUCTS],
+        structs=[struct.declaration for struct in (*structs, *PACK_STRUCTS)],
         headers=sorted({stage.header for schedule in schedules for stage in schedule.graph.stages})
         + sorted({weight.encoding.header for weight in schedules[0].graph.weights}),
         geometry=" && ".join(f"{name} == {value}" for name, value in _GEOMETRY.items()),
@@ -57,15 +63,14 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
     )
 
 
-def _entry_point(bindings: Bindings) -> dict[str, object]:
-    schedule = bindings.schedule
+def _entry_point(schedule: Schedule, number_tables: dict[tuple[float, ...], str]) -> dict[str, object]:
+    bodies = groupby(enumerate(schedule.graph.stages), key=lambda pair: pair[1].layers)
     stages = [
         {
             "template": type(stage).__name__,
             # Names come from checkpoints and users, and must not be able to end the comment.
             "comment": re.sub(r"[^A-Za-z0-9_+]", "_", stage.name),
-            "streams_inputs": bool(stage.streamed_buffers),
-            "members": "\n".join(_members(stage, bindings)),
+            "members": "\n".join(_members(stage, Bindings(schedule, stage, number_tables))),
         }
         for stage in schedule.graph.stages
     ]
@@ -74,6 +79,7 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
         "kind": schedule.graph.rows.kind,
         "schedule": schedule,
         "stages": stages,
+        "bodies": [(layers_type(layers), [n for n, _ in numbered]) for layers, numbered in bodies if layers],
         "buffers": OwnBuffers.of(schedule),
         "symbol": tables.symbol(schedule.graph.rows.kind),
         "lists": [", ".join(f"{{{a},{b},{c},{d}}}" for a, b, c, d in row) for row in tables.encode(schedule).tolist()],
@@ -81,9 +87,9 @@ def _entry_point(bindings: Bindings) -> dict[str, object]:
 
 
 def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
-    constants = stage.constants()
-    if isinstance(stage, SingleMatmulBase):
-        constants["held_strips"] = stage.held_strips(bindings.schedule.features.movable_registers)
+    schedule = bindings.schedule
+    constants = stage.constants(schedule.features.movable_registers)
+    constants |= {"on_outputs": bindings.on_outputs, "streams_inputs": bool(stage.streamed_buffers)}
     for field, value in constants.items():
         name = field.title().replace("_", "")
         match value:
@@ -98,15 +104,10 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
             case WeightRef():
                 yield f"using {name} = {bindings.weight(value)};"
                 yield f"using {name}Order = {bindings.order(value)};"
-            case Encoding():
-                yield f"using {name} = {value.device_type};"
-            case Cache(_, heads, head_size, CallerCache(keys, values, length)):
-                yield f"using {name} = GivenCache<{keys}, {values}, {length}, {heads}, {head_size}>;"
-            case Cache(offset, heads, head_size):
-                yield f"using {name} = ::Cache<{offset}, {heads}, {head_size}>;"
-            case Window(size, exceptions):
-                bits = sum(1 << iteration for iteration in exceptions)
-                masks = (f"{bits >> start & 2**64 - 1:#x}" for start in range(0, bits.bit_length(), 64))
-                yield f"using {name} = ::Window<{', '.join([str(size), *masks])}>;"
             case Formula():
-                yield emit_formula(name, value, bindings, stage.operand if isinstance(stage, Matmul) else None)
+                operand = constants.get("operand")
+                yield emit_formula(name, value, bindings, operand if isinstance(operand, Formula) else None)
+            case _HasDeviceType():
+                yield f"using {name} = {value.device_type};"
+            case _:
+                assert value is None, f"{stage.kind}.{field} has no C++ form"

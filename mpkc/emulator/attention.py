@@ -7,7 +7,7 @@ import numpy as np
 from mpkc.emulator.formulas import Evaluator
 from mpkc.emulator.state import State
 from mpkc.ir.index import Integers
-from mpkc.ir.stages import PAGE_TOKENS
+from mpkc.ir.state import PAGE_TOKENS
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Cache, Merge
 from runtime_loader.scheduling.backend import Floats

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mpkc.emulator.machine import Machine
 from mpkc.emulator.state import Memory, State
 from mpkc.emulator.weights import convert
-from mpkc.ir.stages import PAGE_TOKENS
+from mpkc.ir.state import PAGE_TOKENS
 from mpkc.ir.storage import BufferRef
 from mpkc.kernels.attention.prefill import Append
 from mpkc.kernels.attention.tasks import Attend

@@ -1,6 +1,6 @@
 """The functions that build an op graph. Arithmetic is written with Python's operators on `Value`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from math import prod
@@ -126,15 +126,26 @@ def attention(queries: Value, cache: Value, scale: float, window: Window | None 
 
 
 def repeat(iterations: int, initial: Value, body: Callable[[Value], Value]) -> Value:
-    """Applies `body` `iterations` times. It is traced once, and `{}` in its weights' names counts the iterations."""
+    """Applies `body` that many times. It is traced once, and `{}` in its weights' names counts the iterations."""
+    return _loop(initial, {body: Loop(iterations, tuple(range(iterations)))})
+
+
+def stack(initial: Value, layers: Sequence[Callable[[Value], Value]]) -> Value:
+    """Applies each layer in turn. A function that occurs several times is one body of the loop, and is traced once."""
+    numbers = {body: tuple(n for n, layer in enumerate(layers) if layer == body) for body in layers}
+    return _loop(initial, {body: Loop(len(layers), own) for body, own in numbers.items()})
+
+
+def _loop(initial: Value, bodies: Mapping[Callable[[Value], Value], Loop]) -> Value:
     # The copies give each version of the carried buffer a writer of its own; fusion folds them into epilogues.
-    carried = Value(ops.Carried(), (elementwise("copy", initial),), initial.shape, Loop(iterations))
-    outer = _open_loop.set(carried.loop)
-    try:
-        result = replace(elementwise("copy", body(carried)), loop=carried.loop)
-    finally:
-        _open_loop.reset(outer)
-    return Value(ops.Final(), (carried, result), initial.shape, None)
+    first, ends = elementwise("copy", initial), list[Value]()
+    for body, loop in bodies.items():
+        carried, outer = Value(ops.Carried(), (first,), initial.shape, loop), _open_loop.set(loop)
+        try:
+            ends += [carried, replace(elementwise("copy", body(carried)), loop=loop)]
+        finally:
+            _open_loop.reset(outer)
+    return Value(ops.Final(), tuple(ends), initial.shape, None)
 
 
 def decoder(logits: Value) -> Graph:

@@ -1,6 +1,5 @@
 """Cuts each buffer along every edge of every access, so that analyses can work on a few cells, not on all elements."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,7 +13,7 @@ CellIndex = tuple[slice, slice | Integers]
 
 class Cells:
     def __init__(self, graph: StageGraph, accesses: Iterable[Access]) -> None:
-        rows: dict[int, set[int]] = defaultdict(lambda: {0, graph.rows.count})
+        rows = {number: {0, buffer.rows.count} for number, buffer in enumerate(graph.buffers)}
         columns = {number: {0, buffer.size} for number, buffer in enumerate(graph.buffers)}
         for access in accesses:
             rows[access.ref.buffer].update(access.rows)

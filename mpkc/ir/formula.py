@@ -3,6 +3,7 @@
 A formula gives element `i` of vector `g` as a list of instructions, each naming earlier ones by position.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal
@@ -170,3 +171,7 @@ class Formula:
     @property
     def totals(self) -> list[int]:
         return [n for n, instruction in enumerate(self.instructions) if isinstance(instruction, Total)]
+
+
+def count_loads(instructions: Sequence[Instruction]) -> int:
+    return sum(isinstance(instruction, Read) for instruction in instructions)

@@ -13,6 +13,7 @@ import numpy as np
 
 from mpkc.ir import ops
 from mpkc.ir.rows import SINGLE, Rows
+from mpkc.ir.state import Layers
 from runtime_loader.artifact.manifest import Array, DType
 from runtime_loader.errors import UsageError
 from runtime_loader.weights.origins import Origin
@@ -23,7 +24,11 @@ _FP32_OVERFLOW = 2.0**128 - 2.0**103
 
 @dataclass(frozen=True, eq=False)
 class Loop:
+    """One body of a loop. Each iteration of the loop runs exactly one of its bodies."""
+
     iterations: int
+    layers: Layers
+    """The iterations that run this body."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +41,7 @@ class Value:
     inputs: tuple[Value, ...]
     shape: ops.Shape
     loop: Loop | None
-    """The loop with whose iteration it changes, through the carried value or a weight."""
+    """The body with whose iteration it changes, through the carried value or a weight."""
 
     @property
     def size(self) -> int:
@@ -44,7 +49,12 @@ class Value:
 
     @property
     def iterations(self) -> int:
-        return self.loop.iterations if self.loop else 1
+        """How often a step computes it."""
+        return len(self.layers)
+
+    @property
+    def layers(self) -> Layers:
+        return self.loop.layers if self.loop else (0,)
 
     def __add__(self, other: Value | float) -> Value:
         return elementwise("add", self, other)
@@ -129,6 +139,10 @@ class Graph:
     def has_token_loop(self) -> bool:
         return any(isinstance(value.op, ops.Sample) for value in self.outputs.values())
 
+    @property
+    def has_state(self) -> bool:
+        return any(isinstance(x.op, ops.StatefulOp) and x.op.declare_state(x, self) for x in self.values)
+
     @cached_property
     def arrays(self) -> tuple[Array, ...]:
         """The inputs and then the outputs of a function."""
@@ -156,7 +170,7 @@ class Graph:
                 stack.extend(reversed(pending))
             else:
                 order.setdefault(stack.pop(), len(order))
-        ends = {value.inputs[0].loop: order[value] for value in order if isinstance(value.op, ops.Final)}
+        ends = {x.loop: order[value] for value in order if isinstance(value.op, ops.Final) for x in value.inputs}
         return tuple(sorted(order, key=lambda value: ends.get(value.loop, order[value])))
 
     @cached_property
@@ -179,7 +193,7 @@ class Graph:
             weight.origin.at(iteration, expert)
             for value in reversed(self.values)
             for weight in ops.weights_of(value.op)
-            for iteration in range(value.iterations if weight.per_iteration else 1)
+            for iteration in (value.layers if weight.per_iteration else (0,))
             for expert in range(weight.experts)
         ]
 
@@ -216,9 +230,7 @@ class Graph:
     def structure(self) -> tuple[object, ...]:
         """Equal for graphs that are the same but for the identity of their values."""
         numbers = self.numbers
-        values = (
-            (v.op, tuple(numbers[x] for x in v.inputs), v.shape, v.loop and v.loop.iterations) for v in self.values
-        )
+        values = ((v.op, tuple(numbers[x] for x in v.inputs), v.shape, v.loop and v.layers) for v in self.values)
         return *values, *((name, numbers[value]) for name, value in self.outputs.items()), self.rows, self.arrays
 
     def rewrite(self, rule: Callable[[Value, Value], Value]) -> Graph:
@@ -227,3 +239,18 @@ class Graph:
         for value in self.values:
             rewritten[value] = rule(value, replace(value, inputs=tuple(rewritten[x] for x in value.inputs)))
         return replace(self, outputs={name: rewritten[value] for name, value in self.outputs.items()})
+
+
+def telling_length(pattern: Sequence[int]) -> int:
+    """The shortest start of a loop that stands for the whole. `pattern` has the body of each iteration.
+
+    It has every three bodies that follow each other, every way from a body to its next use, and the same last two.
+    """
+
+    def case(end: int) -> set[tuple[int, ...]]:
+        earlier = next((n for n in range(end - 1, -1, -1) if pattern[n] == pattern[end]), end)
+        return {tuple(pattern[max(0, end - 2) : end + 1]), tuple(pattern[earlier : end + 1])}
+
+    first_seen = {each: end for end in reversed(range(len(pattern))) for each in case(end)}
+    lengths = range(max(first_seen.values()) + 1, len(pattern) + 1)
+    return next(length for length in lengths if pattern[:length][-2:] == pattern[-2:])

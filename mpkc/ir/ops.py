@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from math import gcd
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from runtime_loader.artifact.manifest import DType
+from mpkc.ir.state import PAGE_TOKENS, Declaration, StatePart, layers_type
+from runtime_loader.artifact.manifest import DType, StateKind
 from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards, round_up
 from runtime_loader.weights.origins import Origin, Recipe, View
 from runtime_loader.weights.quantized.scheme import Scheme
+
+if TYPE_CHECKING:
+    from mpkc.ir.graph import Graph, Value
 
 Shape = tuple[int, ...]
 StepScalar = Literal["token", "position", "length"]
@@ -67,6 +71,29 @@ class Weight:
     @property
     def per_iteration(self) -> bool:
         return "{}" in self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatefulOp:
+    """An op that may keep state for each sequence between steps."""
+
+    parts: tuple[StatePart, ...] = ()
+    """Its declarations with their places, once a pass has chosen those."""
+
+    def declare_state(self, value: "Value", graph: "Graph") -> list[Declaration]:
+        return []
+
+
+@dataclass(frozen=True)
+class TaskOp(StatefulOp):
+    """An op that a folder of `mpkc.kernels` defines, together with its stages. No pass knows it by name."""
+
+    splits_first_axis: ClassVar[bool] = False
+    """Whether a range of its first axis needs only the same range of each input, so that ranks can divide it."""
+
+    def problem(self, value: "Value") -> str | None:
+        """What is wrong with its operands."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -186,11 +213,19 @@ class Route:
 
 
 @dataclass(frozen=True)
-class CacheWrite:
+class CacheWrite(StatefulOp):
     """Stores keys and values, each [heads, size], at the row's position. The result stands for the whole cache."""
 
-    offset: int = 0
-    """Its place in a page of the KV pool, once a pass has chosen one."""
+    def declare_state(self, value: "Value", graph: "Graph") -> list[Declaration]:
+        """The layers in which its attention has a window keep only that many positions."""
+        (heads, size), attention = value.shape, graph.users[value][0].op
+        assert isinstance(attention, Attention)
+        page_bytes, declarations = PAGE_TOKENS * heads * 4 * padded_head_size(size), []
+        for window in sorted({attention.window.size_at(layer) for layer in value.layers}):
+            layers = tuple(layer for layer in value.layers if attention.window.size_at(layer) == window)
+            kind: StateKind = "windowed" if window else "paged"
+            declarations.append(Declaration(kind, (2, heads, size), "bfloat16", page_bytes, layers, window))
+        return declarations
 
 
 @dataclass(frozen=True)
@@ -208,6 +243,10 @@ class Window:
     size: int = 0
     exceptions: tuple[int, ...] = ()
     """The iterations in which it sees all."""
+
+    @property
+    def device_type(self) -> str:
+        return f"::Window<{self.size}, {layers_type(self.exceptions)}>"
 
     def size_at(self, iteration: int) -> int:
         return 0 if iteration in self.exceptions else self.size
@@ -253,7 +292,7 @@ class Carried:
 
 @dataclass(frozen=True)
 class Final:
-    """After a loop: the result of the last iteration. Its inputs are the `Carried` value and the body's result."""
+    """After a loop: the result of the last iteration. Its inputs are each body's `Carried` value and result."""
 
 
 Op = (
@@ -280,6 +319,7 @@ Op = (
     | AddParts
     | Carried
     | Final
+    | TaskOp
 )
 
 

@@ -10,6 +10,7 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Graph
 from mpkc.ir.schedule import Command, EndSegment, Run, Schedule, Signal
 from mpkc.ir.stages import StageGraph
+from mpkc.ir.state import Layers, StatePart
 from mpkc.ir.storage import Region
 from mpkc.ir.tasks import TaskGraph, Wait
 
@@ -18,7 +19,7 @@ def format_graph(graph: Graph) -> str:
     names = {value: f"%{n}" for value, n in graph.numbers.items()}
     lines = []
     for loop, values in groupby(graph.values, key=lambda value: value.loop):
-        lines += [f"repeat {loop.iterations}:"] if loop else []
+        lines += [f"repeat {loop.iterations}{_layers(loop.layers, loop.iterations)}:"] if loop else []
         for value in values:
             call = " ".join([_op(value.op), *(names[operand] for operand in value.inputs)])
             lines.append(f"{'  ' if loop else ''}{names[value]} = {call} : {list(value.shape)}")
@@ -66,7 +67,7 @@ def format_formula(formula: f.Formula) -> Iterator[str]:
 def _stage_graph(graph: StageGraph) -> Iterator[str]:
     yield from (f"a{n} = {x.role} {x.name!r} {list(x.shape)} in {x.dtype}" for n, x in enumerate(graph.arrays))
     for n, buffer in enumerate(graph.buffers):
-        shape = [graph.rows.count, buffer.size]
+        shape = [buffer.rows.count, buffer.size]
         routing = f", by {buffer.routing} among {graph.ranks} ranks" if buffer.routing else ""
         yield f"b{n} = {buffer.role} {buffer.name!r} {shape} in {buffer.layout} layout{routing}"
     for n, weight in enumerate(graph.weights):
@@ -80,7 +81,7 @@ def _stage_graph(graph: StageGraph) -> Iterator[str]:
             settings = stage.constants()
             formulas = {name: value for name, value in settings.items() if isinstance(value, f.Formula)}
             plain = (f"{name}={value}" for name, value in settings.items() if name not in formulas)
-            yield f"  s{n} = {stage.kind} {stage.name!r} {' '.join(plain)}"
+            yield f"  s{n} = {stage.kind} {stage.name!r}{_layers(stage.layers, iterations)} {' '.join(plain)}"
             for name, formula in formulas.items():
                 yield f"    {name}, g < {formula.vectors}, i < {formula.size}:"
                 yield from (f"      {line}" for line in format_formula(formula))
@@ -93,7 +94,7 @@ def _op(op: ops.Op) -> str:
         return f"constant {_numbers(op.values)}"
     if isinstance(op, ops.PerIteration):
         return f"per iteration {_numbers(op.rows[0])}, and {len(op.rows) - 1} more rows"
-    details = list(map(_weight, ops.weights_of(op))) or [repr(getattr(op, x.name)) for x in fields(op)]
+    details = list(map(_weight, ops.weights_of(op))) or [_field(getattr(op, x.name)) for x in fields(op)]
     return " ".join([type(op).__name__.lower(), *details])
 
 
@@ -144,6 +145,15 @@ def _weight(weight: ops.Weight) -> str:
         return text
     spans = (f"{span.start}:{span.stop}{f'@{span.at}' if span.at else ''}" for span in weight.shards.spans)
     return f"{text}{{axis {weight.shards.axis}: {' | '.join(spans)}}}"
+
+
+def _field(value: object) -> str:
+    is_parts = isinstance(value, tuple) and any(isinstance(item, StatePart) for item in value)
+    return " ".join(map(str, value)) if isinstance(value, tuple) and is_parts else repr(value)
+
+
+def _layers(layers: Layers, iterations: int) -> str:
+    return f" in {list(layers)}" if 0 < len(layers) < iterations else ""
 
 
 def _reach(collective: bool) -> str:

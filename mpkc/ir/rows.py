@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from runtime_loader.artifact.manifest import MAX_BATCH, EntryKind
 
 BATCH_ROWS = MAX_BATCH
-"""The tall side of an `mma` tile."""
+"""The M of an `mma` tile."""
 PREFILL_BLOCK_ROWS = 256
-"""The wide side of a `wgmma` tile."""
+"""The N of a `wgmma` tile."""
 SHORT_PROMPT_ROWS = 64
 """The most rows for which prefill_matmul.cuh uses its narrow `wgmma`."""
 
@@ -17,9 +17,19 @@ class Rows:
     """A launch may use fewer than `count`; the tasks of the others then do nothing but signal."""
 
     kind: EntryKind = "single"
-    """A batch has a row for each of several sequences. A prefill has successive positions of one, and only fills its
-    KV cache."""
+    """It decides the inner loops and the hand-offs."""
     count: int = 1
+    prefill_spans: int = 1
+    """The most spans, and the most output rows, of a prefill."""
+
+    @property
+    def spans(self) -> int:
+        return self.prefill_spans if self.kind == "prefill" else self.count
+
+    @property
+    def outputs(self) -> "Rows":
+        """The rows that get logits. Only a prefill has so many that it leaves some out."""
+        return Rows("batch", self.spans) if self.kind == "prefill" else self
 
     @property
     def block(self) -> int:

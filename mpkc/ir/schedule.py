@@ -1,5 +1,6 @@
 """The third IR level: a list of commands for each SM, and a place in memory for everything."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -7,11 +8,12 @@ from itertools import accumulate, pairwise
 from mpkc.ir.stages import SLOT_BYTES, StageGraph
 from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import Handoff, Wait
+from runtime_loader.cuda.structs import sequence_struct
 from runtime_loader.weights.layout import round_up
 
 COMMAND_BYTES = 16
-CONTROL_BYTES = 1536
-"""Shared memory for the ring's barriers and the state of the token loop."""
+CONTROL_BYTES = 384
+"""Shared memory for the ring's barriers and the SM's progress."""
 MIN_RING_SLOTS, MAX_RING_SLOTS = 2, 16
 
 
@@ -44,6 +46,8 @@ def split_segments(commands: tuple[Command, ...]) -> list[tuple[Command, ...]]:
 class Event:
     """A counter for each iteration of its segment. It fires in a step when it has risen by `arrivals`."""
 
+    stage: int
+    """Its tasks signal."""
     segment: int
     arrivals: int
     collective: bool = False
@@ -93,8 +97,14 @@ class Schedule:
         return max(map(len, self.lists))
 
     @property
+    def table_bytes(self) -> int:
+        """As `SpanTable` in context.cuh: two sets of spans, the sequences, the output rows, and a byte for each row."""
+        rows, sequence_bytes = self.graph.rows, sequence_struct(self.graph.states).dtype.itemsize
+        return round_up(rows.spans * (2 * 16 + sequence_bytes + 4) + (rows.count if rows.spans > 1 else 0), 16)
+
+    @property
     def shared_bytes(self) -> int:
-        fixed = self.memory.scratch_bytes + self.list_length * COMMAND_BYTES + CONTROL_BYTES
+        fixed = self.memory.scratch_bytes + self.table_bytes + self.list_length * COMMAND_BYTES + CONTROL_BYTES
         return self.memory.ring_slots * self.memory.slot_bytes + round_up(fixed, 128)
 
     @cached_property
@@ -111,6 +121,20 @@ class Schedule:
     def weight_offsets(self) -> list[int]:
         """Each packed weight's first byte, then the size of them all."""
         return [0, *accumulate(weight.bytes * weight.copies for weight in self.graph.weights)]
+
+    def commands_of(self, segment: tuple[Command, ...], iteration: int) -> Iterator[Command]:
+        """Those of one SM's segment that it does in an iteration, as `applies` in commands.cuh picks them."""
+        stages, waits = self.graph.stages, list[Wait]()
+        for command in segment:
+            if isinstance(command, Wait):
+                earlier = iteration > 0 and stages[self.events[command.event].stage].runs_in(iteration - 1)
+                waits += [command] if earlier or command.instance != "previous" else []
+            elif isinstance(command, Run):
+                yield from (*waits, command) if stages[command.stage].runs_in(iteration) else ()
+                waits = []
+            elif isinstance(command, Signal) and stages[self.events[command.event].stage].runs_in(iteration):
+                yield from (*waits, command)
+                waits = []
 
     def address(self, ref: BufferRef, iteration: int) -> int:
         place = self.memory.placements[ref.buffer]

@@ -1,13 +1,15 @@
 """The contract that every kind of stage keeps, and the graph of fused stages that tiling cuts into tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import ClassVar
+from typing import ClassVar, Literal, Protocol
 
 from mpkc.ir.formula import Formula
+from mpkc.ir.graph import telling_length
 from mpkc.ir.rows import Rows
-from mpkc.ir.storage import Access, Buffer, BufferRef, CacheAccess, PackedWeight, sent_region
+from mpkc.ir.state import Layers, StateAccess, StatePart
+from mpkc.ir.storage import Access, Buffer, BufferRef, PackedWeight, sent_region
 from runtime_loader.artifact.manifest import Array
 from runtime_loader.weights.layout import ceil_div
 
@@ -15,7 +17,23 @@ from runtime_loader.weights.layout import ceil_div
 WARPS = 8
 THREADS = 32 * WARPS
 SLOT_BYTES = 16384
-PAGE_TOKENS = 64
+
+
+class Costs(Protocol):
+    """What a stage needs in order to estimate its own time. `mpkc.cost` has the figures."""
+
+    LOAD_SECONDS: ClassVar[float]
+    INSTRUCTION_SECONDS: ClassVar[float]
+    ATTEND_SECONDS: ClassVar[float]
+    SPLITS_MERGED_AT_ONCE: ClassVar[int]
+
+    @property
+    def position(self) -> int: ...
+
+    @property
+    def sms(self) -> int: ...
+
+    def sweep_seconds(self, formula: Formula, team: int) -> float: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +45,8 @@ class Stage(ABC):
 
     name: str
     segment: int
+    layers: Layers = ()
+    """The iterations that run it, if its loop has several bodies."""
     rows: Rows
     tasks: int = 0
     """The most that it is cut into, unless its units force more. 0 is for all SMs."""
@@ -69,12 +89,34 @@ class Stage(ABC):
         """The buffers that the producer warp reads. If there are any, it also does the task's waits."""
         return ()
 
-    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+    def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         return []
 
-    def constants(self) -> dict[str, object]:
+    def runs_in(self, iteration: int) -> bool:
+        return not self.layers or iteration in self.layers
+
+    @property
+    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+        """The buffers for which it wants one kind of hand-off, whatever the number of rows."""
+        return {}
+
+    @property
+    def chosen_experts(self) -> BufferRef | None:
+        """Where it leaves choices of experts, for the host to read after the step."""
+        return None
+
+    @property
+    def needs_cached_tokens(self) -> bool:
+        """Whether a function's call with an empty cache would leave it nothing to work on."""
+        return False
+
+    def split(self, sms: int, unsplit_bytes: int, add_buffer: Callable[[Buffer], int]) -> list["Stage"]:
+        """The stages that replace it, if it can spread a long sum over the SMs at run time."""
+        return [self]
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
         own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in own.items() if name not in ("name", "segment")} | {
+        return {name: value for name, value in own.items() if name not in ("name", "segment", "layers")} | {
             "rows": self.rows.count
         }
 
@@ -122,6 +164,18 @@ class Stage(ABC):
         """What a task takes through the ring."""
         return 0
 
+    def busy_tasks(self, sms: int, position: int) -> int:
+        """How many of its tasks have something to do."""
+        return self.section_tasks(sms) * (self.units // self.section_units)
+
+    def step_bytes(self, position: int) -> int:
+        """What all its tasks take through the ring."""
+        return self.streamed_bytes(0, 1, position) * self.units
+
+    def work_seconds(self, costs: Costs) -> float:
+        """The time of an SM's share, beyond streaming and hand-offs."""
+        return 0
+
     def variant(self, position: int) -> int:
         """All that the regions need to know of the row's position."""
         return 0
@@ -161,6 +215,22 @@ class StageGraph:
     ranks: int = 1
     """All run the same tasks on the same SMs, and have the same buffers in the same places."""
     arrays: tuple[Array, ...] = ()
+    state_parts: tuple[StatePart, ...] = ()
+
+    @property
+    def states(self) -> int:
+        return len({part.state for part in self.state_parts})
+
+    def runs_of(self, stage: Stage) -> int:
+        """How often a step runs it."""
+        return len(stage.layers) or self.iterations[stage.segment]
+
+    def telling_iterations(self, segment: int) -> int:
+        """How many iterations, from the first on, contain every case that the whole segment has."""
+        bodies = sorted({stage.layers for stage in self.stages if stage.segment == segment and stage.layers})
+        return telling_length(
+            [sum(n * (at in body) for n, body in enumerate(bodies)) for at in range(self.iterations[segment])]
+        )
 
     def accesses(self, stage: int, first: int, count: int, variant: int) -> list[Access]:
         """A task's accesses, with each read in the terms of the writes that it depends on."""
@@ -168,7 +238,9 @@ class StageGraph:
         def as_written(access: Access) -> Access:
             buffer = self.buffers[access.ref.buffer]
             if buffer.role == "scattered" and not access.writes:
-                access = replace(access, region=((0, buffer.size),), rows=self.rows.all)
+                access = replace(access, region=((0, buffer.size),), rows=buffer.rows.all)
+            if buffer.rows != self.stages[stage].rows:  # Any row may be an output.
+                access = replace(access, rows=buffer.rows.all)
             if buffer.routing and not access.writes:
                 access = replace(access, region=sent_region(access.region, buffer, self.ranks))
             return access

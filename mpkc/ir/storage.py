@@ -10,8 +10,10 @@ import numpy as np
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Routing, Weight
 from mpkc.ir.rows import Rows
+from mpkc.ir.state import Layers
 from runtime_loader.weights.layout import TILE_ROWS, Encoding, padded_columns, round_up
 
+Role = Literal["scratch", "carried", "output", "kept", "scattered"]
 Version = Literal["first", "current", "next", "last"]
 Region = tuple[tuple[int, int], ...]
 """Disjoint half-open ranges of elements, in order."""
@@ -24,7 +26,8 @@ class Buffer:
     name: str
     size: int
     segment: int
-    role: Literal["scratch", "carried", "output", "kept", "scattered"] = "scratch"
+    rows: Rows
+    role: Role = "scratch"
     """A carried buffer has one more version: the first is written before its loop, the last is read after it.
 
     An output lies in the caller's array of its name. The versions of a kept one never share memory. Which task writes
@@ -42,9 +45,10 @@ class Buffer:
         """A row starts on a line of the GPU's caches."""
         return round_up(self.size, 32) if self.layout == "rows" else padded_columns(self.size) // 2
 
-    def words(self, rows: Rows) -> int:
+    @property
+    def words(self) -> int:
         """The size of one version."""
-        return self.row_words * round_up(rows.count, rows.block if self.layout == "operand" else 1)
+        return self.row_words * round_up(self.rows.count, self.rows.block if self.layout == "operand" else 1)
 
     def versions(self, iterations: int) -> int:
         return iterations + (self.role == "carried")
@@ -73,25 +77,19 @@ class Access:
 
 
 @dataclass(frozen=True)
-class CacheAccess:
-    """A task's use of some heads of the KV cache that lies at `offset`. The producer warp does all reads."""
-
-    offset: int
-    heads: range
-    kind: Literal["append", "read_past", "read_all"]
-    """The past is what earlier steps appended. `read_all` takes what this step appends too."""
-
-
-@dataclass(frozen=True)
 class PackedWeight:
     """Checkpoint tensors as they lie on the device; `runtime_loader.weights.layout` describes the two layouts."""
 
     parts: tuple[Weight, ...]
     layout: Literal["tiles", "vector"]
-    copies: int
-    """One for each iteration, or one for all."""
+    layers: Layers
+    """The iterations that each have a copy, or only 0 if one serves all."""
     interleaved: bool = False
     """Whether the parts alternate tile by tile, or follow each other row by row."""
+
+    @property
+    def copies(self) -> int:
+        return len(self.layers)
 
     @property
     def columns(self) -> int:

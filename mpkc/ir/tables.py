@@ -3,9 +3,12 @@
 | command    | opcode            | a                   | b          | c                            |
 |------------|-------------------|---------------------|------------|------------------------------|
 | Run        | RUN               | stage               | first unit | count                        |
-| Wait       | WAIT_ by instance | stage that needs it | counter    | arrivals, or 0 if collective |
-| Signal     | SIGNAL            |                     | counter    | arrivals if collective, or 0 |
+| Wait       | WAIT_ by instance | two stages          | counter    | arrivals, or 0 if collective |
+| Signal     | SIGNAL            | stage               | counter    | arrivals if collective, or 0 |
 | EndSegment | END_SEGMENT       |                     | iterations      |                              |
+
+A wait names the stage that needs it in the low 16 bits, and above them the one that signals. A command is skipped in an
+iteration that does not run its stages.
 
 A counter is that of the event's first iteration, except under WAIT_LAST. Short lists are padded with SKIP.
 The arrivals of a collective event are counted by those who signal: the last of each rank tells all ranks.
@@ -62,14 +65,14 @@ def encode(schedule: Schedule) -> Tables:
                     counter = counters[event + 1] - 1 if instance == "last" else counters[event]
                     table[n] = (
                         _WAITS[instance],
-                        stage,
+                        stage | events[event].stage << 16,
                         counter,
                         0 if events[event].collective else events[event].arrivals,
                     )
                 case Signal(event):
                     table[n] = (
                         Opcode.SIGNAL,
-                        0,
+                        events[event].stage,
                         counters[event],
                         events[event].arrivals if events[event].collective else 0,
                     )

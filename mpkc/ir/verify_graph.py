@@ -44,7 +44,7 @@ class _Structure:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._vocabulary = next((x.inputs[0].size for x in graph.outputs.values() if isinstance(x.op, ops.Sample)), 0)
-        self._finished_loops = {x.inputs[0].loop for x in graph.values if isinstance(x.op, ops.Final)}
+        self._finished_loops = {end.loop for x in graph.values if isinstance(x.op, ops.Final) for end in x.inputs}
         self._has_positions = any(
             isinstance(x.op, ops.CacheWrite) or (isinstance(x.op, ops.Input) and x.op.grows) for x in graph.values
         )
@@ -85,6 +85,8 @@ class _Structure:
                 return "needs a graph that samples tokens"
             case ops.CacheWrite() if graph.rows.kind != "prefill":
                 return "needs a graph that samples tokens, or rows that are a sequence"
+            case ops.TaskOp() if value.op.declare_state(value, graph):
+                return "needs a graph that samples tokens"
             case ops.CacheRead() if graph.rows.kind == "prefill":
                 return "cannot be in one graph with attention over its rows"
             case ops.Input(grows=True) if not all(isinstance(x.op, ops.CacheRead) for x in graph.users[value]):
@@ -139,7 +141,9 @@ def _operand_problem(value: Value) -> str | None:
             return "differs before the last axis"
         case ops.CacheWrite() if shapes[0] != shapes[1] or len(shapes[0]) != 2 or shapes[0][1] > MAX_HEAD_SIZE:
             return f"needs keys and values of one shape [heads, size], with a size of at most {MAX_HEAD_SIZE}"
-        case ops.PerIteration(rows) if not value.loop or [len(row) for row in rows] != [value.size] * value.iterations:
+        case ops.PerIteration(rows) if (
+            not value.loop or [len(row) for row in rows] != [value.size] * value.loop.iterations
+        ):
             return "needs a loop, and a row of one size for each of its iterations"
         case ops.Attention(scale, window, cap) if not (isfinite(scale) and 0 <= cap < inf and window.size >= 0):
             return "needs a finite scale, and a cap and a window that are not negative"
@@ -154,8 +158,10 @@ def _operand_problem(value: Value) -> str | None:
         ):
             return "must be in the same loop as its cache write"
         case ops.Carried() if value.loop is None or value.loop.iterations < 1:
-            return "needs at least one trip"
-        case ops.Final() if shapes[0] != shapes[1]:
+            return "needs at least one iteration"
+        case ops.TaskOp():
+            return value.op.problem(value)
+        case ops.Final() if len(set(shapes)) > 1:
             return "has a body that changes the carried shape"
     return None
 

@@ -3,8 +3,8 @@
 Order is derived only from an SM's own list and from events, as the memory model allows: a tag makes its reader wait,
 and vouches for its own word, but orders nothing else. Waits only ever become true, so if one interleaving completes,
 all do. Commands refer to the current, the previous or the last iteration, and a buffer that is reused alternates
-between at most two places. Three iterations and two steps therefore contain every case. Two steps are played at each
-telling position in one launch, which takes in the step at which attention starts to split.
+between at most two places. Two steps and a loop's telling iterations, which for one body are three, therefore contain
+every case. Two steps are played at each telling position in one launch, so that attention starts to split between two.
 
 An SM's producer warp runs ahead of its tasks, so it has a clock of its own, which knows only what that warp has waited
 for. Its reads end before their task does, as the task takes what they bring.
@@ -22,12 +22,16 @@ import numpy as np
 from mpkc.ir.cells import CellIndex, Cells
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Run, Schedule, Signal, split_segments
-from mpkc.ir.storage import Access, CacheAccess
+from mpkc.ir.state import StateAccess, part_at
+from mpkc.ir.storage import Access
 from mpkc.ir.tasks import Wait
 from runtime_loader.errors import MpkcError
 
-_ITERATIONS, _STEPS = 3, 2
+_STEPS = 2
 _OWN_RANK = 0
+
+_Head = tuple[int, int, int, int]
+"""A state, a part's offset in it, an iteration, and a head."""
 
 
 class ScheduleError(MpkcError):
@@ -66,37 +70,41 @@ class _Clocks:
     """What the task warps knew when they ended the step before."""
 
 
-class _CacheLog:
-    """Appends never overwrite, so the KV cache is safe if every read is ordered after the appends that it takes."""
+class _StateLog:
+    """A step writes no state that it reads as past, so it is enough that each read is ordered after its writes."""
 
     def __init__(self, steps: int, sms: int) -> None:
-        self._appends: dict[tuple[int, int, int], Integers] = defaultdict(lambda: np.zeros((steps, sms), np.int64))
-        """By cache, iteration and head: the time of each SM's last append in each step."""
-        self._reads: list[tuple[str, tuple[int, int, int], int, Integers]] = []
+        self._writes: dict[_Head, Integers] = defaultdict(lambda: np.zeros((steps, sms), np.int64))
+        """The time of each SM's last write in each step."""
+        self._reads: list[tuple[str, list[_Head], int, Integers]] = []
 
-    def note(self, access: CacheAccess, task: str, sm: int, clocks: _Clocks, step: int, iteration: int) -> None:
-        for head in access.heads:
-            key = access.offset, iteration, head
-            if access.kind == "append":
-                self._appends[key][step, sm] = clocks.tasks[_OWN_RANK, sm]
-            else:
-                self._reads.append((task, key, step + (access.kind == "read_all"), clocks.producer[_OWN_RANK].copy()))
+    def note(self, access: StateAccess, task: str, sm: int, clocks: _Clocks, step: int, iteration: int) -> None:
+        part = part_at(access.parts, iteration)
+        heads = [(part.state, part.offset, iteration, head) for head in access.heads]
+        if access.kind == "write":
+            for head in heads:
+                self._writes[head][step, sm] = clocks.tasks[_OWN_RANK, sm]
+        else:
+            reader, known = (
+                (f"the producer warp of {task}", clocks.producer) if access.by_producer else (task, clocks.tasks)
+            )
+            self._reads.append((reader, heads, step + (access.kind == "read_all"), known[_OWN_RANK].copy()))
 
     def check(self) -> None:
-        """It comes last, because an append that nothing orders may be played after the read."""
-        for task, key, steps, known in self._reads:
-            appends = self._appends[key][:steps]
-            if not appends.any(axis=1).all():
-                raise ScheduleError(f"{task} reads head {key[2]} of a KV cache to which a step appends nothing")
-            if (known < appends).any():
-                raise ScheduleError(f"the producer warp of {task} may read the KV cache before it is written")
+        """It comes last, because a write that nothing orders may be played after the read."""
+        for reader, heads, steps, known in self._reads:
+            writes = np.array([self._writes[head][:steps] for head in heads])
+            if not writes.any(axis=2).all():
+                raise ScheduleError(f"{reader} reads state that a step does not write")
+            if (known < writes).any():
+                raise ScheduleError(f"{reader} may read its state before it is written")
 
 
 class _Player:
     def __init__(self, schedule: Schedule, positions: Sequence[int]) -> None:
         """Plays a step at each position."""
         self._schedule, self._graph, self._sms = schedule, schedule.graph, len(schedule.lists)
-        self._iterations = [min(iterations, _ITERATIONS) for iterations in self._graph.iterations]
+        self._iterations = list(map(self._graph.telling_iterations, range(len(self._graph.iterations))))
         self._variants = [[stage.variant(position) for stage in self._graph.stages] for position in positions]
         runs = {run for commands in schedule.lists for run in commands if isinstance(run, Run)}
         accesses = {
@@ -108,7 +116,7 @@ class _Player:
         self._accesses = {key: [(a, self._cells.of(a)) for a in some] for key, some in accesses.items()}
         self._memories: dict[tuple[int, int], _Memory] = {}
         self._signals: dict[tuple[int, int, int], tuple[int, Integers]] = {}
-        self._cache = _CacheLog(len(positions), self._sms)
+        self._state = _StateLog(len(positions), self._sms)
         self._commands_done = 0
 
     def play(self) -> None:
@@ -130,7 +138,7 @@ class _Player:
             for body, iterations in zip(bodies, self._iterations, strict=True):
                 for iteration in range(iterations):
                     acquired: list[Integers] = []
-                    for command in body:
+                    for command in self._schedule.commands_of(body, iteration):
                         if isinstance(command, Run):
                             yield from self._run(command, sm, clocks, acquired, step, iteration)
                             acquired = []
@@ -146,8 +154,7 @@ class _Player:
         """Adds what the event releases to `acquired`, for the next task."""
         event = self._schedule.events[wait.event]
         instances = {"current": iteration, "previous": iteration - 1, "last": self._iterations[event.segment] - 1}
-        if (instance := instances[wait.instance]) < 0:
-            return
+        instance = instances[wait.instance]
         while self._signals.get((wait.event, step, instance), (0,))[0] < event.arrivals:
             yield f"e{wait.event}"
         released = self._signals[wait.event, step, instance][1]
@@ -162,13 +169,13 @@ class _Player:
             for released in acquired:
                 np.maximum(clock, released, out=clock)
         clocks.tasks[_OWN_RANK, sm] = now = clocks.tasks[_OWN_RANK, sm] + 1
-        cache_accesses = stage.cache_accesses(run.first, run.count, variant)
-        if stage.waits_for_last_step and (streamed or cache_accesses):
+        state_accesses = stage.state_accesses(run.first, run.count, variant)
+        if stage.waits_for_last_step and (streamed or state_accesses):
             np.maximum(clocks.producer, clocks.last_step, out=clocks.producer)
         if stage.ends_step:
             clocks.last_step = clocks.tasks.copy()
-        for cache_access in cache_accesses:
-            self._cache.note(cache_access, task, sm, clocks, step, iteration)
+        for state_access in state_accesses:
+            self._state.note(state_access, task, sm, clocks, step, iteration)
         for access, cells in self._accesses[run, variant]:
             clock = clocks.producer if access.ref in streamed and not access.writes else clocks.tasks
             handoff = self._schedule.memory.placements[access.ref.buffer].handoff
@@ -202,16 +209,14 @@ class _Player:
     def _memory(self, access: Access, step: int, iteration: int) -> tuple[_Memory, int]:
         number = access.ref.buffer
         buffer, place = self._graph.buffers[number], self._schedule.memory.placements[number]
-        if place.copies == 0:
-            raise ScheduleError(f"{access.ref} is used and has no place")
         version = access.ref.version_at(iteration, self._iterations[buffer.segment])
         key = number, version % place.copies
         if key not in self._memories:
             self._memories[key] = _Memory(self._cells.grid(number), self._cells.grid(number), self._cells.grid(number))
-        return self._memories[key], step * (_ITERATIONS + 1) + version
+        return self._memories[key], step * (max(self._iterations) + 1) + version
 
     def _check_complete(self) -> None:
-        self._cache.check()
+        self._state.check()
         for number, buffer in enumerate(self._graph.buffers):
             memory = self._memories.get((number, 0))
             if buffer.role == "output" and (memory is None or memory.epoch.min() < 0):

@@ -36,13 +36,13 @@ def _check_arena(schedule: Schedule) -> None:
     graph, memory = schedule.graph, schedule.memory
     spans = []
     for number, (buffer, place) in enumerate(zip(graph.buffers, memory.placements, strict=True)):
-        if place.copies not in (0, 1, 2, buffer.versions(graph.iterations[buffer.segment])):
+        if place.copies not in (1, 2, buffer.versions(graph.iterations[buffer.segment])):
             raise ScheduleError(f"b{number} cannot take turns among {place.copies} copies")
         for copy in range(place.copies):
             start = place.offset + copy * place.copy_stride
-            if not 0 <= start <= memory.arena_words - buffer.words(graph.rows):
+            if not 0 <= start <= memory.arena_words - buffer.words:
                 raise ScheduleError(f"b{number} reaches outside the arena")
-            spans.append((start, start + buffer.words(graph.rows), f"b{number}"))
+            spans.append((start, start + buffer.words, f"b{number}"))
     for (_, stop, first), (start, _, second) in pairwise(sorted(spans)):
         if start < stop:
             raise ScheduleError(f"{first} and {second} overlap")

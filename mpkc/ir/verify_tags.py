@@ -79,4 +79,5 @@ class _NoWords(_Words):
         self._graph = schedule.graph
 
     def __missing__(self, ref: BufferRef) -> NDArray[np.bool_]:
-        return self.setdefault(ref, np.zeros((self._graph.rows.count, self._graph.buffers[ref.buffer].size), bool))
+        buffer = self._graph.buffers[ref.buffer]
+        return self.setdefault(ref, np.zeros((buffer.rows.count, buffer.size), bool))

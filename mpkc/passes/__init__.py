@@ -17,9 +17,8 @@ from mpkc.passes.events import merge_events
 from mpkc.passes.follow_plan import follow_plan
 from mpkc.passes.fusion import fuse
 from mpkc.passes.handoffs import choose_handoffs
-from mpkc.passes.place_caches import place_caches
+from mpkc.passes.place_states import place_states
 from mpkc.passes.plan_memory import plan_memory
-from mpkc.passes.prune import prune_prefill
 from mpkc.passes.rewriting import rewrite
 from mpkc.passes.sharding import shard
 from mpkc.passes.split_attention import split_attention
@@ -29,10 +28,9 @@ from mpkc.targets.target import Target
 
 PASSES: tuple[Callable[[Any, Target], Any], ...] = (
     shard,
-    place_caches,
+    place_states,
     rewrite,
     fuse,
-    prune_prefill,
     follow_plan,
     split_attention,
     tile,
@@ -46,9 +44,9 @@ PASSES: tuple[Callable[[Any, Target], Any], ...] = (
 
 @dataclass(frozen=True)
 class Lowered:
-    """The graph that was given, and the final form of each IR level."""
+    """The graph that was original, and the final form of each IR level."""
 
-    given: Graph
+    original: Graph
     graph: Graph
     tasks: TaskGraph
     schedule: Schedule

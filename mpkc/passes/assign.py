@@ -12,6 +12,7 @@ import numpy as np
 
 from mpkc.ir.index import Integers
 from mpkc.ir.schedule import Command, EndSegment, Event, Features, MemoryPlan, Placement, Run, Schedule, Signal
+from mpkc.ir.state import Layers
 from mpkc.ir.tasks import TaskGraph
 from mpkc.targets.target import Target
 
@@ -28,16 +29,19 @@ def assign_to_sms(tasks: TaskGraph, target: Target) -> Schedule:
 
     lists: list[list[Command]] = [[] for _ in range(target.sms)]
     for segment in range(len(graph.iterations)):
-        streamed = np.zeros(target.sms, np.int64)
+        streamed: dict[Layers, Integers] = defaultdict(lambda: np.zeros(target.sms, np.int64))
         members = (n for n in range(len(tasks.tasks)) if tasks.segment_of(n) == segment)
-        for _, siblings in groupby(members, key=lambda n: tasks.tasks[n].stage):
-            for number, sm in _place_stage(tasks, list(siblings), streamed):
+        for stage, siblings in groupby(members, key=lambda n: tasks.tasks[n].stage):
+            for number, sm in _place_stage(tasks, list(siblings), streamed[graph.stages[stage].layers]):
                 task = tasks.tasks[number]
                 lists[sm] += [*task.waits, Run(task.stage, task.first, task.count), *signals.get(number, [])]
         for commands in lists:
             commands.append(EndSegment())
 
-    events = tuple(Event(tasks.segment_of(x.tasks[0]), len(x.tasks), x.collective) for x in tasks.events)
+    events = tuple(
+        Event(tasks.tasks[x.tasks[0]].stage, tasks.segment_of(x.tasks[0]), len(x.tasks), x.collective)
+        for x in tasks.events
+    )
     unplaced = MemoryPlan(tuple(Placement(handoff) for handoff in tasks.handoffs))
     features = Features(target.bulk_copies, target.movable_registers)
     return Schedule(graph, events, tuple(map(tuple, lists)), unplaced, features)

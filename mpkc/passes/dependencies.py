@@ -8,6 +8,7 @@ import numpy as np
 
 from mpkc.ir.cells import Cells
 from mpkc.ir.index import Integers
+from mpkc.ir.state import Layers
 from mpkc.ir.storage import Access, BufferRef, Version
 from mpkc.ir.tasks import Dependency, Instance, TaskGraph
 from mpkc.targets.target import Target
@@ -25,22 +26,27 @@ def derive_dependencies(tasks: TaskGraph, target: Target) -> TaskGraph:
     cells = Cells(tasks.graph, (access for task in tasks.tasks for access in task.accesses))
     writers = _writers(tasks, cells)
 
-    @cache
-    def producers(read: Access, segment: int) -> tuple[Dependency, ...]:
-        return tuple(find_producers(read, segment))
+    stages, iterations = tasks.graph.stages, tasks.graph.iterations
 
-    def find_producers(read: Access, segment: int) -> Iterator[Dependency]:
+    @cache
+    def producers(read: Access, segment: int, layers: Layers) -> tuple[Dependency, ...]:
+        return tuple(find_producers(read, segment, layers))
+
+    def find_producers(read: Access, segment: int, layers: Layers) -> Iterator[Dependency]:
         for version, instance in _SOURCES[read.ref.version]:
-            for owners in writers.get(BufferRef(read.ref.buffer, version), {}).values():
-                if found := tuple(n for n in np.unique(owners[cells.of(read)]).tolist() if n >= 0):
-                    earlier = tasks.segment_of(found[0]) < segment
-                    yield Dependency(read.ref.buffer, found, "last" if earlier else instance)
+            for number, owners in writers.get(BufferRef(read.ref.buffer, version), {}).items():
+                # Every body of a loop writes the carried buffer, and only the one that runs counts.
+                if (writer := stages[number]).segment < segment:
+                    meant: Instance | None = "last" if writer.runs_in(iterations[writer.segment] - 1) else None
+                else:
+                    meant = instance if instance == "previous" or writer.layers == layers else None
+                if meant and (found := tuple(n for n in np.unique(owners[cells.of(read)]).tolist() if n >= 0)):
+                    yield Dependency(read.ref.buffer, found, meant)
 
     linked = []
-    for number, task in enumerate(tasks.tasks):
-        found = (
-            d for access in task.accesses if not access.writes for d in producers(access, tasks.segment_of(number))
-        )
+    for task in tasks.tasks:
+        reads, stage = (access for access in task.accesses if not access.writes), stages[task.stage]
+        found = (dependency for read in reads for dependency in producers(read, stage.segment, stage.layers))
         linked.append(replace(task, dependencies=tuple(dict.fromkeys(found))))
     return replace(tasks, tasks=tuple(linked))
 

@@ -26,17 +26,14 @@ def plan_memory(schedule: Schedule, target: Target) -> Schedule:
 def _plan_arena(schedule: Schedule, reuse: bool) -> Schedule:
     """With `reuse`, iterations share a counted buffer's memory. Tags never allow that: they order nothing else."""
     graph = schedule.graph
-    used = {access.ref.buffer for stage in graph.stages for access in stage.accesses(0, 1, 0) if access.writes}
     placements: list[Placement] = []
     words = 0
-    for number, (buffer, place) in enumerate(zip(graph.buffers, schedule.memory.placements, strict=True)):
+    for buffer, place in zip(graph.buffers, schedule.memory.placements, strict=True):
         copies = versions = buffer.versions(graph.iterations[buffer.segment])
         if reuse and place.handoff in ("counted", "collective") and buffer.role != "kept":
             copies = min(versions, 2 if buffer.role == "carried" else 1)
-        if graph.rows.kind == "prefill" and number not in used:
-            copies = 0
-        placements.append(Placement(place.handoff, words, copies, buffer.words(graph.rows)))
-        words += buffer.words(graph.rows) * copies
+        placements.append(Placement(place.handoff, words, copies, buffer.words))
+        words += buffer.words * copies
     if words >= _MAX_ARENA_WORDS:
         raise MpkcError(
             f"The activations of a {graph.rows.kind} step take {4 * words:,} bytes, and the limit is 16 GiB."

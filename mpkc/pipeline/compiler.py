@@ -8,7 +8,6 @@ from mpkc.codegen.source import generate_source
 from mpkc.ir.graph import Graph
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
 from mpkc.ir.rows import PREFILL_BLOCK_ROWS, Rows
-from mpkc.kernels.attention.tasks import Attend
 from mpkc.kernels.program import dump_program
 from mpkc.passes import Lowered, lower
 from mpkc.pipeline.compiled import Compiled
@@ -28,13 +27,12 @@ def lower_entry_points(graph: Graph, target: Target) -> list[Lowered]:
     entries = [lower(graph, target)]
     if not graph.has_token_loop:
         return entries
-    single = entries[0].schedule
     if target.max_batch > 1:
         entries.append(lower(graph, target, Rows("batch", target.max_batch)))
-    if any(isinstance(stage, Attend) for stage in single.graph.stages) and target.prefill_rows > 0:
+    if graph.has_state and target.prefill_rows > 0:
         # Fewer SMs take fewer rows at once, which keeps their lists short.
         rows = min(target.prefill_rows, max(2 * PREFILL_BLOCK_ROWS, 16 * target.sms))
-        entries.append(lower(graph, target, Rows("prefill", round_up(rows, PREFILL_BLOCK_ROWS))))
+        entries.append(lower(graph, target, Rows("prefill", round_up(rows, PREFILL_BLOCK_ROWS), target.max_batch)))
     return entries
 
 
@@ -54,6 +52,6 @@ def emit(entries: Sequence[Lowered], target: Target) -> Compiled:
         "source": source,
     }
     files = {CUBIN_FILE: cubin.data, PROGRAM_FILE: dump_program(schedules)}
-    files[GRAPH_FILE] = dump_graph(entries[0].given, target)
+    files[GRAPH_FILE] = dump_graph(entries[0].original, target)
     files |= {IR_FILES[level]: text.encode() for level, text in texts.items()}
-    return Compiled(describe_kernel(entries[0].given, schedules, target, cubin), files)
+    return Compiled(describe_kernel(entries[0].original, schedules, target, cubin), files)

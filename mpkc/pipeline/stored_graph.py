@@ -6,9 +6,12 @@ from typing import Any, get_args
 
 from pydantic import AliasChoices, BaseModel, Field, TypeAdapter
 
+import mpkc.kernels  # noqa: F401 (its folders define ops)
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
+from mpkc.ir.lowering import LOWERINGS
 from mpkc.ir.rows import Rows
+from mpkc.ir.state import Layers
 from mpkc.pipeline.cache import compile_cached, default_cache_dir
 from mpkc.targets.target import Target
 from runtime_loader.artifact.folder import Artifact
@@ -30,6 +33,8 @@ class _StoredGraph(BaseModel):
     target: Target
     rows: Rows
     iterations: tuple[int, ...] = Field(validation_alias=AliasChoices("iterations", "trips"))
+    layers: tuple[Layers, ...] = ()
+    """For each body of a loop: its iterations. Format 1 has only loops of one body, and leaves them out."""
     values: tuple[_StoredValue, ...]
     inputs: tuple[int, ...]
     outputs: dict[str, int]
@@ -38,7 +43,7 @@ class _StoredGraph(BaseModel):
 
 @cache
 def _adapter(op: str) -> TypeAdapter[Any]:
-    return TypeAdapter(next(kind for kind in get_args(ops.Op) if kind.__name__ == op))
+    return TypeAdapter(next(kind for kind in (*get_args(ops.Op), *LOWERINGS) if kind.__name__ == op))
 
 
 def dump_graph(graph: Graph, target: Target) -> bytes:
@@ -54,28 +59,30 @@ def dump_graph(graph: Graph, target: Target) -> bytes:
         )
         for value in numbers
     )
-    given = _StoredGraph(
+    stored = _StoredGraph(
         target=target,
         rows=graph.rows,
         iterations=tuple(loop.iterations for loop in loops),
+        layers=tuple(loop.layers for loop in loops),
         values=tuple(values),
         inputs=tuple(numbers[value] for value in graph.inputs),
         outputs={name: numbers[value] for name, value in graph.outputs.items()},
         output_types=graph.output_types,
     )
-    return given.model_dump_json().encode()
+    return stored.model_dump_json().encode()
 
 
 def read_graph(artifact: Artifact) -> tuple[Graph, Target]:
-    given = _StoredGraph.model_validate_json(artifact.read(GRAPH_FILE))
-    loops = [Loop(iterations) for iterations in given.iterations]
+    stored = _StoredGraph.model_validate_json(artifact.read(GRAPH_FILE))
+    layers = stored.layers or [tuple(range(iterations)) for iterations in stored.iterations]
+    loops = list(map(Loop, stored.iterations, layers))
     values: list[Value] = []
-    for stored in given.values:
-        op = _adapter(stored.op).validate_python(stored.fields)
-        loop = None if stored.loop is None else loops[stored.loop]
-        values.append(Value(op, tuple(values[n] for n in stored.inputs), stored.shape, loop))
-    outputs, inputs = {name: values[n] for name, n in given.outputs.items()}, tuple(values[n] for n in given.inputs)
-    return Graph(outputs, given.rows, inputs=inputs, output_types=given.output_types), given.target
+    for each in stored.values:
+        op = _adapter(each.op).validate_python(each.fields)
+        loop = None if each.loop is None else loops[each.loop]
+        values.append(Value(op, tuple(values[n] for n in each.inputs), each.shape, loop))
+    outputs, inputs = {name: values[n] for name, n in stored.outputs.items()}, tuple(values[n] for n in stored.inputs)
+    return Graph(outputs, stored.rows, inputs=inputs, output_types=stored.output_types), stored.target
 
 
 def in_current_format(artifact: Artifact) -> Artifact:

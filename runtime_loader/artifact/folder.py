@@ -18,6 +18,7 @@ from runtime_loader.artifact.manifest import (
 )
 from runtime_loader.artifact.settings import show
 from runtime_loader.errors import MpkcError, UsageError, option
+from runtime_loader.format1.manifest import migrate
 from runtime_loader.support.jsonfile import int64, parse_json
 from runtime_loader.support.paths import checked_relative_path, real_path
 
@@ -91,7 +92,7 @@ def open_artifact(folder: str | os.PathLike[str]) -> Artifact:
             "Upgrade mpkc, or rebuild the artifact."
         )
     try:
-        artifact = Artifact(path.parent, Manifest.model_validate(fields))
+        artifact = Artifact(path.parent, Manifest.model_validate(migrate(fields) if version == 1 else fields))
     except ValidationError as error:
         first = error.errors()[0]
         raise MpkcError(

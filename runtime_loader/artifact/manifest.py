@@ -57,6 +57,8 @@ class Routes(_Record):
 
     offset: NonNegativeInt
     iterations: PositiveInt
+    layers: tuple[NonNegativeInt, ...] = ()
+    """The iterations that choose any, unless all do."""
     iteration_stride: PositiveInt
     row_stride: PositiveInt
     choices: PositiveInt
@@ -66,6 +68,8 @@ class EntryPoint(_Record):
     name: str
     kind: EntryKind
     rows: PositiveInt
+    spans: PositiveInt
+    """The most spans in a step, and the most output rows."""
     threads: PositiveInt
     shared_bytes: PositiveInt
     registers: PositiveInt
@@ -74,8 +78,6 @@ class EntryPoint(_Record):
     """The sizes in bytes of its own `arena` and `counters`. They start as zeros."""
     cleared: tuple[str, ...]
     """Those that must be zeros again at every launch."""
-    parameters: tuple[str, ...]
-    """The fields of its one argument, eight bytes each. `arena@2` is the arena of rank 2."""
     stages: tuple[tuple[int, str], ...]
     """The segment and the name of each stage, for messages."""
     routes: tuple[Routes, ...] = ()
@@ -89,10 +91,11 @@ class PackStep(_Record):
     encoding: Encoding
     offset: NonNegativeInt
     order_offset: NonNegativeInt
-    """Of the table of a reordered encoding, which all the weights of one product share."""
+    """The offset of the column-order table that act-order weights use. All weights of one matmul share it."""
     first_row: NonNegativeInt
     tile_stride: NonNegativeInt
-    copies: PositiveInt
+    layers: tuple[NonNegativeInt, ...]
+    """The iterations that have a copy each, or only 0."""
     copy_stride: NonNegativeInt
     experts: PositiveInt
     expert_stride: NonNegativeInt
@@ -101,8 +104,8 @@ class PackStep(_Record):
 
     def placements(self) -> Iterator[tuple[Origin, int]]:
         """Each copy with its offset."""
-        for copy, expert in product(range(self.copies), range(self.experts)):
-            yield self.origin.at(copy, expert), self.offset + copy * self.copy_stride + expert * self.expert_stride
+        for (copy, layer), expert in product(enumerate(self.layers), range(self.experts)):
+            yield self.origin.at(layer, expert), self.offset + copy * self.copy_stride + expert * self.expert_stride
 
 
 class Array(_Record):
@@ -155,7 +158,7 @@ class Kernel(_Record):
     weight_bytes_per_step: NonNegativeInt
     """What a step has to read at the least, on all ranks together, without padding."""
     cache_bytes_per_token: dict[int, int]
-    """Likewise, for the attention of each size of window. 0 is for no window."""
+    """The KV bytes that a step reads for each cached token, by window size; 0 means no window."""
     predicted_step_seconds: float
     arrays: tuple[Array, ...]
     """In the order of the kernel's parameters."""
@@ -167,6 +170,10 @@ class Kernel(_Record):
 
     def rows(self, kind: EntryKind) -> int:
         return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)
+
+    def entry_point_for(self, rows: int) -> EntryPoint:
+        """The smallest that holds a step."""
+        return min((entry for entry in self.entry_points if entry.rows >= rows), key=lambda entry: entry.rows)
 
     def entry_point(self, kind: EntryKind) -> EntryPoint:
         return next(entry for entry in self.entry_points if entry.kind == kind)

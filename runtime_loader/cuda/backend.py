@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -15,28 +16,31 @@ from numpy.typing import NDArray
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import CUBIN_FILE, EntryKind, EntryPoint
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.cuda.device import Device, argument
-from runtime_loader.cuda.faults import explain
+from runtime_loader.cuda.device import Device
+from runtime_loader.cuda.faults import FaultRecord, explain
 from runtime_loader.cuda.packing import pack_weights
-from runtime_loader.cuda.rank import Rank
-from runtime_loader.cuda.request import PENDING, decode_result, encode_request, result_words
+from runtime_loader.cuda.rank import Rank, launch_argument
+from runtime_loader.cuda.request import PENDING, Request, decode_result, encode_request, result_words
 from runtime_loader.cuda.staging import STAGING_BYTES
 from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
 from runtime_loader.errors import MpkcError
-from runtime_loader.scheduling.backend import Choice, Floats, Row, ends_any
+from runtime_loader.scheduling.backend import Choice, Outcome, Span
 from runtime_loader.support.progress import format_bytes
 
 _POLL_SECONDS = 20e-6
 _SPARE_BYTES = 512 << 20
-"""Left free beside the KV pool, for requests and logits."""
+"""Left free beside the states, for requests and logits."""
 
 
 class CudaBackend:
+    needs_finite_state = False
+    _argument = staticmethod(launch_argument)
+
     def __init__(self, artifact: Artifact, devices: Sequence[Device]) -> None:
         """It owns the devices, one for each rank."""
         self._kernel, model = artifact.manifest.kernel, artifact.manifest.model
         self._vocab_size = model.vocab_size if model else 0
-        self.max_rows, self.max_prefill_tokens = max(1, self._kernel.rows("batch")), self._kernel.rows("prefill")
+        self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
         self.ranks = [Rank(number, device, self._kernel) for number, device in enumerate(devices)]
         self._leader, self._results = self.ranks[0], np.empty(0, np.int32)
         self.gpus = list({device.index: device for device in devices}.values())
@@ -64,48 +68,43 @@ class CudaBackend:
             rank.allocate()
         pack_weights(self.ranks, self._kernel, checkpoint)
 
-    def page_capacity(self) -> int:
-        spare = min(max(0, gpu.free_bytes() - _SPARE_BYTES) // self._ranks_on[gpu.index] for gpu in self.gpus)
-        return self._leader.bound["cache_pages"] + spare // max(1, self._kernel.page_bytes)
+    def max_rows(self, position: int) -> int:
+        return max(self.max_spans, self.pacer.units("prefill", [position], self._kernel.rows("prefill")))
 
-    def resize_cache(self, pages: int) -> None:
+    def state_capacity(self) -> int:
+        spare = min(max(0, gpu.free_bytes() - _SPARE_BYTES) // self._ranks_on[gpu.index] for gpu in self.gpus)
+        return sum(self._leader.pool_bytes) + spare
+
+    def resize_states(self, units: Sequence[int]) -> None:
         for rank in self.ranks:
-            rank.drop_cache()
+            rank.drop_pools()
         try:
             for rank in self.ranks:
-                rank.make_cache(pages)
+                rank.make_pools(units)
         except MpkcError:
             for rank in self.ranks:
-                rank.drop_cache()
+                rank.drop_pools()
             raise
 
-    def prefill(self, token_ids: Sequence[int], first_position: int, pages: Sequence[int], ahead: int = 0) -> None:
-        while token_ids:
-            count = self.pacer.units("prefill", [first_position], len(token_ids))
-            part, token_ids = token_ids[:count], token_ids[count:]
-            row = Row(token_ids=part, pages=pages)
-            request = encode_request([row], self._vocab_size, first_position, len(token_ids) + ahead)
-            with (
-                self.pacer.timed("prefill", [first_position], part),
-                self._launched("prefill", request, [first_position], rows=count),
-            ):
-                first_position += count
-
-    def decode(
-        self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool] = lambda: False
-    ) -> Generator[list[Choice | None], None, None]:
-        return self._decode(rows, steps, interrupted, logits=0)
-
-    def logits(self, rows: Sequence[Row], steps: int) -> Floats:
-        logits = np.empty((steps, len(rows), self._vocab_size), np.float32)
-        address = self._leader.device.allocate(logits.nbytes)
-        try:
-            with closing(self._decode(rows, steps, lambda: False, address)) as running:
-                list(running)
-            self._leader.device.download(logits, address)
-        finally:
-            self._leader.device.free(address)
-        return logits
+    def run(
+        self,
+        spans: Sequence[Span],
+        steps: int = 1,
+        *,
+        logits: bool = False,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> Generator[list[Outcome], None, None]:
+        """It is one launch, unless the first step needs the prefill kernel or the driver limits a launch's time."""
+        while True:
+            done: list[list[Outcome]] = []
+            with closing(self._launch(spans, steps, logits, interrupted)) as launch:
+                for outcomes in launch:
+                    done.append(outcomes)
+                    yield outcomes
+            steps -= len(done)
+            if not steps or any(map(Span.is_ended_by, spans, done[-1])) or interrupted():
+                return
+            spans = [span.after(own) for span, own in zip(spans, zip(*done, strict=True), strict=True)]
 
     def last_routes(self) -> NDArray[np.int64]:
         (kind, rows), chosen = self._last_launch, []
@@ -113,8 +112,8 @@ class CudaBackend:
             words = np.empty(
                 (routes.iterations, routes.iteration_stride // routes.row_stride, routes.row_stride), np.float32
             )
-            self._leader.device.download(words, self._leader.parameters(kind)["arena"] + 4 * routes.offset)
-            chosen += list(np.rint(words[:, :rows, : routes.choices]))
+            self._leader.device.download(words, self._leader.own_buffers[kind]["arena"] + 4 * routes.offset)
+            chosen += list(np.rint(words[list(routes.layers) or slice(None), :rows, : routes.choices]))
         return np.array(chosen, np.int64)
 
     def close(self) -> None:
@@ -140,30 +139,38 @@ class CudaBackend:
             for rank in self.ranks:
                 stack.callback(action, rank.device)
 
-    def _decode(
-        self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool], logits: int
-    ) -> Generator[list[Choice | None], None, None]:
-        """One launch, or several where the driver limits their time. `logits` is an address, or 0."""
-        kind: EntryKind = "single" if len(rows) == 1 else "batch"
-        while True:
-            positions = [row.cached for row in rows]
-            count, words = self.pacer.units(kind, positions, steps), result_words(rows)
-            results, request = self._pending_results(count, len(rows), words), encode_request(rows, self._vocab_size)
-            done: list[list[Choice | None]] = []
-            with (
-                self.pacer.timed(kind, positions, done),
-                self._launched(
-                    kind, request, positions, rows=len(rows), steps=count, result_words=words, logits=logits
-                ),
-            ):
-                for step in self._arrivals(results, interrupted):
-                    done.append([decode_result(x, row, self._vocab_size) for x, row in zip(step, rows, strict=True)])
-                    yield done[-1]
-            steps -= len(done)
-            if not steps or len(done) < count or ends_any(rows, done[-1]) or interrupted():
-                return
-            rows = [row.after(choices) for row, choices in zip(rows, zip(*done, strict=True), strict=True)]
-            logits += 4 * count * len(rows) * self._vocab_size if logits else 0
+    def _launch(
+        self, spans: Sequence[Span], steps: int, logits: bool, interrupted: Callable[[], bool]
+    ) -> Generator[list[Outcome], None, None]:
+        """Runs at least one of the steps."""
+        entry, positions, words = self._entry_point(spans), [span.start for span in spans], result_words(spans)
+        steps = 1 if entry.kind == "prefill" else self.pacer.units(entry.kind, positions, steps)
+        request = self._encode(spans, steps, entry)
+        outputs = request.fields["outputs"]
+        results = self._pending_results(steps, outputs, words)
+        copies = np.empty((steps, outputs, self._vocab_size if logits else 0), np.float32)
+        held: list[list[Outcome]] = []
+        with ExitStack() as stack:
+            fields = request.fields | {"steps": steps, "result_words": words}
+            if copies.size:
+                fields["logits"] = self._leader.device.allocate(copies.nbytes)
+                stack.callback(self._leader.device.free, fields["logits"])
+            units = range(request.fields["rows"]) if entry.kind == "prefill" else held
+            with self.pacer.timed(entry.kind, positions, units), self._launched(entry, request, positions, fields):
+                for outcomes in self._outcomes(spans, request, results, copies if logits else None, interrupted):
+                    held.append(outcomes)
+                    # Logits come once the kernel has ended, and only its end shows that a step without outputs has.
+                    if outputs and not logits:
+                        yield outcomes
+            if copies.size:
+                self._leader.device.download(copies, fields["logits"])
+        yield from () if outputs and not logits else held
+
+    def _entry_point(self, spans: Sequence[Span]) -> EntryPoint:
+        return self._kernel.entry_point_for(sum(span.rows for span in spans))
+
+    def _encode(self, spans: Sequence[Span], steps: int, entry: EntryPoint) -> Request:
+        return encode_request(spans, steps, self._vocab_size, picks_outputs=entry.kind == "prefill")
 
     def _pending_results(self, steps: int, rows: int, words: int) -> np.ndarray:
         """Mapped memory for the kernel to fill, as [step, row, word]."""
@@ -176,43 +183,62 @@ class CudaBackend:
         results[:, :, 0] = PENDING
         return results
 
-    def _arrivals(self, results: np.ndarray, interrupted: Callable[[], bool]) -> Iterator[np.ndarray]:
-        """Each step's results once all its rows have them, until the kernel has ended."""
-        stopping = False
-        for step in results:
+    def _outcomes(
+        self,
+        spans: Sequence[Span],
+        request: Request,
+        results: np.ndarray,
+        logits: np.ndarray | None,
+        interrupted: Callable[[], bool],
+    ) -> Iterator[list[Outcome]]:
+        """Each step's, once all its rows have their results, until the kernel has ended."""
+        # These spans follow the kernel's. Their lists of tokens are their own, and grow.
+        spans = [replace(span, token_ids=list(span.token_ids)) for span in spans]
+        rows, awaited, stopping = request.result_rows, request.fields["outputs"], False
+        for number, step in enumerate(results):
             while True:
                 if not stopping and (stopping := interrupted()):
                     self._leader.request_stop()
                 # The order matters: a kernel that has ended may have written the step just before.
-                if PENDING not in step[:, 0] or self._leader.device.is_idle():
+                if PENDING not in step[:awaited, 0] or self._leader.device.is_idle():
                     break
                 time.sleep(_POLL_SECONDS)
-            if PENDING in step[:, 0]:
+            if PENDING in step[:awaited, 0] and not self._is_whole_anyway(number):
                 return
-            yield step
+            outcomes = [
+                span.outcome(
+                    [self._result(step[row], span) for row in own],
+                    None if logits is None else logits[number, own.start : own.stop],
+                )
+                for span, own in zip(spans, rows, strict=True)
+            ]
+            yield outcomes
+            spans = list(map(_moved_on, spans, outcomes))
+            rows, awaited = [range(n, n + 1) for n in range(len(spans))], len(spans)
+
+    def _result(self, words: NDArray[np.int32], span: Span) -> Choice | None:
+        return decode_result(words, span, self._vocab_size)
+
+    def _is_whole_anyway(self, step: int) -> bool:
+        """Whether a step was run to its end, although the kernel has ended and some of its rows have no result."""
+        return False
+
+    def _faults(self) -> list[FaultRecord]:
+        return [record for rank in self.ranks for record in rank.faults()]
 
     @contextmanager
     def _launched(
-        self,
-        kind: EntryKind,
-        request: np.ndarray,
-        positions: Sequence[int],
-        /,
-        **given: int,
+        self, entry: EntryPoint, request: Request, positions: Sequence[int], fields: dict[str, int]
     ) -> Iterator[None]:
         """The kernels run during the body. All have ended afterwards, however the body ends."""
-        entry = self._kernel.entry_point(kind)
         # A rank writes to the others from its start, so all are cleared before any is launched.
         for rank in self.ranks:
-            rank.prepare(entry, request)
-        common = {"rows": 1, "steps": 1, "result_words": 0, "logits": 0, "patience_us": self.patience_us} | given
-        self._last_launch: tuple[EntryKind, int] = kind, common["rows"]
-        own = [rank.parameters(kind) for rank in self.ranks]
-        common |= {f"{name}@{rank}": value for rank, values in enumerate(own) for name, value in values.items()}
+            rank.prepare(entry, request.words)
+        self._last_launch: tuple[EntryKind, int] = entry.kind, fields["rows"]
         try:
             for rank in self.ranks:
-                fields = argument(*map((common | own[rank.number]).__getitem__, entry.parameters))
-                rank.device.launch(entry.name, self._kernel.requires.sms, entry.threads, fields, entry.shared_bytes)
+                argument = self._argument(rank, entry, fields | {"patience_us": self.patience_us}, self.ranks)
+                rank.device.launch(entry.name, self._kernel.requires.sms, entry.threads, argument, entry.shared_bytes)
             yield
             # Sleeping instead of synchronizing lets Ctrl-C through.
             while not all(rank.device.is_idle() for rank in self.ranks):
@@ -224,5 +250,12 @@ class CudaBackend:
             finally:
                 self._on_every_device(lambda device: device.synchronize())
             raise
-        if records := [record for rank in self.ranks for record in rank.faults()]:
-            raise explain(records, entry, positions)
+        if records := self._faults():
+            raise explain(records, entry, positions[0])
+
+
+def _moved_on(span: Span, outcome: Outcome) -> Span:
+    """As much of `Span.after` as reading results needs, at a cost that does not grow with the sequence."""
+    assert isinstance(span.token_ids, list)
+    span.token_ids.extend(choice.token for choice in outcome.choices)
+    return replace(span, start=span.start + outcome.fed, rows=1, outputs=1, drafts=())

@@ -1,40 +1,47 @@
-"""One rank's buffers on its GPU."""
+"""One rank's buffers on its GPU, and the argument that hands them to a kernel."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from runtime_loader.artifact.manifest import EntryKind, EntryPoint, Kernel
 from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.faults import FaultRecord
-
-# `Status` in context.cuh: a stop request, whether any SM gave up, then a record for each SM.
-_STATUS_WORDS, _RECORD_WORDS = 2, 5
+from runtime_loader.cuda.structs import ARRAY, PEER, launch_struct, status_struct
+from runtime_loader.functions.launches import Pointer
 
 
 class Rank:
     def __init__(self, number: int, device: Device, kernel: Kernel) -> None:
         self.number, self.device, self._kernel = number, device, kernel
-        self.bound = {"rank": number, "cache": 0, "cache_pages": 0, "trace": 0, "request": 0, "results": 0}
-        """The parameters that all entry points share."""
-        self._own_buffers: dict[EntryKind, dict[str, int]] = {}
-        self._status = np.empty(_STATUS_WORDS + _RECORD_WORDS * kernel.requires.sms, np.uint32)
+        self.bound = {"trace": 0, "request": 0, "results": 0}
+        """The addresses that all entry points share."""
+        self.own_buffers: dict[EntryKind, dict[str, int]] = {}
+        self.pools = [(0, 0)] * len(kernel.states)
+        """For each state: its address, and its number of pages or slots."""
+        self._status = np.zeros(1, status_struct(kernel.requires.sms).dtype)
         self._request_words = 0
+
+    @property
+    def pool_bytes(self) -> list[int]:
+        return [units * state.unit_bytes for (_, units), state in zip(self.pools, self._kernel.states, strict=True)]
 
     def allocate(self) -> None:
         self.bound |= self._zeros(self._kernel.buffers | {"status": self._status.nbytes})
-        self._own_buffers = {entry.kind: self._zeros(entry.buffers) for entry in self._kernel.entry_points}
+        self.own_buffers = {entry.kind: self._zeros(entry.buffers) for entry in self._kernel.entry_points}
 
-    def parameters(self, kind: EntryKind) -> dict[str, int]:
-        return self.bound | self._own_buffers[kind]
+    def peer(self, entry: EntryPoint) -> tuple[int, ...]:
+        return PEER.record(self.bound | self.own_buffers[entry.kind])
 
-    def drop_cache(self) -> None:
-        self.free("cache")
-        self.bound["cache_pages"] = 0
+    def drop_pools(self) -> None:
+        for number, (address, _) in enumerate(self.pools):
+            if address:
+                self.device.free(address)
+            self.pools[number] = 0, 0
 
-    def make_cache(self, pages: int) -> None:
-        self.bound |= self._zeros({"cache": pages * self._kernel.page_bytes}) | {"cache_pages": pages}
+    def make_pools(self, units: Sequence[int]) -> None:
+        for number, (count, state) in enumerate(zip(units, self._kernel.states, strict=True)):
+            self.pools[number] = self._zeros({"pool": count * state.unit_bytes})["pool"], count
 
     def prepare(self, entry: EntryPoint, request: np.ndarray) -> None:
         """All is in place when this returns, because an upload waits for the stream."""
@@ -48,10 +55,10 @@ class Rank:
     def clear_buffers(self, entry: EntryPoint) -> None:
         for name in entry.cleared:
             if entry.buffers[name]:
-                self.device.clear(self._own_buffers[entry.kind][name], entry.buffers[name])
+                self.device.clear(self.own_buffers[entry.kind][name], entry.buffers[name])
 
     def forget_request(self) -> None:
-        """The next one gets new memory, and this one stays as it is."""
+        """The next request gets new memory, and this one stays as it is."""
         self.bound["request"] = self._request_words = 0
 
     def put_request(self, request: np.ndarray) -> None:
@@ -63,13 +70,14 @@ class Rank:
         self.device.upload(self.bound["request"], request)
 
     def request_stop(self) -> None:
+        """It sets `stop_requested`, the first word of the status."""
         self.device.upload_beside_kernel(self.bound["status"], np.ones(1, np.uint32))
 
     def faults(self) -> list[FaultRecord]:
         self.device.download(self._status, self.bound["status"])
-        by_sm = self._status[_STATUS_WORDS:].reshape(-1, _RECORD_WORDS)
-        records = (FaultRecord(int(sm), *by_sm[sm].tolist()) for sm in np.flatnonzero(by_sm[:, 0]))
-        return [replace(record, rank=self.number) for record in records]
+        (by_sm,) = self._status["records"]
+        faulted = np.flatnonzero(by_sm["fault"]).tolist()
+        return [FaultRecord(sm, *by_sm[sm].tolist(), rank=self.number) for sm in faulted]  # type: ignore[misc]
 
     def free(self, name: str) -> None:
         if self.bound[name]:
@@ -81,3 +89,18 @@ class Rank:
         for name, size in sizes.items():
             self.device.clear(addresses[name], size)
         return addresses
+
+
+def launch_argument(
+    rank: Rank, entry: EntryPoint, fields: Mapping[str, int], peers: Sequence[Rank], arrays: Sequence[Pointer] = ()
+) -> bytes:
+    """`fields` has those of `Launch` that are not the ranks' own. `peers` are all the ranks."""
+    own = {
+        "own": rank.peer(entry),
+        "rank": rank.number,
+        "pools": rank.pools or [(0, 0)],
+        "arrays": [ARRAY.record(vars(array)) for array in arrays] or [(0, 0, 0)],
+        "peers": [peer.peer(entry) for peer in peers],
+    }
+    values = {"logits": 0, "result_words": 0, "first_position": 0} | dict(fields) | rank.bound | own
+    return launch_struct(len(peers), len(rank.pools), len(arrays)).pack(**values)

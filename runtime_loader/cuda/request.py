@@ -1,76 +1,124 @@
-"""The words that a launch reads and writes: `Sequence` in context.cuh with its lists, and the results."""
+"""The words through which a launch gets its table of spans, and those in which it gives its results."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_loader.scheduling.backend import Choice, Row
+from runtime_loader.cuda.structs import NO_SLOT, SLOTS, sequence_struct
+from runtime_loader.scheduling.backend import Choice, Slots, Span, Table
 from runtime_loader.weights.layout import round_up
 
 PENDING = -1
 """A result's first word until the kernel writes it."""
-_GIVEN = -2
+_NOT_FINITE = -2
 _IN_PROMPT = 1 << 31
 
-_INTEGERS = (
-    *("token", "given", "given_count", "first_position", "pages", "end_tokens", "end_token_count", "counts"),
-    *("top_k", "seed_low", "seed_high", "logprobs"),
-)
-_FLOATS = ("inverse_temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_SEQUENCE = np.dtype([*((name, "<u4") for name in _INTEGERS), *((name, "<f4") for name in _FLOATS)])
+
+@dataclass(frozen=True)
+class Request:
+    words: NDArray[np.uint32]
+    fields: dict[str, int]
+    """Those of `Launch` that follow from it."""
+    result_rows: list[range]
+    """For each span: where its output rows have their results in the first step. Afterwards span n has row n."""
 
 
-def encode_request(rows: Sequence[Row], vocab_size: int, skipped: int = 0, ahead: int = 0) -> NDArray[np.uint32]:
-    """The rows' `token_ids` leave out the first `skipped` positions, and the last `ahead`."""
-    sequences = np.zeros(len(rows), _SEQUENCE)
-    parts = [sequences.view(np.uint32)]
+class Words:
+    """The lists of a request, which come after a head of a known size."""
 
-    def append(words: Sequence[int] | NDArray[np.uint32]) -> int:
+    def __init__(self, head_words: int) -> None:
+        self._lists: list[tuple[int, NDArray[np.uint32]]] = []
+        self._length = head_words
+
+    def add(self, words: Sequence[int] | NDArray[np.uint32]) -> int:
         """Returns the offset. Every list is aligned for loads of four words."""
-        length = sum(map(len, parts))
-        parts.extend([np.zeros(round_up(length, 4) - length, np.uint32), np.asarray(words, np.uint32)])
-        return round_up(length, 4)
+        offset = round_up(self._length, 4)
+        self._lists.append((offset, np.asarray(words, np.uint32)))
+        self._length = offset + len(words)
+        return offset
 
-    for number, row in enumerate(rows):
-        sampling, given = row.sampling, row.token_ids[row.cached :]
-        seed_high, seed_low = divmod((sampling.seed or 0) % 2**64, 2**32)
-        fields = vars(sampling) | {
-            "token": given[0],
-            "given": append(given),
-            "given_count": len(given) + ahead,
-            "first_position": skipped + row.cached,
-            "pages": append(row.pages),
-            "end_tokens": append(row.end_tokens),
-            "end_token_count": len(row.end_tokens),
-            "counts": append(_counts(row, vocab_size)) if sampling.has_penalties else 0,
-            "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
-            "seed_low": seed_low,
-            "seed_high": seed_high,
-            "logprobs": 0 if sampling.logprobs is None else 1 + sampling.logprobs,
-            "inverse_temperature": 0 if sampling.is_greedy else 1 / sampling.temperature,
+    def after(self, head: np.ndarray) -> NDArray[np.uint32]:
+        joined = np.zeros(self._length, np.uint32)
+        for offset, words in [(0, head.view(np.uint32)), *self._lists]:
+            joined[offset : offset + len(words)] = words
+        return joined
+
+
+def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_outputs: bool) -> Request:
+    """Unless the entry point `picks_outputs`, all rows get results."""
+    struct = sequence_struct(len(spans[0].tables))
+    words, sequences, result_rows = Words(len(spans) * struct.dtype.itemsize // 4), [], []
+    row_spans, output_rows = bytearray(), list[int]()
+    for number, span in enumerate(spans):
+        fields = sampling_fields(span, words, vocab_size) | {
+            "start": span.start,
+            "first_row": len(row_spans),
+            "rows": span.rows,
+            "drafts": len(span.drafts),
+            "first_token": span.token_ids[span.start],
+            "known": len(span.token_ids),
+            "tokens": words.add([*span.token_ids[span.start : span.stop + steps], *span.drafts]),
+            "tables": [words.add(_table_words(table)) for table in span.tables] or [0],
         }
-        sequences[number] = tuple(fields[name] for name in (*_INTEGERS, *_FLOATS))
-    return np.concatenate(parts, dtype=np.uint32)
+        sequences.append(struct.record(fields))
+        row_spans += bytes([number]) * span.rows
+        output_rows += range(len(row_spans) - span.outputs, len(row_spans))
+        stop = len(output_rows if picks_outputs else row_spans)
+        result_rows.append(range(stop - span.outputs, stop))
+    launch = {
+        "spans": len(spans),
+        "rows": len(row_spans),
+        "outputs": len(output_rows if picks_outputs else row_spans),
+        "row_spans": words.add(np.frombuffer(row_spans.ljust(round_up(len(row_spans), 4)), np.uint32)),
+        "output_rows": words.add(output_rows),
+    }
+    return Request(words.after(np.array(sequences, struct.dtype)), launch, result_rows)
 
 
-def _counts(row: Row, vocab_size: int) -> NDArray[np.uint32]:
-    prompt, output = np.split(np.asarray(row.token_ids), [len(row.token_ids) - row.generated])
+def sampling_fields(span: Span, words: Words, vocab_size: int) -> dict[str, Any]:
+    sampling = span.sampling
+    seed_high, seed_low = divmod((sampling.seed or 0) % 2**64, 2**32)
+    return vars(sampling) | {
+        "end_tokens": words.add(span.end_tokens),
+        "end_token_count": len(span.end_tokens),
+        "counts": words.add(_counts(span, vocab_size)) if sampling.has_penalties and span.outputs else 0,
+        "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
+        "seed_low": seed_low,
+        "seed_high": seed_high,
+        "logprobs": 0 if sampling.logprobs is None else 1 + sampling.logprobs,
+        "inverse_temperature": 0 if sampling.is_greedy else 1 / sampling.temperature,
+    }
+
+
+def _table_words(table: Table) -> Sequence[int]:
+    if not isinstance(table, Slots):
+        return table
+    snapshot = NO_SLOT if table.snapshot is None else table.snapshot
+    return [*SLOTS.record({"initial": table.initial, "snapshot": snapshot, "ring_size": len(table.ring)}), *table.ring]
+
+
+def _counts(span: Span, vocab_size: int) -> NDArray[np.uint32]:
+    prompt, output = np.split(np.asarray(span.token_ids), [len(span.token_ids) - span.generated])
     counts = np.bincount(output, minlength=round_up(vocab_size, 4)).astype(np.uint32)
     counts[prompt] |= _IN_PROMPT
     return counts
 
 
-def result_words(rows: Sequence[Row]) -> int:
-    return max((2 + 2 * row.sampling.logprobs for row in rows if row.sampling.logprobs is not None), default=1)
+def result_words(spans: Sequence[Span]) -> int:
+    """A token, its log-probability, and the likeliest tokens with theirs."""
+    return max((2 + 2 * span.sampling.logprobs for span in spans if span.sampling.logprobs is not None), default=1)
 
 
-def decode_result(words: NDArray[np.int32], row: Row, vocab_size: int) -> Choice | None:
-    if (token := int(words[0])) == _GIVEN:
+def decode_result(words: NDArray[np.int32], span: Span, vocab_size: int) -> Choice | None:
+    """None stands for logits that are not finite."""
+    if (token := int(words[0])) == _NOT_FINITE:
         return None
-    if row.sampling.logprobs is None:
+    if span.sampling.logprobs is None:
         return Choice(token)
-    end = 2 + 2 * min(row.sampling.logprobs, vocab_size)
+    end = 2 + 2 * min(span.sampling.logprobs, vocab_size)
     logprob, *others = words.view(np.float32)[1:end:2].tolist()
     likeliest = zip(words[2:end:2].tolist(), others, strict=True)
     return Choice(token, logprob, tuple(pair for pair in likeliest if pair[1] > -np.inf))

@@ -10,6 +10,8 @@ from runtime_loader.cuda.device import Device
 
 _PATIENCE_US, _SHORT_PATIENCE_US = 3_000_000, 500_000
 """A kernel may wait twice this long before it has given up on everything."""
+SHORTEST_PREFILL = 64
+"""Fewer rows would take no less time."""
 
 
 def patience_us(devices: Sequence[Device]) -> int:
@@ -20,7 +22,7 @@ def patience_us(devices: Sequence[Device]) -> int:
 class LaunchPacer:
     """Sizes each launch by the speed of the earlier ones, so that it ends in time even if the host is suspended.
 
-    A launch is made of units: decode steps, or the tokens of a prefill. Its work is the bytes that they would read if
+    A launch is made of units: decode steps, or the rows of a prefill. Its work is the bytes that they would read if
     each ran alone. That is only roughly proportional to its time, which the short budget leaves room for.
     """
 
@@ -29,20 +31,20 @@ class LaunchPacer:
     def __init__(self, kernel: Kernel, devices: Sequence[Device]) -> None:
         self._kernel, self._is_limited = kernel, any(device.limits_launch_time for device in devices)
         self._allowed_work: dict[tuple[EntryKind, int], float] = defaultdict(float)
-        """By entry point and number of sequences."""
+        """By entry point and number of spans. A prefill's rows cost the same however many spans they are in."""
 
     def units(self, kind: EntryKind, positions: Sequence[int], wanted: int) -> int:
-        """How many of the wanted units the next launch takes. A prefill is cut only after whole pages."""
+        """How many of the wanted units the next launch takes."""
         if not self._is_limited:
             return wanted
-        grain = self._kernel.page_tokens if kind == "prefill" else 1
         fitting = int(self._allowed_work[kind, len(positions)] / self._unit_work(positions, wanted))
-        return min(wanted, max(1, fitting // grain) * grain)
+        return min(wanted, max(SHORTEST_PREFILL if kind == "prefill" else 1, fitting))
 
     @contextmanager
     def timed(self, kind: EntryKind, positions: Sequence[int], units_done: Sequence[object]) -> Iterator[None]:
         """The body runs one launch. `units_done` is counted afterwards, as an end token may cut a launch short."""
         start = time.monotonic()
+        positions = [min(positions)] if kind == "prefill" else positions
         yield
         seconds, key = time.monotonic() - start, (kind, len(positions))
         allowed = len(units_done) * self._unit_work(positions, 0) * self.budget_seconds / seconds

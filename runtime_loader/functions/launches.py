@@ -53,7 +53,7 @@ class Layout:
 
     def __init__(self, kernel: Kernel, inputs: Sequence[Strided]) -> None:
         self.specs, self._most_rows = kernel.arrays, kernel.entry_points[0].rows
-        self._is_sequence = kernel.page_bytes > 0
+        self._is_sequence = bool(kernel.states)
         pairs = list(zip(self.specs, inputs, strict=False))
         lengths = {length for spec, array in pairs for length in _check(spec, array)}
         if len(lengths) > 1:

@@ -239,7 +239,7 @@ def test_a_merge_that_expects_more_splits_than_were_written(monkeypatch):
 
 
 def test_buffers_of_many_rows_that_overlap(wide):
-    words = next(buffer for buffer in wide.graph.buffers if buffer.name == "attention").words(wide.graph.rows)
+    words = next(buffer for buffer in wide.graph.buffers if buffer.name == "attention").words
     last_row = placement_of(wide, "attention").offset + words - 32
     assert_refused(with_placement(wide, "o_proj", offset=last_row), "overlap")
     assert_refused(with_placement(wide, "carried", copy_stride=0), "overlap")

@@ -124,10 +124,10 @@ def emit_without_machine_code(entries, target):
     files = {
         CUBIN_FILE: cubin.data,
         PROGRAM_FILE: dump_program(schedules),
-        GRAPH_FILE: dump_graph(entries[0].given, target),
+        GRAPH_FILE: dump_graph(entries[0].original, target),
         IR_FILES["source"]: generate_source(schedules).encode(),
     }
-    return Compiled(describe_kernel(entries[0].given, schedules, target, cubin), files)
+    return Compiled(describe_kernel(entries[0].original, schedules, target, cubin), files)
 
 
 def _stub(schedule):

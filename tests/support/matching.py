@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from mpkc.emulator import Emulator
-from mpkc.ir.stages import PAGE_TOKENS
+from mpkc.ir.state import PAGE_TOKENS
 from mpkc.oracle import Reference, run_reference
 from runtime_loader.scheduling.backend import Row, prefill_all
 from runtime_loader.weights.layout import ceil_div

@@ -51,7 +51,7 @@ struct CallerCache : CacheShape<kHeadCount, kSize> {
   static constexpr u32 kVectorBytes = 2 * kSize, kHalfBytes = CallerCache::kPieceTokens * kVectorBytes;
   static_assert(CallerCache::kPaddedSize == kSize);
 
-  static MPKC_INLINE u32 tokens(const Context& c) { return kLength ? kLength : c.position(); }
+  static MPKC_INLINE u32 tokens(const Context& c) { return kLength ? kLength : c.past(); }
 
   static MPKC_INLINE const char* keys(const Context& c, u32 head, u32 position) { return at<kKeys>(c, head, position); }
   static MPKC_INLINE const char* values(const Context& c, u32 head, u32 position) {

@@ -6,14 +6,9 @@
 #include "trace.cuh"
 
 // A kind of task is a template over its generated stage. It replaces what it needs of this, and adds
-// `run(reader, context, first, count)`, which all task threads call and which ends with a barrier unless it did
-// nothing.
+// `run(ring, context, first, count)`, which all task threads call and which ends with a barrier unless it did nothing.
 struct Task {
   struct Scratch {};
-
-  // Whether what it streams depends on other tasks of the step, so that the producer warp must do its waits too. The
-  // proof relies on this, so the generated source asserts that it agrees with the stage's `streamed_buffers`.
-  static constexpr bool kStreamsInputs = false;
 
   // Issues its copies, on the producer warp's threads.
   static MPKC_INLINE void produce(RingProducer&, const Context&, u32 first, u32 count) {}
@@ -23,15 +18,12 @@ template <class Program>
 class Megakernel {
  public:
   static MPKC_INLINE void main(const Launch& launch, const Command* lists) {
-    // The list starts at the first warp and the sequences at the last, so that their loads overlap.
 #pragma unroll 1
     for (u32 n = ptx::thread(); n < Program::kListLength; n += kBlockThreads) {
       list()[n] = lists[ptx::block() * Program::kListLength + n];
     }
-    const u32 sequence_words = (Program::kEntry == Entry::kBatch ? launch.rows : 1) * (sizeof(Sequence) / 4);
-    if (const u32 n = kBlockThreads - 1 - ptx::thread(); n < sequence_words) {
-      reinterpret_cast<u32*>(control().sequences)[n] = launch.request[n];
-    }
+    constexpr SpanTable kTable{kTableOffset, Program::kSpans};
+    load_table(launch, kTable);
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots; ++slot) {
@@ -44,7 +36,7 @@ class Megakernel {
     }
     ptx::sync_block();
 
-    Context c{.launch = launch, .entry = Program::kEntry, .first_position = control().sequences[0].first_position};
+    Context c{.launch = launch, .entry = Program::kEntry, .table = kTable, .first_position = kTable.spans(0)->position};
     Halves<Program>::enter(c);
     const RingShape ring{kRingOffset, Program::kRingSlots, Program::kSlotStride, Program::kCopiesInFlight};
     if (ptx::thread() < kThreads) {
@@ -65,16 +57,47 @@ class Megakernel {
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 208 : 224;
   // Producer warps that take turns must stay within a phase of each other, which a short ring would not ensure.
   static constexpr u32 kProducers = kBulkCopies && Program::kCopiesInFlight == 0 && Program::kRingSlots >= 6 ? 3 : 1;
-  static constexpr u32 kListOffset = kControlBytes + Program::kScratchBytes;
+  static constexpr u32 kTableOffset = kControlBytes + Program::kScratchBytes;
+  static constexpr u32 kListOffset = kTableOffset + Program::kTableBytes;
   static constexpr u32 kRingOffset = round_up(kListOffset + Program::kListLength * sizeof(Command), 128);
   static_assert(kRingOffset + Program::kRingSlots * Program::kSlotStride == Program::kSharedBytes);
 
   static MPKC_INLINE Command* list() { return reinterpret_cast<Command*>(ptx::shared_memory() + kListOffset); }
 
+  // The list starts at the first warp and the table at the last ones, so that their loads overlap.
+  static MPKC_INLINE void load_table(const Launch& launch, SpanTable table) {
+    const u32 spans = Program::kSpans == 1 ? 1 : launch.spans, from_last = kBlockThreads - 1 - ptx::thread();
+    const auto copy = [&](void* to, u32 offset, u32 words) {
+#pragma unroll 1
+      for (u32 n = from_last; n < words; n += kBlockThreads) static_cast<u32*>(to)[n] = launch.request[offset + n];
+    };
+    copy(table.sequences(), 0, spans * sizeof(Sequence) / 4);
+    if (Program::kSpans > 1) copy(table.row_spans(), launch.row_spans, ceil_div(launch.rows, 4));
+    if (Program::kEntry == Entry::kPrefill) copy(table.output_rows(), launch.output_rows, launch.outputs);
+    if (const u32 n = ptx::thread() - 128; n < spans) {
+      // A function's request is the same for all calls, so its position and its rows come with the launch.
+      const Sequence& first = reinterpret_cast<const Sequence*>(launch.request)[n];
+      const u32 rows = kIsFunction && Program::kEntry == Entry::kPrefill ? launch.rows : first.rows;
+      table.spans(0)[n] = {kIsFunction ? launch.first_position : first.start, first.first_row, rows, first.first_token};
+    }
+  }
+
+  // Where a loop has several bodies, each iteration runs the commands of one.
+  static MPKC_INLINE bool applies(const Command& command, u32 iteration) {
+    const bool is_awaited = command.opcode != kWaitPrevious || Program::runs(command.awaited_stage(), iteration - 1);
+    return Program::runs(command.stage(), iteration) && is_awaited;
+  }
+
+  template <class S>
+  static MPKC_INLINE Context context_of(const Context& c) {
+    return S::kOnOutputs ? c.of_outputs() : c;
+  }
+
   static MPKC_INLINE FaultRecord describe(u32 place) {
     const Command& command = list()[place & 0xffff];
     const u32 iteration = place >> 16;
-    return {command.opcode == kRun ? Fault::kTags : Fault::kEvent, 0, iteration, command.a, command.counter(iteration)};
+    const Fault fault = command.opcode == kRun ? kTagsFault : kEventFault;
+    return {fault, 0, iteration, command.stage(), command.counter(iteration)};
   }
 
   template <class Visit>
@@ -82,7 +105,7 @@ class Megakernel {
     for (u32 next = 0, segment_start = 0; next < Program::kListLength;) {
       const Command command = list()[next++];
       if (command.opcode != kEndSegment) {
-        visit(command, next - 1);
+        if (applies(command, c.iteration)) visit(command, next - 1);
       } else if (++c.iteration < command.b) {
         next = segment_start;
       } else {
@@ -104,9 +127,9 @@ class Megakernel {
         if (ptx::thread() == 0) ptx::store_shared_relaxed(&control().place, c.iteration << 16 | number);
         if (command.opcode == kRun) {
           mark(c, Moment::kStart);
-          Program::with_stage(command.a, [&]<class Kind>(Kind) MPKC_INLINE_LAMBDA {
+          Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
             static_assert(sizeof(typename Kind::Scratch) <= Program::kScratchBytes);
-            Kind::run(ring, c, command.b, command.c);
+            Kind::run(ring, context_of<S>(c), command.b, command.c);
           });
           mark(c, Moment::kEnd);
           ++c.tasks_run;
@@ -126,13 +149,16 @@ class Megakernel {
     for (; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
       walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
         if (command.opcode == kRun) {
-          Program::with_stage(command.a,
-                              [&]<class Kind>(Kind) MPKC_INLINE_LAMBDA { Kind::produce(ring, c, command.b, command.c); });
+          Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+            Kind::produce(ring, context_of<S>(c), command.b, command.c);
+          });
         }
         if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;
+        // If what a task streams depends on other tasks of the step, the producer warp must do its waits too.
         bool streams_inputs = false;
-        Program::with_stage(command.a,
-                            [&]<class Kind>(Kind) MPKC_INLINE_LAMBDA { streams_inputs = Kind::kStreamsInputs; });
+        Program::with_stage(command.stage(), [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          streams_inputs = S::kStreamsInputs;
+        });
         if (!streams_inputs) return;
         if constexpr (Program::kEntry != Entry::kPrefill) {
           // The events of a step that never starts never fire.

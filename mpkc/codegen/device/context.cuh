@@ -1,4 +1,7 @@
-// What a launch is given, and where a thread stands in it.
+// Where a thread stands in a launch, and how it finds a row's position, token and state.
+//
+// The generated source declares the structs that the host fills, such as `Launch` and `Sequence`, from
+// runtime_loader/cuda/structs.py, which also explains their fields.
 #pragma once
 #include "geometry.cuh"
 
@@ -7,74 +10,6 @@ constexpr u32 kRanks = MPKC_RANKS;
 constexpr bool kIsFunction = MPKC_ARRAYS > 0;
 constexpr bool kBulkCopies = MPKC_BULK_COPIES, kMovableRegisters = MPKC_MOVABLE_REGISTERS;
 
-enum class Fault : u32 { kNone, kEvent, kTags, kLogits, kRing };
-
-struct FaultRecord {
-  Fault fault;
-  u32 step, iteration, stage, detail;
-};
-
-struct Status {
-  u32 stop_requested;        // written by the host while the kernel runs
-  u32 gave_up;               // an SM of any rank
-  FaultRecord first_record;  // of SM 0; those of the other SMs follow
-};
-
-// A request starts with one of these for each sequence, as runtime_loader/cuda/request.py writes them. Lists are given
-// by their offsets in the request.
-struct Sequence {
-  u32 token;               // of this step
-  u32 given, given_count;  // the tokens of the first steps. Of a prefill's, only those of its rows are here
-  u32 first_position, pages, end_tokens, end_token_count;
-  u32 counts;  // for each token: bit 31 if it is in the prompt, and how often it is in the output. 0 without penalties
-  u32 top_k, seed_low, seed_high;
-  u32 logprobs;               // 0, or 1 + the number of likeliest tokens
-  float inverse_temperature;  // 0 for greedy
-  float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-};
-
-// What the other ranks can reach of a rank's memory. The host has cleared it on all ranks before it launches any.
-struct Peer {
-  const char* weights;
-  u32* arena;     // zero at launch, if it has tags
-  u32* counters;  // zero at launch
-  Status* status;
-};
-
-// An input or an output of a function, in the caller's memory. The strides are in bytes.
-struct Array {
-  char* address;
-  u64 row_stride, head_stride;
-};
-
-// The manifest lists these fields in order. Each takes eight bytes. Only rank 0 has results and logits.
-struct Launch : Peer {
-  char* cache;
-  u32* request;
-  u32* results;   // [step, row, result_words], in pinned host memory. A function has one word: whether it gave up
-  float* logits;  // [step, row, vocabulary], or null
-  u32* trace;     // only a profiling build writes it
-  alignas(8) u32 cache_pages;
-  alignas(8) u32 rows;
-  alignas(8) u32 steps;
-  alignas(8) u32 result_words;
-  alignas(8) u32 patience_us;
-#if MPKC_ARRAYS
-  alignas(8) u32 first_position;
-  Array arrays[MPKC_ARRAYS];
-#endif
-#if MPKC_RANKS > 1
-  alignas(8) u32 rank;
-  Peer peers[kRanks];  // this rank is among them
-
-  MPKC_INLINE const Peer& peer(u32 number) const { return peers[number]; }
-#else
-  static constexpr u32 rank = 0;
-
-  MPKC_INLINE const Peer& peer(u32) const { return *this; }
-#endif
-};
-
 // The start of shared memory.
 struct Control {
   static constexpr u32 kStopped = 1u << 31, kFinished = ~0u;
@@ -82,11 +17,10 @@ struct Control {
   u64 full[kMaxSlots], empty[kMaxSlots];
   u32 progress;  // steps that have ended, and kStopped once no other will start
   u32 place;     // the iteration above the low 16 bits, and the command's number in them; at last kFinished
-  u32 abandon;
+  u32 abandon;           // see watchdog.cuh
   u32 half;              // see halves.cuh
   u32 broadcast;         // see `first_threads_word`
   u32 armed[kMaxSlots];  // the phase parity of the last copy into each slot
-  Sequence sequences[kBatchRows];
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
@@ -105,46 +39,98 @@ MPKC_INLINE u32 first_threads_word(u32 word) {
   return control().broadcast;
 }
 
+// Successive positions of one sequence, which are successive rows of a step.
+struct alignas(16) Span {
+  u32 position, first_row, rows;
+  u32 token;  // of its first row
+};
+
+// The table of spans, of which each SM has a copy in shared memory. `Schedule.table_bytes` has the same layout.
+//
+// `Advance` writes the next step's spans while the producer warp may still read this step's, so steps take turns
+// between two sets. A step after the first has one row for each span, and needs no map from rows to spans.
+struct SpanTable {
+  u32 offset, max_spans;
+
+  MPKC_INLINE Span* spans(u32 step) const {
+    return reinterpret_cast<Span*>(ptx::shared_memory() + offset) + (max_spans > 1 ? step % 2 * max_spans : 0);
+  }
+  MPKC_INLINE Sequence* sequences() const { return reinterpret_cast<Sequence*>(spans(0) + 2 * max_spans); }
+  MPKC_INLINE u32* output_rows() const { return reinterpret_cast<u32*>(sequences() + max_spans); }
+  MPKC_INLINE unsigned char* row_spans() const { return reinterpret_cast<unsigned char*>(output_rows() + max_spans); }
+};
+
+// Entry points differ in how many rows they hold: one, those of an `mma`, or many blocks of a `wgmma`.
 enum class Entry { kSingle, kBatch, kPrefill };
 
 struct Context {
   const Launch& launch;
-  const Entry entry;  // a constant once everything is inlined
+  // These three are constants once everything is inlined.
+  Entry entry;
+  SpanTable table;
+  bool on_outputs = false;  // whether `row` counts the step's output rows, and not all its rows
   u32 step = 0, iteration = 0, row = 0;
-  u32 first_position = 0;  // of row 0, kept at hand
+  u32 first_position = 0;  // of the first span in the first step, which is all that a step of one row needs
   // Cycles through 1, 2, 3. The arena starts at zero, and a tagged word that is written in one step is written in
   // every later one, so a stale word never carries the current tag. mpkc/ir/verify_tags.py proves it.
   u32 tag = 1;
   u32 tasks_run = 0;                        // in this step; only a profiling build uses it
   u32 arena_start = 0, counters_start = 0;  // of a function's half, in words
 
-  MPKC_INLINE u32* arena() const { return launch.arena + (kIsFunction ? arena_start : 0); }
-  MPKC_INLINE u32* counters() const { return launch.counters + (kIsFunction ? counters_start : 0); }
-  MPKC_INLINE u32 rows() const { return entry == Entry::kSingle ? 1 : launch.rows; }
+  MPKC_INLINE u32* arena() const { return launch.own.arena + (kIsFunction ? arena_start : 0); }
+  MPKC_INLINE u32* counters() const { return launch.own.counters + (kIsFunction ? counters_start : 0); }
+  MPKC_INLINE u32 rank() const { return kRanks == 1 ? 0 : launch.rank; }
+  MPKC_INLINE const Peer& peer(u32 number) const { return kRanks == 1 ? launch.own : launch.peers[number]; }
+
+  MPKC_INLINE u32 spans() const { return entry == Entry::kSingle ? 1 : launch.spans; }
+
+  MPKC_INLINE u32 rows() const {
+    if (entry == Entry::kSingle) return 1;
+    return on_outputs ? launch.outputs : is_first_step() ? launch.rows : launch.spans;
+  }
+
   MPKC_INLINE Context at_row(u32 other) const {
-    return {launch, entry, step, iteration, other, first_position, tag, tasks_run, arena_start, counters_start};
-  }
-  MPKC_INLINE Sequence& sequence() const { return control().sequences[entry == Entry::kBatch ? row : 0]; }
-
-  // A prefill rounds its rows up to whole tiles. The added rows repeat the last one's position and token.
-  MPKC_INLINE u32 position() const {
-#if MPKC_ARRAYS
-    return launch.first_position + (entry == Entry::kPrefill ? smaller(row, rows() - 1) : 0);
-#else
-    if (entry == Entry::kBatch) return sequence().first_position + step;
-    return first_position + (entry == Entry::kPrefill ? smaller(row, rows() - 1) : step);
-#endif
+    Context moved = *this;
+    moved.row = other;
+    return moved;
   }
 
-  MPKC_INLINE u32 length() const { return larger(position() + 1, sequence().first_position + sequence().given_count); }
-
-  MPKC_INLINE u32 token() const {
-    return entry == Entry::kPrefill ? launch.request[sequence().given + smaller(row, rows() - 1)] : sequence().token;
+  // The stages after a prefill's last layer take only the output rows, which are no more than a batch.
+  MPKC_INLINE Context of_outputs() const {
+    Context narrow = *this;
+    narrow.entry = Entry::kBatch, narrow.on_outputs = true;
+    return narrow;
   }
+
+  // A prefill rounds its rows up to whole tiles. The added rows repeat the last one.
+  MPKC_INLINE u32 step_row() const {
+    return on_outputs ? table.output_rows()[row] : entry == Entry::kPrefill ? smaller(row, rows() - 1) : row;
+  }
+
+  MPKC_INLINE const Span& span() const { return table.spans(is_first_step() ? 0 : step)[span_number()]; }
+  MPKC_INLINE const Sequence& sequence() const { return table.sequences()[span_number()]; }
+  MPKC_INLINE u32 span_rows() const { return entry == Entry::kSingle ? 1 : span().rows; }
+  MPKC_INLINE u32 row_in_span() const { return entry == Entry::kSingle ? 0 : step_row() - span().first_row; }
+
+  // The positions that the sequence's state holds from earlier steps.
+  MPKC_INLINE u32 past() const { return entry == Entry::kSingle ? first_position + step : span().position; }
+  MPKC_INLINE u32 position() const { return past() + row_in_span(); }
+  MPKC_INLINE u32 length() const { return larger(position() + 1, sequence().known); }
+
+  // For a position that the host has given: a known token, or a draft.
+  MPKC_INLINE u32 token_at(u32 at) const { return launch.request[sequence().tokens + at - sequence().start]; }
+  MPKC_INLINE u32 token() const { return row_in_span() == 0 ? span().token : token_at(position()); }
 
   MPKC_INLINE void next_step() {
     ++step;
     tag = tag == 3 ? 1 : tag + 1;
     tasks_run = 0;
+  }
+
+  // The host takes a smaller entry point for the steps after a prefill's.
+  MPKC_INLINE bool is_first_step() const { return entry == Entry::kPrefill || on_outputs || step == 0; }
+
+  MPKC_INLINE u32 span_number() const {
+    return table.max_spans == 1 ? 0 : is_first_step() ? table.row_spans()[step_row()] : row;
   }
 };

@@ -7,6 +7,10 @@ enum Opcode : u32 { kSkip, kRun, kWaitCurrent, kWaitPrevious, kWaitLast, kSignal
 struct alignas(16) Command {
   u32 opcode, a, b, c;
 
+  // The stage that it runs, signals for or waits before; and for a wait, the stage that signals.
+  MPKC_INLINE u32 stage() const { return a & 0xffff; }
+  MPKC_INLINE u32 awaited_stage() const { return a >> 16; }
+
   MPKC_INLINE u32 counter(u32 iteration) const {
     return opcode == kWaitLast ? b : b + iteration - (opcode == kWaitPrevious);
   }
@@ -40,6 +44,6 @@ MPKC_INLINE void signal_event(const Context& c, const Command& signal) {
   ptx::fence_system();
 #pragma unroll
   for (u32 rank = 0; rank < kRanks; ++rank) {
-    store_system_word(c.launch.peer(rank).counters + counter + 1 + c.launch.rank, c.step + 1);
+    store_system_word(c.peer(rank).counters + counter + 1 + c.rank(), c.step + 1);
   }
 }

@@ -8,7 +8,7 @@ constexpr u32 kThreads = 32 * kWarps;
 constexpr u32 kBlockThreads = kThreads + 128;
 constexpr u32 kSlotBytes = 16384;
 constexpr u32 kMaxSlots = 16;
-constexpr u32 kControlBytes = 1536;
+constexpr u32 kControlBytes = 384;
 constexpr u32 kBatchRows = 16, kPrefillRows = 256;  // that a matmul multiplies at once
 constexpr u32 kPrefillPanelColumns = kSlotBytes / (2 * kPrefillRows);
 constexpr u32 kPageTokens = 64;
@@ -36,6 +36,30 @@ MPKC_INLINE constexpr u32 common_divisor(u32 a, u32 b) {
 
 // Where an element lies, in elements, in eight rows stored as 8x8 blocks.
 MPKC_INLINE constexpr u32 blocked(u32 row, u32 column) { return column / 8 * 64 + row * 8 + column % 8; }
+
+// The iterations of a loop to which something belongs. `before` counts those before an iteration, which numbers the
+// copies of a weight and the layers of a state.
+struct EveryLayer {
+  static MPKC_INLINE bool has(u32) { return true; }
+  static MPKC_INLINE u32 before(u32 iteration) { return iteration; }
+};
+
+// Bit n of the masks stands for iteration n.
+template <u64... kMasks>
+struct SomeLayers {
+  static MPKC_INLINE bool has(u32 iteration) {
+    u32 mask = 0;
+    return (((iteration / 64 == mask++) & bool(kMasks >> iteration % 64 & 1)) || ...);
+  }
+
+  static MPKC_INLINE u32 before(u32 iteration) {
+    u32 mask = 0, count = 0;
+    const u64 in_own_mask = (1ull << iteration % 64) - 1;
+    const auto below = [=](u32 n) { return n < iteration / 64 ? ~0ull : n == iteration / 64 ? in_own_mask : 0; };
+    ((count += ptx::count_bits(kMasks & below(mask++))), ...);
+    return count;
+  }
+};
 
 MPKC_INLINE u32 load_word(const u32* from) {
   u32 word[1];

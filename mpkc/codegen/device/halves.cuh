@@ -9,7 +9,7 @@ class Halves {
   // For one thread, before the block's first barrier. Each SM keeps a word of its own, and all change in step.
   static MPKC_INLINE void choose(const Launch& launch) {
     if constexpr (kExist) {
-      u32* word = launch.counters + 2 * kCounters + ptx::block();
+      u32* word = launch.own.counters + 2 * kCounters + ptx::block();
       const u32 half = control().half = load_word(word);
       ptx::store_relaxed<1>(word, {half ^ 1});
     }
@@ -22,8 +22,8 @@ class Halves {
   // For one warp of each SM.
   static MPKC_INLINE void clear_the_other(const Context& c) {
     if constexpr (kExist) {
-      clear<4, kArena>(c.launch.arena + (kArena - c.arena_start));
-      clear<1, kCounters>(c.launch.counters + (kCounters - c.counters_start));
+      clear<4, kArena>(c.launch.own.arena + (kArena - c.arena_start));
+      clear<1, kCounters>(c.launch.own.counters + (kCounters - c.counters_start));
     }
   }
 

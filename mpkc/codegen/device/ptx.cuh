@@ -76,6 +76,7 @@ MPKC_INLINE u32 mask_and_join(u32 value, u32 mask, u32 other) {
   return value;
 }
 
+MPKC_INLINE u32 count_bits(u64 bits) { return __popcll(bits); }
 MPKC_INLINE u32 low_half_twice(u32 word) { return __byte_perm(word, 0, 0x1010); }
 MPKC_INLINE u32 high_half_twice(u32 word) { return __byte_perm(word, 0, 0x3232); }
 

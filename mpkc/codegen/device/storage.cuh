@@ -74,16 +74,25 @@ struct Buffer {
  private:
   template <int kCount>
   static MPKC_INLINE void send(const Context& c, u32 rank, u32 index, const u32 (&words)[kCount]) {
-    ptx::store_system(c.launch.peer(rank).arena + (at(c, c.launch.rank * kPartWords + index) - c.arena()), words);
+    ptx::store_system(c.peer(rank).arena + (at(c, c.rank() * kPartWords + index) - c.arena()), words);
   }
 };
 
-template <u64 kOffset, u64 kIterationStride>
+// A buffer of all the step's rows, as a stage that runs on the output rows reads it.
+template <class Wide>
+struct AtOutputRows : Wide {
+  template <int kCount>
+  static MPKC_INLINE void fetch(Words<kCount>& to, const Context& c, u32 index) {
+    Wide::fetch(to, c.at_row(c.step_row()), index);
+  }
+};
+
+template <u64 kOffset, u64 kCopyStride, class InLayers>
 struct Weight {
-  static MPKC_INLINE const char* at(const Context& c) { return at(c, c.launch); }
+  static MPKC_INLINE const char* at(const Context& c) { return at(c, c.launch.own); }
 
   static MPKC_INLINE const char* at(const Context& c, const Peer& holder) {
-    return holder.weights + kOffset + c.iteration * kIterationStride;
+    return holder.weights + kOffset + InLayers::before(c.iteration) * kCopyStride;
   }
 
   template <int kCount>
@@ -97,7 +106,7 @@ struct Weight {
     const u32 rank = row / kRowsPerRank;
     if (kRanks > 1) row %= kRowsPerRank;
     const u16* tile =
-        reinterpret_cast<const u16*>(at(c, c.launch.peer(rank))) + u64(row / kTileRows) * (kTileRows * kPaddedColumns);
+        reinterpret_cast<const u16*>(at(c, c.peer(rank))) + u64(row / kTileRows) * (kTileRows * kPaddedColumns);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) to.word[n] = u32(tile[blocked(row % kTileRows, column + n)]) << 16;
   }

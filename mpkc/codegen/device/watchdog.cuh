@@ -5,26 +5,27 @@
 #pragma once
 #include "context.cuh"
 
+// What an SM was waiting for. `Fault` in runtime_loader/cuda/faults.py has the same numbers.
+enum Fault : u32 { kEventFault = 1, kTagsFault = 2, kRingFault = 4 };
+
 // Waits for the ring give up last, because the ring has to keep its protocol while a stuck task gives up.
 enum Abandon : u32 { kNothing, kOtherSms, kRingToo };
 
 MPKC_INLINE bool abandoned(Abandon level) { return ptx::load_shared_acquire(&control().abandon) >= level; }
 
 MPKC_INLINE u32 any_sm_gave_up(const Launch& launch) {
-  return kRanks == 1 ? load_word(&launch.status->gave_up) : load_system_word(&launch.status->gave_up);
+  return kRanks == 1 ? load_word(&launch.own.status->gave_up) : load_system_word(&launch.own.status->gave_up);
 }
 
 MPKC_INLINE void tell_all_sms_to_give_up(const Launch& launch) {
   if constexpr (kRanks == 1) {
-    ptx::increment_release(&launch.status->gave_up);
+    ptx::increment_release(&launch.own.status->gave_up);
   } else {
 #pragma unroll
-    for (u32 rank = 0; rank < kRanks; ++rank) store_system_word(&launch.peer(rank).status->gave_up, 1);
+    for (u32 rank = 0; rank < kRanks; ++rank) store_system_word(&launch.peers[rank].status->gave_up, 1);
     ptx::fence_system();
   }
 }
-
-MPKC_INLINE FaultRecord& own_fault_record(const Launch& launch) { return (&launch.status->first_record)[ptx::block()]; }
 
 // `describe(place)` gives the record for a value of `Control::place`.
 template <class Describe>
@@ -52,8 +53,8 @@ MPKC_INLINE void watch(const Launch& launch, Describe describe) {
 
     FaultRecord record = describe(place);
     record.step = progress & ~Control::kStopped;
-    if (level == kOtherSms) record.fault = Fault::kRing;
-    own_fault_record(launch) = record;
+    if (level == kOtherSms) record.fault = kRingFault;
+    launch.own.status->records[ptx::block()] = record;
     // The flag is out before any garbage is, so no SM hands the host a token that was computed from garbage.
     tell_all_sms_to_give_up(launch);
     if constexpr (kIsFunction) store_system_word(launch.results, 1);

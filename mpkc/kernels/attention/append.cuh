@@ -1,4 +1,4 @@
-// Puts a prefill's keys and values into the cache. A warp takes one head of one row at a time.
+// Puts a prefill step's keys and values into the cache. A warp takes one head of one row at a time.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -17,12 +17,15 @@ struct Append : Task {
       store<typename S::Keys>(c, n % Cache::kHeads, 0);
       store<typename S::Values>(c, n % Cache::kHeads, 1);
     }
-    if (first < task.rows() && task.rows() <= first + count) clear_stale_values(task.at_row(task.rows() - 1));
+#pragma unroll 1
+    for (u32 row = first; row < smaller(first + count, task.rows()); ++row) {
+      if (const Context c = task.at_row(row); c.row_in_span() + 1 == c.span_rows()) clear_stale_values(c);
+    }
     sync_task();
   }
 
  private:
-  // Attention multiplies the values after the last row, up to the end of their piece, by zero. The sequence that had
+  // Attention multiplies the values after a span's last row, up to the end of their piece, by zero. The sequence that had
   // the page before may have left NaN there.
   static MPKC_INLINE void clear_stale_values(const Context& last) {
     constexpr u32 kBlocks = Cache::kPaddedSize / 8;

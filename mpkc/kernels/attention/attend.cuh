@@ -1,5 +1,5 @@
 // Attention of one group of query heads over one split of each row's cache. The ring brings the positions before the
-// row's own; the row's key and value go to the tensor cores from shared memory.
+// row's span. The keys and values of the span's rows, up to the row's own, go to the tensor cores from shared memory.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -32,24 +32,28 @@ struct Attend : Task {
 
   struct Scratch {
     u16 queries[8 * kSize];
-    u16 own[8 * kSize];  // the key in row 0, the value in row 1
+    // A chunk as the cache has it. For spans of one row, just 8 rows: the key in row 0, and the value in row 1.
+    u16 own[(S::kLongSpans ? 2 * kChunkTokens : 8) * kSize];
     Partial partials[kRoundChunks][kHeads];
   };
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 unit, u32) {
+    // How far a long span has moved is known only when the step before has ended.
+    if constexpr (S::kLongSpans) ring.wait_for_earlier_steps(task);
 #pragma unroll 1
     for (u32 row = 0; row < task.rows(); ++row) {
       const Context c = task.at_row(row);
       const Share share(c, unit);
       const u32 end = share.idle() ? 0 : Cache::tokens(c), stride = share.splits * Cache::kPieceTokens;
+      const u32 first = window_start(c) + share.split * Cache::kPieceTokens;
+      if (S::kLongSpans && !ring.is_in_step(c)) return;
 #pragma unroll 1
-      for (u32 start = window_start(c) + share.split * Cache::kPieceTokens; start < end && !ring.stopped();
-           start += stride) {
+      for (u32 start = first; start < end && !ring.stopped(); start += stride) {
         if constexpr (Cache::kIsCallers) {
           const u32 head = share.cache_head(), bytes = smaller(Cache::kPieceTokens, end - start) * Cache::kVectorBytes;
           ring.copy_halves<Cache::kHalfBytes>(Cache::keys(c, head, start), Cache::values(c, head, start), bytes);
         } else {
-          // The last chunk may race with the write of the row's own position. `Chunk` ignores that part.
+          // The last chunk may race with the writes of the span's own positions. `Chunk` ignores that part.
           const char* piece = Cache::chunk(c, share.cache_head(), start);
           ring.wait_for_earlier_steps(c);
           ring.copy(piece, smaller(kPieceChunks, ceil_div(end - start, kChunkTokens)) * kChunkBytes);
@@ -93,8 +97,9 @@ struct Attend : Task {
       const u32 hidden = S::Window::kExists && mine < cached_chunks ? share.hidden_tokens(c, mine) : 0;
       if (hidden > 0 && hidden >= smaller(chunk.tokens, kChunkTokens)) continue;
       if (mine == cached_chunks) {
-        const char* row = reinterpret_cast<const char*>(scratch<Scratch>().own) + column_offset();
-        chunk.load(row, row + 16 + value_offset(), 1);
+        const char* own = reinterpret_cast<const char*>(scratch<Scratch>().own);
+        const char* keys = own + (S::kLongSpans ? Cache::lane_offset() : column_offset());
+        chunk.load(keys, keys + (S::kLongSpans ? kChunkBytes / 2 : 16) + value_offset(), own_rows(c));
       }
       softmax.template absorb<S>(chunk, reinterpret_cast<const u32*>(scratch<Scratch>().queries), hidden);
     }
@@ -129,14 +134,19 @@ struct Attend : Task {
 
     // Those of one of its chunks that lie before the window. Only the first piece of split 0 has any.
     MPKC_INLINE u32 hidden_tokens(const Context& c, u32 chunk) const {
-      const u32 of_piece = split == 0 ? S::Window::first_visible(c) % Cache::kPieceTokens : 0;
+      const u32 of_piece = split == 0 ? S::Window::first_cached(c) % Cache::kPieceTokens : 0;
       return larger(of_piece, chunk * kChunkTokens) - chunk * kChunkTokens;
     }
   };
 
   // The start of the piece in which the window begins.
   static MPKC_INLINE u32 window_start(const Context& c) {
-    return S::Window::first_visible(c) / Cache::kPieceTokens * Cache::kPieceTokens;
+    return S::Window::first_cached(c) / Cache::kPieceTokens * Cache::kPieceTokens;
+  }
+
+  // How many rows of its span the row sees, itself among them.
+  static MPKC_INLINE u32 own_rows(const Context& c) {
+    return S::kLongSpans ? smaller(c.row_in_span() + 1, S::Window::size(c)) : 1;
   }
 
   static MPKC_INLINE u32 column_offset() { return lane() / 8 % 2 * kBlockBytes; }
@@ -162,7 +172,7 @@ struct Attend : Task {
     }
   }
 
-  // One warp for each vector: the queries, the key and the value.
+  // One warp for each vector: the queries, and the key and the value of each row of the span that the row sees.
   static MPKC_INLINE void stage_inputs(const Context& c, const Share& share) {
     mark(c, Moment::kStreamReady);
     u16* queries = scratch<Scratch>().queries;
@@ -173,23 +183,31 @@ struct Attend : Task {
       });
     }
     if constexpr (S::kHasOwn) {
-      if (share.has_own() && warp() == kHeads % kWarps) append<typename S::Keys, 0>(c, share);
-      if (share.has_own() && warp() == (kHeads + 1) % kWarps) append<typename S::Values, 1>(c, share);
+      const u32 vectors = share.has_own() ? 2 * own_rows(c) : 0;
+#pragma unroll 1
+      for (u32 n = (warp() + kWarps - kHeads % kWarps) % kWarps; n < vectors; n += kWarps) {
+        const u32 age = S::kLongSpans ? n / 2 : 0;
+        n % 2 == 0 ? append<typename S::Keys, 0>(c, share, age) : append<typename S::Values, 1>(c, share, age);
+        if (!S::kLongSpans) break;
+      }
     }
     sync_task();
     mark(c, Moment::kInputsReady);
   }
 
-  // The event that ends the step orders these plain stores before the next step's copies.
-  template <class F, u32 kRow>
-  static MPKC_INLINE void append(const Context& c, const Share& share) {
-    u16* own = scratch<Scratch>().own;
+  // Stages the key (0) or the value (1) of the row that is `age` before this one. The row's own also goes into the
+  // cache, and the event that ends the step orders those plain stores before the next step's copies.
+  template <class F, u32 kWhich>
+  static MPKC_INLINE void append(const Context& c, const Share& share, u32 age) {
+    u16* own = scratch<Scratch>().own + (S::kLongSpans ? (2 * kWhich + age / 8) * 8 * kSize : 0);
+    const u32 row = S::kLongSpans ? age % 8 : kWhich;
+    const bool caches = !Cache::kIsCallers && age == 0 && share.head % kHeadsPerCacheHead == 0;
     u16* cached = nullptr;
-    if constexpr (!Cache::kIsCallers) cached = Cache::own(c, share.cache_head(), kRow);
-    clear_padding(own, kRow);
-    sweep<F, 32>(c, share.cache_head(), nullptr, [&](u32 i, const auto& values) {
-      store_bf16(own + blocked(kRow, i), values);
-      if (!Cache::kIsCallers && share.head % kHeadsPerCacheHead == 0) store_bf16(cached + blocked(0, i), values);
+    if constexpr (!Cache::kIsCallers) cached = Cache::own(c, share.cache_head(), kWhich);
+    clear_padding(own, row);
+    sweep<F, 32>(c.at_row(c.row - age), share.cache_head(), nullptr, [&](u32 i, const auto& values) {
+      store_bf16(own + blocked(row, i), values);
+      if (caches) store_bf16(cached + blocked(0, i), values);
     });
   }
 

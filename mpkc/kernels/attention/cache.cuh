@@ -1,7 +1,8 @@
-// One attention's part of the KV pool: [iteration][page][head][chunk]. A chunk is 16 keys and then 16 values, each as
+// One layer's KV cache: [page][head][chunk]. A chunk is 16 keys and then 16 values, each as
 // two groups of 8 positions in 8x8 blocks. `Cache` in mpkc/kernels/attention/tasks.py has the same sizes, and
 // arrays.cuh has the cache that a caller keeps.
 #pragma once
+#include "state.cuh"
 #include "storage.cuh"
 
 constexpr u32 kChunkTokens = 16;
@@ -17,21 +18,20 @@ struct CacheShape {
   static_assert(kPageTokens % kPieceTokens == 0);
 };
 
-template <u64 kOffset, u32 kHeadCount, u32 kSize>
-struct Cache : CacheShape<kHeadCount, kSize> {
+template <class Part, u32 kHeadCount, u32 kSize>
+struct PagedCache : CacheShape<kHeadCount, kSize> {
   using Shape = CacheShape<kHeadCount, kSize>;
   using Shape::kHeads, Shape::kPaddedSize, Shape::kTokenBytes, Shape::kChunkBytes;
   static constexpr bool kIsCallers = false;
   static constexpr u64 kHeadBytes = kPageTokens * kTokenBytes, kPageBytes = kHeads * kHeadBytes;
 
-  // Those before the row's own.
-  static MPKC_INLINE u32 tokens(const Context& c) { return c.position(); }
+  // The positions before the row's span.
+  static MPKC_INLINE u32 tokens(const Context& c) { return c.past(); }
 
   static MPKC_INLINE char* chunk(const Context& c, u32 head, u32 position) {
     u32 page[1];
-    ptx::load_constant(page, c.launch.request + c.sequence().pages + position / kPageTokens);
-    char* pages = c.launch.cache + (kOffset + c.iteration * kPageBytes) * c.launch.cache_pages;
-    return pages + page[0] * kPageBytes + head * kHeadBytes + position % kPageTokens / kChunkTokens * kChunkBytes;
+    ptx::load_constant(page, Part::table(c) + position / kPageTokens);
+    return Part::layer(c) + page[0] * kPageBytes + head * kHeadBytes + position % kPageTokens / kChunkTokens * kChunkBytes;
   }
 
   // Where the row's own key (0) or value (1) goes: element i is at `blocked(0, i)` from here.

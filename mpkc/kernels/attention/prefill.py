@@ -1,13 +1,15 @@
-"""Attention for successive positions of one sequence: first all keys and values go into the cache, then all attend."""
+"""Attention for a step of many rows: first all keys and values go into the cache, then all attend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
 from mpkc.ir.stages import WARPS, Stage
-from mpkc.ir.storage import Access, BufferRef, CacheAccess
+from mpkc.ir.state import StateAccess
+from mpkc.ir.storage import Access, BufferRef
 from mpkc.kernels.attention.tasks import Cache
+from runtime_loader.weights.layout import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +42,16 @@ class Append(Stage):
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [*self.keys.all_reads, *self.values.all_reads, Access(self.appended, ((0, 1),), writes=True)]
 
-    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
-        return [CacheAccess(self.cache.offset, range(self.cache.heads), "append")]
+    def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
+        return [StateAccess(self.cache.parts, range(self.cache.heads), "write")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillAttend(Stage):
-    """A unit is 16 rows for each warp, of one head, or of half its values if the head is too wide for the registers."""
+    """The spans decide the work, so a unit is just a task, and the tasks take the items in turn.
+
+    An item is a block of one span's positions for one head, or for half its values if it is too wide for the registers.
+    """
 
     queries: BufferRef
     heads: int
@@ -59,7 +64,7 @@ class PrefillAttend(Stage):
 
     header = "attention/prefill_attend.cuh"
 
-    _UNIT_ROWS = 16 * WARPS
+    _BLOCK_ROWS = 16 * WARPS
 
     @property
     def _parts(self) -> int:
@@ -67,40 +72,49 @@ class PrefillAttend(Stage):
 
     @property
     def units(self) -> int:
-        return self.rows.count // self._UNIT_ROWS * self.heads * self._parts
+        return self.tasks
 
     @property
     def max_units(self) -> int:
         return 1
 
-    def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        start = first // (self.heads * self._parts) * self._UNIT_ROWS
-        return start, start + self._UNIT_ROWS
+    def items(self, task: int, spans: Sequence[range]) -> Iterator[tuple[int, range, int, range]]:
+        """For each of a task's items: its span, its positions, its head and its range of that head's values.
 
-    def locate(self, unit: int) -> tuple[int, int, int]:
-        """A unit's head, and the range of that head's values."""
-        (head, part), width = (
-            divmod(unit % (self.heads * self._parts), self._parts),
-            self.cache.padded_size // self._parts,
-        )
-        return head, part * width, min((part + 1) * width, self.cache.head_size)
+        `spans` has each span's positions. `for_each_item` in prefill_attend.cuh is the same rule.
+        """
+        blocks = [
+            (number, range(max(start, span.start), min(start + self._BLOCK_ROWS, span.stop)))
+            for number, span in enumerate(spans)
+            for start in reversed(range(span.start // 16 * 16, span.stop, self._BLOCK_ROWS))
+        ]
+        per_block, width = self.heads * self._parts, self.cache.padded_size // self._parts
+        for turn in range(ceil_div(len(blocks) * per_block, self.tasks)):
+            block, within = divmod(turn * self.tasks + (self.tasks - 1 - task if turn % 2 else task), per_block)
+            head, part = divmod(within, self._parts)
+            if block < len(blocks):
+                yield *blocks[block], head, range(part * width, min((part + 1) * width, self.cache.head_size))
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        (head, start, stop), size = self.locate(first), self.cache.head_size
-        written = Access(self.output, ((head * size + start, head * size + stop),), writes=True)
-        return [Access(self.queries, ((head * size, (head + 1) * size),)), written]
-
-    def accesses(self, first: int, count: int, variant: int) -> list[Access]:
-        # Later rows are masked, not read. Claiming them makes one event for all tasks out of one for each block.
-        return [Access(self.appended, ((0, 1),), rows=self.rows.all), *super().accesses(first, count, variant)]
+        """The share that it claims of its output is nominal: whoever reads a scattered buffer waits for all of it."""
+        size = self.heads * self.cache.head_size
+        written = Access(self.output, ((size * first // self.tasks, size * (first + 1) // self.tasks),), writes=True)
+        return [Access(self.appended, ((0, 1),)), Access(self.queries, ((0, size),)), written]
 
     @property
     def streamed_buffers(self) -> tuple[BufferRef, ...]:
         return (self.appended,)
 
-    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
-        head = self.locate(first)[0] * self.cache.heads // self.heads
-        return [CacheAccess(self.cache.offset, range(head, head + 1), "read_all")]
+    def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
+        return [StateAccess(self.cache.parts, range(self.cache.heads), "read_all", by_producer=True)]
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
-        return (position + self.rows_of(first, count)[1]) * self.cache.token_bytes
+        """If one span has all the rows."""
+        tokens = sum(item[1].stop for item in self.items(first, [range(position, position + self.rows.count)]))
+        return tokens * self.cache.token_bytes
+
+    def busy_tasks(self, sms: int, position: int) -> int:
+        return self.rows.count // self._BLOCK_ROWS * self.heads * self._parts
+
+    def step_bytes(self, position: int) -> int:
+        return self.busy_tasks(0, position) * (position + self._BLOCK_ROWS) * self.cache.token_bytes

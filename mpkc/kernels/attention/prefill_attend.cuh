@@ -1,8 +1,9 @@
-// Causal attention of 128 successive rows of one head, with a running softmax. Each warp has 16 rows, and all warps
-// read every piece of the cache that the ring brings.
+// Causal attention of many rows, with a running softmax. An item is one head of a block of 128 positions of one span.
+// Each warp has 16 of those, and all warps read every piece of the cache that the ring brings.
 //
-// Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero, so `Append` clears
-// those after the last row.
+// Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero, so `Append`
+// clears those after the span. A NaN can then pass back only among a warp's rows. Those start at a multiple of 16
+// positions and so lie in one page, and a page that other sequences share never depends on a token after it.
 #pragma once
 #include "commands.cuh"
 #include "functions.cuh"
@@ -12,55 +13,79 @@
 template <class S>
 struct PrefillAttend : Task {
   using Cache = typename S::Cache;
-  static constexpr bool kStreamsInputs = true;
 
   static constexpr u32 kSize = Cache::kPaddedSize, kChunks = Cache::kPieceChunks;
   static constexpr u32 kParts = kSize > 128 ? 2 : 1, kValueSize = kSize / kParts;
-  static constexpr u32 kUnitRows = 16 * kWarps;
+  static constexpr u32 kBlockRows = 16 * kWarps;
 
-  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 number, u32) {
-    const Unit unit(c, number);
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 number, u32) {
+    for_each_item(task, number, [&](const Context& c, const Item& item) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
-    for (u32 start = unit.window_start(c); start < unit.positions; start += Cache::kPieceTokens) {
-      const char* piece = Cache::chunk(c, unit.head / (S::kHeads / Cache::kHeads), start);
-      ring.copy(piece, kChunks * Cache::kChunkBytes, Reuse::kReadAgain);
-    }
+      for (u32 start = item.window_start(c); start < item.stop && !ring.stopped(); start += Cache::kPieceTokens) {
+        const char* piece = Cache::chunk(c, item.head / (S::kHeads / Cache::kHeads), start);
+        ring.copy(piece, kChunks * Cache::kChunkBytes, Reuse::kReadAgain);
+      }
+    });
   }
 
-  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 number, u32) {
-    const Unit unit(c, number);
-    if (unit.positions == 0) return;
-    const u32 first_row = unit.first_row + 16 * warp(), first_position = c.at_row(first_row).position();
-    Rows rows;
-    rows.load_queries(c, first_row, unit.head);
-    mark(c, Moment::kInputsReady);
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& task, u32 number, u32) {
+    for_each_item(task, number, [&](const Context& c, const Item& item) MPKC_INLINE_LAMBDA {
+      const u32 first = item.block + 16 * warp();
+      Rows rows;
+      rows.load_queries(c, first, item);
+      mark(c, Moment::kInputsReady);
 #pragma unroll 1
-    for (u32 start = unit.window_start(c); start < unit.positions; start += Cache::kPieceTokens) {
-      const Held slot = ring.acquire();
-      if (start < first_position + 16 && first_row < c.rows()) {
-        rows.absorb(slot.data + Cache::lane_offset(), unit.part, int(first_position - start), S::Window::size(c));
+      for (u32 start = item.window_start(c); start < item.stop; start += Cache::kPieceTokens) {
+        const Held slot = ring.acquire();
+        if (start < first + 16 && first < item.stop) {
+          rows.absorb(slot.data + Cache::lane_offset(), item.part, int(first - start), S::Window::size(c));
+        }
+        ring.release(slot);
       }
-      ring.release(slot);
-    }
-    rows.store(c, first_row, unit);
+      rows.store(c, first, item);
+    });
     sync_task();
   }
 
  private:
-  struct Unit {
-    const u32 part, head, first_row, positions;
-
-    MPKC_INLINE Unit(const Context& c, u32 number)
-        : part(number % kParts),
-          head(number / kParts % S::kHeads),
-          first_row(number / kParts / S::kHeads * kUnitRows),
-          positions(first_row < c.rows() ? c.at_row(first_row + kUnitRows - 1).position() + 1 : 0) {}
+  struct Item {
+    u32 part, head;
+    u32 block;        // the position of the first warp's first row
+    u32 start, stop;  // the positions of the block that belong to the span
 
     // The start of the piece in which the window of its first row begins.
     MPKC_INLINE u32 window_start(const Context& c) const {
-      return S::Window::first_visible(c.at_row(first_row)) / Cache::kPieceTokens * Cache::kPieceTokens;
+      return S::Window::first_visible(c, start) / Cache::kPieceTokens * Cache::kPieceTokens;
+    }
+
+    // A position outside the span stands for the nearest one inside.
+    MPKC_INLINE Context row_at(const Context& c, u32 position) const {
+      return c.at_row(c.row + smaller(larger(position, start), stop - 1) - start);
     }
   };
+
+  // Calls `visit` with each of a task's items, at the item's first row. A span's blocks come from the last to the first
+  // and the tasks take turns back and forth, which gives all tasks about the same number of pieces.
+  template <class Visit>
+  static MPKC_INLINE void for_each_item(const Context& c, u32 task, Visit visit) {
+    constexpr u32 kBlockItems = S::kHeads * kParts;
+    u32 span_number = 0, blocks_before = 0;
+#pragma unroll 1
+    for (u32 round = 0; span_number < c.spans();) {
+      const u32 item = round * S::kTasks + (round % 2 ? S::kTasks - 1 - task : task);
+      const Span span = c.table.spans(0)[span_number];
+      const u32 end = span.position + span.rows, blocks = ceil_div(span.position % 16 + span.rows, kBlockRows);
+      if (item / kBlockItems >= blocks_before + blocks) {
+        blocks_before += blocks, ++span_number;
+        continue;
+      }
+      const u32 block = span.position / 16 * 16 + (blocks_before + blocks - 1 - item / kBlockItems) * kBlockRows;
+      const u32 start = larger(block, span.position);
+      visit(c.at_row(span.first_row + start - span.position),
+            Item{item % kParts, item / kParts % S::kHeads, block, start, smaller(block + kBlockRows, end)});
+      ++round;
+    }
+  }
 
   // A lane has two rows, lane / 4 and 8 after it. Element 2 r + e of a fragment is column lane % 4 * 2 + e of row r.
   struct Rows {
@@ -72,17 +97,17 @@ struct PrefillAttend : Task {
     // A row may see nothing of the first pieces, and infinity less infinity is NaN.
     static MPKC_INLINE float no_score() { return S::Window::kExists ? -1e30f : minus_infinity(); }
 
-    MPKC_INLINE void load_queries(const Context& c, u32 first_row, u32 head) {
+    MPKC_INLINE void load_queries(const Context& c, u32 first, const Item& item) {
       constexpr int kWidth = Cache::kHeadSize % 2 == 0 ? 2 : 1;
 #pragma unroll
       for (u32 n = 0; n < kSize / 4; ++n) {
-        const Context row = c.at_row(first_row + lane() / 4 + n % 2 * 8);
+        const Context row = item.row_at(c, first + lane() / 4 + n % 2 * 8);
         const u32 column = n / 2 * 8 + lane() % 4 * 2;
         Words<kWidth> pair[2 / kWidth] = {};
 #pragma unroll
         for (u32 e = 0; e < 2; e += kWidth) {
           if (column + e < Cache::kHeadSize)
-            S::Queries::fetch(pair[e / kWidth], row, head * Cache::kHeadSize + column + e);
+            S::Queries::fetch(pair[e / kWidth], row, item.head * Cache::kHeadSize + column + e);
         }
         queries[n / 4][n % 4] = ptx::to_bf16x2(pair[0][0], pair[1 / kWidth][1]);
       }
@@ -155,18 +180,19 @@ struct PrefillAttend : Task {
       for (u32 n = 0; n < kValueSize / 4; ++n) weighted[n / 2][2 * r + n % 2] *= decay;
     }
 
-    MPKC_INLINE void store(const Context& c, u32 first_row, const Unit& unit) const {
+    MPKC_INLINE void store(const Context& c, u32 first, const Item& item) const {
 #pragma unroll
       for (u32 r = 0; r < 2; ++r) {
         const float pair = weight[r] + ptx::shuffle_xor(weight[r], 1);
         const float inverse = ptx::divide(1, pair + ptx::shuffle_xor(pair, 2));
-        const Context row = c.at_row(first_row + lane() / 4 + 8 * r);
-        if (row.row >= c.rows()) continue;
+        const u32 position = first + lane() / 4 + 8 * r;
+        if (position < item.start || position >= item.stop) continue;
+        const Context row = item.row_at(c, position);
 #pragma unroll
         for (u32 n = 0; n < kValueSize / 8; ++n) {
           const float values[2] = {weighted[n][2 * r] * inverse, weighted[n][2 * r + 1] * inverse};
-          const u32 column = unit.part * kValueSize + n * 8 + lane() % 4 * 2;
-          store_within<typename S::Output, Cache::kHeadSize>(row, unit.head * Cache::kHeadSize, column, values);
+          const u32 column = item.part * kValueSize + n * 8 + lane() % 4 * 2;
+          store_within<typename S::Output, Cache::kHeadSize>(row, item.head * Cache::kHeadSize, column, values);
         }
       }
     }

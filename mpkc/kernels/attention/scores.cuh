@@ -3,20 +3,21 @@
 #include "context.cuh"
 #include "functions.cuh"
 
-// Bit n of the masks is set if iteration n has no window.
-template <u32 kTokens, u64... kExceptions>
+// The iterations in `Exceptions` have no window.
+template <u32 kTokens, class Exceptions>
 struct Window {
   static constexpr bool kExists = kTokens > 0;
 
-  // Larger than any position where there is none.
-  static MPKC_INLINE u32 size(const Context& c) {
-    u32 mask = 0;
-    const bool sees_all = (((c.iteration / 64 == mask++) & bool(kExceptions >> c.iteration % 64 & 1)) || ...);
-    return !kExists || sees_all ? 1u << 30 : kTokens;
+  // Where there is no window, it is larger than any position.
+  static MPKC_INLINE u32 size(const Context& c) { return !kExists || Exceptions::has(c.iteration) ? 1u << 30 : kTokens; }
+
+  static MPKC_INLINE u32 first_visible(const Context& c, u32 position) {
+    return kExists ? larger(position + 1, size(c)) - size(c) : 0;
   }
 
-  static MPKC_INLINE u32 first_visible(const Context& c) {
-    return kExists ? larger(c.position() + 1, size(c)) - size(c) : 0;
+  // The first position that the row takes from the cache. Those from `past` on are rows of its span.
+  static MPKC_INLINE u32 first_cached(const Context& c) {
+    return kExists ? smaller(first_visible(c, c.position()), c.past()) : 0;
   }
 };
 

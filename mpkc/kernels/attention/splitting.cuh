@@ -9,7 +9,7 @@ struct Splitting {
   static constexpr u32 kRecordSize = 4 * kQuads + 4;
 
   static MPKC_INLINE u32 splits(const Context& c) {
-    const u32 pieces = ceil_div(S::Cache::tokens(c) - S::Window::first_visible(c), S::Cache::kPieceTokens);
+    const u32 pieces = ceil_div(S::Cache::tokens(c) - S::Window::first_cached(c), S::Cache::kPieceTokens);
     return pieces <= S::kMaxUnsplitPieces ? 1 : smaller(pieces, S::kSplits);
   }
 

@@ -1,20 +1,23 @@
 """Attention for rows of different sequences, each split along its cache as its length calls for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from math import gcd
+from typing import Literal
 
 import numpy as np
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Window, padded_head_size
-from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
-from mpkc.ir.storage import Access, BufferRef, CacheAccess
+from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, Stage
+from mpkc.ir.state import PAGE_TOKENS, StateAccess, StatePart, layers_type
+from mpkc.ir.storage import Access, Buffer, BufferRef
 from runtime_loader.weights.layout import ceil_div
 
 CHUNK_TOKENS = 16
 _MAX_GROUP_HEADS = 8
-"""The narrow side of a tensor-core tile."""
+"""The N of an `mma` tile."""
 _MAX_GROUP_ELEMENTS = 1024
 """Bounds the shared memory in which a task's warps combine their results."""
 
@@ -31,17 +34,26 @@ class CallerCache:
 
 @dataclass(frozen=True)
 class Cache:
-    """One attention's part of the KV pool, or the caller's arrays. `kernels/attention/cache.cuh` has the layouts."""
+    """One attention's state, or the caller's arrays. cache.cuh has the layout."""
 
-    offset: int
-    """The bytes that a page takes in the caches before it."""
     heads: int
     head_size: int
-    given: CallerCache | None = None
+    parts: tuple[StatePart, ...] = ()
+    """Two if only some layers have a window."""
+    callers: CallerCache | None = None
 
-    def tokens(self, position: int) -> int:
-        """Those before the row's own."""
-        return (self.given and self.given.length) or position
+    @property
+    def device_type(self) -> str:
+        if callers := self.callers:
+            return f"CallerCache<{callers.keys}, {callers.values}, {callers.length}, {self.heads}, {self.head_size}>"
+        part = ", ".join(part.device_type for part in self.parts)
+        if len(self.parts) > 1:
+            part = f"EitherPart<{layers_type(self.parts[0].declared.layers)}, {part}>"
+        return f"PagedCache<{part}, {self.heads}, {self.head_size}>"
+
+    def tokens(self, past: int) -> int:
+        """How many it holds for a span that starts at position `past`."""
+        return (self.callers and self.callers.length) or past
 
     def group_sizes(self, query_heads: int) -> list[int]:
         """The numbers of query heads that a task can take."""
@@ -56,10 +68,6 @@ class Cache:
     def token_bytes(self) -> int:
         """One head's key and value, in BF16."""
         return 4 * self.padded_size
-
-    @property
-    def page_bytes(self) -> int:
-        return 0 if self.given else self.heads * PAGE_TOKENS * self.token_bytes
 
     @property
     def piece_tokens(self) -> int:
@@ -100,9 +108,11 @@ class _SplitStage(Stage):
         pieces = ceil_div(self.cache.tokens(position), self.cache.piece_tokens)
         return 1 if pieces <= self.max_unsplit_pieces else min(pieces, self.splits)
 
-    def variant_at(self, position: int, iteration: int) -> int:
-        # By the tokens in the window, and not by its pieces, whose number goes up and down.
-        return self.variant(position - self.window.first_visible(position, iteration))
+    def variant_at(self, position: int, iteration: int, past: int | None = None) -> int:
+        # By the cached tokens in the window, and not by its pieces, whose number goes up and down.
+        return self.variant(
+            max(0, (position if past is None else past) - self.window.first_visible(position, iteration))
+        )
 
     def telling_positions(self) -> tuple[int, ...]:
         return 0, max(self.max_unsplit_pieces + 1, self.max_splits) * self.cache.piece_tokens
@@ -122,7 +132,7 @@ class Attend(_SplitStage):
 
     A unit is one split of every row, for one group of query heads. Which split moves on from row to row, so that
     rows with few splits fall on different SMs. A row with one split gets its output here; the
-    others get records for `Merge`. The last split takes the row's own key and value.
+    others get records for `Merge`. The last split also takes the keys and values of the row's span, up to its own.
     """
 
     queries: Formula
@@ -156,8 +166,18 @@ class Attend(_SplitStage):
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"splits": range(1, sms + 1), "group_heads": self.cache.group_sizes(self.queries.vectors)}
 
-    def constants(self) -> dict[str, object]:
-        return super().constants() | {"row_step": self.row_step, "has_own": self.keys is not None}
+    @property
+    def has_long_spans(self) -> bool:
+        """Whether a span may have several rows. They then fit one chunk."""
+        return self.rows.count > 1 and not self.cache.callers
+
+    @property
+    def needs_cached_tokens(self) -> bool:
+        return self.keys is None and self.cache.tokens(0) == 0
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        own = {"row_step": self.row_step, "has_own": self.keys is not None, "long_spans": self.has_long_spans}
+        return super().constants(movable_registers) | own
 
     def split_of(self, unit: int, row: int) -> int:
         return (unit // self.groups + row * self.row_step) % self.max_splits
@@ -167,12 +187,12 @@ class Attend(_SplitStage):
         head = unit % self.groups * self.group_heads
         return head, head * self.cache.heads // self.queries.vectors
 
-    def cached_positions(self, split: int, position: int, iteration: int) -> Integers:
-        first = self.window.first_visible(position, iteration)
-        pieces = (
-            np.arange(first, self.cache.tokens(position)) // self.cache.piece_tokens - first // self.cache.piece_tokens
-        )
-        return first + np.flatnonzero(pieces % self.variant_at(position, iteration) == split)
+    def cached_positions(self, split: int, position: int, iteration: int, past: int | None = None) -> Integers:
+        """Those that a split takes from the cache, for a row whose span starts at `past`: by default, at the row."""
+        tokens, size = self.cache.tokens(position if past is None else past), self.cache.piece_tokens
+        first = min(self.window.first_visible(position, iteration), tokens)
+        pieces = np.arange(first, tokens) // size - first // size
+        return first + np.flatnonzero(pieces % self.variant_at(position, iteration, past) == split)
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         """Any split may be the last, so all of them claim the key and the value."""
@@ -185,13 +205,41 @@ class Attend(_SplitStage):
         writes = [replace(self._write(first, split, variant), rows=(row, row + 1)) for row, split in splits.items()]
         return super().accesses(first, count, variant) + writes if writes else []
 
-    def cache_accesses(self, first: int, count: int, variant: int) -> list[CacheAccess]:
+    def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         """The first group of a cache head's queries appends to it, in whichever split is the last."""
-        if self.cache.given or all(self.split_of(first, row) >= variant for row in range(self.rows.count)):
+        if self.cache.callers or all(self.split_of(first, row) >= variant for row in range(self.rows.count)):
             return []
         head, cache_head = self.heads_of(first)
-        read = CacheAccess(self.cache.offset, range(cache_head, cache_head + 1), "read_past")
-        return [read] if head % (self.queries.vectors // self.cache.heads) else [read, replace(read, kind="append")]
+        write = StateAccess(self.cache.parts, range(cache_head, cache_head + 1), "write")
+        read = replace(write, kind="read_past", by_producer=True)
+        return [read] if head % (self.queries.vectors // self.cache.heads) else [read, write]
+
+    def split(self, sms: int, unsplit_bytes: int, add_buffer: Callable[[Buffer], int]) -> list[Stage]:
+        heads, most = self.queries.vectors, max(1, sms // self.groups)
+        # Rows that are not split keep as many SMs busy as there are rows, so more rows can each stay whole for longer.
+        whole_bytes = unsplit_bytes * (1 + self.rows.count // 4)
+        pieces = max(1, whole_bytes // (self.cache.piece_tokens * self.cache.token_bytes))
+        # The caller's caches all have one length, so the fewest splits that load the SMs evenly are enough.
+        usual = most // gcd(most, self.rows.count) if self.cache.callers else most
+        stage = replace(self, max_splits=most, splits=min(most, self.splits or usual), max_unsplit_pieces=pieces)
+        if stage.variant(max(stage.telling_positions())) == 1:
+            return [replace(stage, splits=1)]
+        buffer = Buffer("records", heads * stage.splits * stage.record_size, stage.segment, stage.rows)
+        records = BufferRef(add_buffer(buffer), stage.output.version)
+        shared = {x.name: getattr(stage, x.name) for x in fields(_SplitStage) if x.name not in ("name", "tasks")}
+        return [replace(stage, records=records), Merge(name="merge", heads=heads, records=records, **shared)]
+
+    def busy_tasks(self, sms: int, position: int) -> int:
+        return min(self.units, self.groups * self.rows.count * self.variant(position))
+
+    def step_bytes(self, position: int) -> int:
+        tokens = self.cache.tokens(position) - self.window.first_visible(position, 0)
+        return self.rows.count * self.groups * tokens * self.cache.token_bytes
+
+    def work_seconds(self, costs: Costs) -> float:
+        busy_sms = min(self.busy_tasks(costs.sms, costs.position), costs.sms)
+        turns = ceil_div(self.groups * self.rows.count * self.variant(costs.position), busy_sms)
+        return turns * (costs.ATTEND_SECONDS + costs.sweep_seconds(self.queries, THREADS // WARPS))
 
     def _write(self, unit: int, split: int, splits: int) -> Access:
         head, size = self.heads_of(unit)[0], self.cache.head_size
@@ -202,7 +250,7 @@ class Attend(_SplitStage):
 
     @property
     def scratch_bytes(self) -> int:
-        staged_vectors = 2 * 2 * 8 * self.cache.padded_size
+        staged_vectors = 2 * (8 + (2 * CHUNK_TOKENS if self.has_long_spans else 8)) * self.cache.padded_size
         return staged_vectors + 4 * WARPS * self.group_heads * (self.cache.padded_size + 4)
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
@@ -226,6 +274,18 @@ class Merge(_SplitStage):
     @property
     def min_units(self) -> int:
         return WARPS
+
+    @property
+    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+        """Records have few readers, so tags pay for many rows too in a function, whose kernel clears them."""
+        return {self.records.buffer: "tags"} if self.cache.callers else {}
+
+    def busy_tasks(self, sms: int, position: int) -> int:
+        return super().busy_tasks(sms, position) if self.variant(position) > 1 else 0
+
+    def work_seconds(self, costs: Costs) -> float:
+        turns = ceil_div(self.rows.count * self.splits, costs.SPLITS_MERGED_AT_ONCE)
+        return turns * ceil_div(self.units, self.busy_tasks(costs.sms, costs.position) * WARPS) * costs.LOAD_SECONDS
 
     def outputs(self, first: int, count: int) -> tuple[int, int]:
         def start(unit: int) -> int:

@@ -2,8 +2,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpkc.ir.formula import Formula
-from mpkc.ir.stages import THREADS, Stage, totals_bytes
+from mpkc.ir.stages import THREADS, WARPS, Costs, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef
+from runtime_loader.weights.layout import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +57,10 @@ class Map(Stage):
     @property
     def scratch_bytes(self) -> int:
         return totals_bytes(self.formula)
+
+    def work_seconds(self, costs: Costs) -> float:
+        is_shared = self.formula.size > 512 and self.rows.kind != "prefill"
+        team = 1 if self.formula.size == 1 else THREADS if is_shared else THREADS // WARPS
+        busy_sms = min(self.busy_tasks(costs.sms, costs.position), costs.sms)
+        vectors = ceil_div(self.formula.vectors * self.rows.count, busy_sms)
+        return ceil_div(vectors, THREADS // team) * costs.sweep_seconds(self.formula, team)

@@ -9,7 +9,6 @@ struct GroupedMatmul : BatchMatmul<S> {
   using Work = ExpertBlocks<S>;
   using Base::kBatchTiles, Base::kBatchUnits, Base::kTileSlots;
   using typename Base::Columns, typename Base::Epilogue, typename Base::Scratch, typename Base::Strip;
-  static constexpr bool kStreamsInputs = true;
   static constexpr u32 kParts = ceil_div(S::kMatrixUnits, kBatchUnits);
   static_assert(S::kBlockPairs == kBatchRows);
 

@@ -13,7 +13,6 @@ template <class S>
 struct GroupedPrefillMatmul : Task {
   using Work = ExpertBlocks<S>;
   using Strip = typename S::Encoding;
-  static constexpr bool kStreamsInputs = true;
   static constexpr u32 kItemTiles = 16, kTiles = S::kMatrixUnits * S::kWays, kParts = ceil_div(kTiles, kItemTiles);
   static constexpr u32 kTileStrips = S::kColumns / kStripColumns;
   static_assert(S::kBlockPairs == 16 * kWarps);

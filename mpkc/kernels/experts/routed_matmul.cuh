@@ -6,7 +6,6 @@
 template <class S>
 struct RoutedMatmul : Matmul<S> {
   using Routes = typename S::Routes;
-  static constexpr bool kStreamsInputs = true;
   static constexpr u32 kSectionUnits = S::kSectionOutputs / kTileRows;
 
   // The task cannot end before this has read the choice, so what orders the task's reads orders this one too.

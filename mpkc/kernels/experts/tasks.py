@@ -48,6 +48,10 @@ class TopKRouting(_Routing):
     def rows_of(self, first: int, count: int) -> tuple[int, int]:
         return first, first + count
 
+    @property
+    def chosen_experts(self) -> BufferRef:
+        return self.routes
+
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [Access(self.scores, ((0, self.experts),)), Access(self.routes, ((0, 2 * self.choices),), writes=True)]
 
@@ -72,8 +76,8 @@ class SortByExpert(_Routing):
     def scratch_bytes(self) -> int:
         return 4 * MAX_EXPERTS + round_up(self.rows.count * self.choices, 4)
 
-    def constants(self) -> dict[str, object]:
-        return super().constants() | {"block_pairs": block_pairs(self.rows)}
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"block_pairs": block_pairs(self.rows)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +93,8 @@ class _OfExperts(MatmulBase):
         """Of one expert."""
         return self.epilogue.vectors // TILE_ROWS // self.choices
 
-    def constants(self) -> dict[str, object]:
-        return super().constants() | {"matrix_units": self.matrix_units}
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"matrix_units": self.matrix_units}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,8 +163,11 @@ class GroupedMatmulBase(_OfExperts, WideMatmulBase):
         blocks = max(min(pairs, self.experts), ceil_div(pairs, block_pairs(self.rows)))
         return super().streamed_bytes(0, blocks * self.matrix_units, position) // self.tasks
 
-    def constants(self) -> dict[str, object]:
-        return super().constants() | {"operand_parts": self.operand.vectors, "block_pairs": block_pairs(self.rows)}
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {
+            "operand_parts": self.operand.vectors,
+            "block_pairs": block_pairs(self.rows),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

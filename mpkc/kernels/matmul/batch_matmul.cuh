@@ -22,6 +22,7 @@ struct BatchMatmul : Task {
   };
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
+    if (c.rows() == 0) return;
     const u32 end = (first + count) * S::kWays;
 #pragma unroll 1
     for (u32 batch = first * S::kWays; batch < end && !ring.stopped(); batch += kBatchTiles) {
@@ -41,6 +42,7 @@ struct BatchMatmul : Task {
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 first, u32 count) {
+    if (c.rows() == 0) return;  // a prefill step in which no prompt ends
     mark(c, Moment::kInputsReady);
     Columns next;
     next.fetch(c, 0);

@@ -8,7 +8,6 @@ template <class S>
 struct PrefillTile : Task {
   using Epilogue = typename S::Epilogue;
   using Strip = typename S::Encoding;
-  static constexpr bool kStreamsInputs = true;
 
   static constexpr u32 kUnitTiles = 16, kRoundRows = 64, kRoundSums = kRoundRows / 2;
   static constexpr u32 kTileStrips = S::kColumns / kStripColumns;

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from mpkc.ir.formula import Formula, ReadBuffer
+from mpkc.ir.formula import Formula, ReadBuffer, count_loads
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
-from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage, totals_bytes
+from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef, WeightRef
 from runtime_loader.weights.layout import BF16, TILE_ROWS, Encoding, ceil_div, padded_columns
 
@@ -56,13 +56,19 @@ class SingleMatmulBase(MatmulBase):
     """The plan's choice for `held_strips`, or 0."""
 
     def held_strips(self, movable_registers: bool) -> int:
-        """That a warp holds in registers at once. They come in whole slots, and a slot of int4 has 4 for each warp."""
+        """How many strips of weights a warp holds in registers at once. They come in whole slots."""
         return self.tiles or max(4 if movable_registers else 2, self.encoding.slot_strips)
 
     @property
     def scratch_bytes(self) -> int:
         partial_sums = 4 * 32 * WARPS * TILE_ROWS
         return 2 * padded_columns(self.operand.size) + partial_sums + totals_bytes(self.operand)
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"held_strips": self.held_strips(movable_registers)}
+
+    def work_seconds(self, costs: Costs) -> float:
+        return costs.sweep_seconds(self.operand, THREADS) + len(self.epilogue.instructions) * costs.INSTRUCTION_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +89,22 @@ class WideMatmulBase(MatmulBase):
         assert isinstance(read, ReadBuffer)
         return read.ref
 
-    def constants(self) -> dict[str, object]:
-        return super().constants() | {"operand": self.source, "columns": padded_columns(self.operand.size)}
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {
+            "operand": self.source,
+            "columns": padded_columns(self.operand.size),
+        }
+
+    def work_seconds(self, costs: Costs) -> float:
+        work, turns = self.epilogue.work_of_pass(0), ceil_div(self.busy_tasks(costs.sms, costs.position), costs.sms)
+        outputs = ceil_div(self.rows.count * self.epilogue.vectors, costs.sms * THREADS)
+        return turns * count_loads(work) * costs.LOAD_SECONDS + outputs * len(work) * costs.INSTRUCTION_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchMatmulBase(WideMatmulBase):
     tiles: int = BATCH_TILES
-    """That it multiplies at once."""
+    """How many tiles a task multiplies at once."""
 
     @property
     def scratch_bytes(self) -> int:

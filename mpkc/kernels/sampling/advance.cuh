@@ -1,21 +1,27 @@
-// Ends a step on one SM: takes each row's next token, and stops if any row says so.
+// Ends a step on one SM: moves each span past the rows that it has accepted, and stops if any span says so.
 #pragma once
 #include "commands.cuh"
-#include "storage.cuh"
+#include "sampling/vocabulary.cuh"
 
 template <class S>
 struct Advance : Task {
-  static MPKC_INLINE void run(RingConsumer&, const Context& task, u32, u32) {
-    mark(task, Moment::kInputsReady);
+  static MPKC_INLINE void run(RingConsumer&, const Context& c, u32, u32) {
+    mark(c, Moment::kInputsReady);
     if (warp() == 0) {
-      const Context c = task.at_row(smaller(lane(), task.rows() - 1));
+      const u32 number = smaller(lane(), c.spans() - 1);
+      const Span span = c.table.spans(c.step)[number];
+      // The drafts are a span's last rows, and the row before them is always accepted.
+      const u32 last = c.entry == Entry::kSingle ? 0 : span.first_row + span.rows - 1;
+      u32 row = last - (c.entry == Entry::kSingle ? 0 : smaller(c.table.sequences()[number].drafts, span.rows - 1));
       Words<2> decision;
-      S::Decisions::fetch(decision, c, 0);
+      S::Decisions::fetch(decision, c.at_row(row), 0);
+      while (row < last && decision.word[1] == Decision::kAcceptsNext) S::Decisions::fetch(decision, c.at_row(++row), 0);
       // After a wait has given up, the decision may be any older one, or none.
-      const bool unsound = abandoned(kOtherSms);
-      if (lane() < task.rows()) c.sequence().token = decision.word[0];
-      const u32 stopped = ptx::warp_max(decision.word[1] || unsound) ? Control::kStopped : 0;
-      if (lane() == 0) ptx::store_shared_release(&control().progress, (c.step + 1) | stopped);
+      const bool stops = ptx::warp_max(decision.word[1] == Decision::kStops || abandoned(kOtherSms));
+      const Span next{span.position + row + 1 - span.first_row, number, 1, decision.word[0]};
+      if (lane() < c.spans()) c.table.spans(c.step + 1)[number] = next;
+      ptx::sync_warp();  // orders the lanes' spans before the release
+      if (lane() == 0) ptx::store_shared_release(&control().progress, (c.step + 1) | (stops ? Control::kStopped : 0));
     }
     sync_task();
   }

@@ -1,4 +1,4 @@
-// Picks a row's token from the shares' candidates, and hands it to the host.
+// Picks the token after a row from the shares' candidates, unless it is known, and hands it to the host.
 //
 // Every filter keeps the tokens above some logit. A survey finds the count and the mass of those, and if asked the
 // winner of their race, and skips the shares that have none. Nothing is sorted, and a peaked distribution costs a few
@@ -14,7 +14,7 @@ template <class S>
 struct FinalSampling : Task {
   using Shares = Vocabulary<S>;
   static constexpr u32 kPerLane = ceil_div(S::kSms, 32);
-  static constexpr u32 kGivenToken = ~0u - 1;  // the result of a step whose next token the host gave
+  static constexpr u32 kNotFinite = ~0u - 1;  // the result of a row whose logits are not
 
   struct Scratch {
     u32 top_key;         // of the largest logit, or 0 if no token is to be sampled
@@ -24,7 +24,7 @@ struct FinalSampling : Task {
   static_assert(S::kSms <= 256);
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
-    if (task.launch.rank > 0) return;
+    if (task.rank() > 0) return;
     mark(task, Moment::kInputsReady);
 #pragma unroll 1
     for (u32 row = first; row < smaller(first + count, task.rows()); ++row) {
@@ -67,15 +67,15 @@ struct FinalSampling : Task {
     const Sequence& sequence = c.sequence();
     const u32* request = c.launch.request;
     const Parts best(c, Candidate::kBest);
-    const bool is_given = c.step + 1 < sequence.given_count;
-    const u32 given = request[sequence.given + (is_given ? c.step + 1 : 0)];
-    const u32 first_end_token = lane() < sequence.end_token_count ? request[sequence.end_tokens + lane()] : kGivenToken;
+    const bool is_known = c.position() + 1 < sequence.known, has_next_row = c.row_in_span() + 1 < c.span_rows();
+    const u32 next = c.token_at(is_known || has_next_row ? c.position() + 1 : sequence.start);
+    const u32 first_end_token = lane() < sequence.end_token_count ? request[sequence.end_tokens + lane()] : kNotFinite;
     const bool gave_up = any_sm_gave_up(c.launch);
-    const bool asked_to_stop = c.row == 0 && load_system_word(&c.launch.status->stop_requested);
+    const bool asked_to_stop = load_system_word(&c.launch.own.status->stop_requested);
 
     const Ranked top = best.first();
-    const bool finite = from_ordered(top.key) - from_ordered(top.key) == 0, chooses = finite && !is_given;
-    u32 token = is_given ? given : top.token;
+    const bool finite = from_ordered(top.key) - from_ordered(top.key) == 0, chooses = finite && !is_known;
+    u32 token = is_known ? next : top.token;
     if (sequence.inverse_temperature > 0) {
       if (warp() == 0) share_candidates(c, best, chooses && !ptx::warp_max(gave_up) ? top.key : 0);
       sync_task();
@@ -86,16 +86,16 @@ struct FinalSampling : Task {
     bool ends = first_end_token == token;
 #pragma unroll 1
     for (u32 n = 32 + lane(); n < sequence.end_token_count; n += 32) ends |= request[sequence.end_tokens + n] == token;
-    ends = ptx::warp_max(ends) && !is_given;
-    const bool failed = ptx::warp_max(gave_up) || !finite || token >= S::kVocabulary;
-    if (lane() == 0) S::Decisions::template store_words<2>(c, 0, {failed ? 0 : token, ends || failed || asked_to_stop});
+    const bool is_garbage = ptx::warp_max(gave_up), failed = is_garbage || !finite || token >= S::kVocabulary;
+    const bool stops = (ptx::warp_max(ends) && !is_known) || failed || asked_to_stop;
+    const Decision decision = stops ? kStops : has_next_row && token == next ? kAcceptsNext : kEndsSpan;
+    if (lane() == 0) S::Decisions::template store_words<2>(c, 0, {failed ? 0 : token, decision});
 
-    u32* result = c.launch.results + (c.step * c.rows() + c.row) * c.launch.result_words;
-    if (!failed && chooses && sequence.logprobs) write_logprobs(c, token, result + 1);
-    if (lane() > 0) return;
-    if (failed && !any_sm_gave_up(c.launch)) own_fault_record(c.launch) = {Fault::kLogits, c.step, 0, 0, c.row};
-    if (!failed && sequence.logprobs) ptx::fence_system();
-    if (!failed) store_system_word(result, is_given ? kGivenToken : token);
+    u32* result = c.launch.results + (c.step * c.launch.outputs + c.row) * c.launch.result_words;
+    if (!failed && sequence.logprobs) write_logprobs(c, token, result + 1);
+    if (lane() > 0 || is_garbage) return;
+    if (sequence.logprobs) ptx::fence_system();
+    store_system_word(result, failed ? kNotFinite : token);
   }
 
   static MPKC_INLINE void share_candidates(const Context& c, const Parts& best, u32 top_key) {
@@ -197,7 +197,7 @@ struct FinalSampling : Task {
       const Ranked likeliest = raw.first();
       write(likeliest.token);
       write(ptx::as_bits(from_ordered(likeliest.key) - top - log_mass));
-      const u32 share = likeliest.token / Shares::kSpan;
+      const u32 share = likeliest.token / Shares::kShareSize;
       if (share >= S::kSms) return;
       const Ranked next = Shares::next_likeliest(c, share, likeliest);
 #pragma unroll

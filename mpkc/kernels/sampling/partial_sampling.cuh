@@ -8,21 +8,16 @@ struct PartialSampling : Task {
   using Shares = Vocabulary<S>;
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 share, u32) {
-    if (task.launch.rank > 0) return;
+    if (task.rank() > 0) return;
 #pragma unroll 1
-    for (u32 row = warp(); row < task.rows(); row += kWarps) propose(task.at_row(row), share);
+    for (u32 row = warp(); row < task.rows(); row += kWarps) summarize(task.at_row(row), share);
     sync_task();
   }
 
  private:
-  static MPKC_INLINE void propose(const Context& c, u32 share) {
+  static MPKC_INLINE void summarize(const Context& c, u32 share) {
     const Sequence& sequence = c.sequence();
-    // The host has counted the given tokens. Later ones are counted here, by the only SM that writes this share's
-    // counts.
-    if (sequence.counts && c.step >= sequence.given_count && c.token() / Shares::kSpan == share && lane() == 0) {
-      u32* count = c.launch.request + sequence.counts + c.token();
-      ptx::store_relaxed<1>(count, {load_word(count) + 1});
-    }
+    if (sequence.counts && c.step > 0 && lane() == 0) count_new_tokens(c, share);
     ptx::sync_warp();
 
     Ranked best;
@@ -43,9 +38,21 @@ struct PartialSampling : Task {
     if (sequence.logprobs || c.launch.logits) describe_raw_logits(c, share);
   }
 
+  // The host has counted the known tokens. Those that the last step accepted are counted here, by the only SM that
+  // writes this share's counts. After the first step a span has one row, so no other warp reads them meanwhile.
+  static MPKC_INLINE void count_new_tokens(const Context& c, u32 share) {
+    const u32 before = c.entry == Entry::kSingle ? c.past() - 1 : c.table.spans(c.step - 1)[c.span_number()].position;
+#pragma unroll 1
+    for (u32 at = larger(before + 1, c.sequence().known); at <= c.position(); ++at) {
+      const u32 token = at == c.position() ? c.token() : c.token_at(at);
+      u32* count = c.launch.request + c.sequence().counts + token;
+      if (token / Shares::kShareSize == share) ptx::store_relaxed<1>(count, {load_word(count) + 1});
+    }
+  }
+
   static MPKC_INLINE void describe_raw_logits(const Context& c, u32 share) {
     const Ranked best = Shares::next_likeliest(c, share, {~0u, 0});
-    float* copy = c.launch.logits + (c.launch.logits ? u64(c.step * c.rows() + c.row) * S::kVocabulary : 0);
+    float* copy = c.launch.logits + (c.launch.logits ? u64(c.step * c.launch.outputs + c.row) * S::kVocabulary : 0);
     float mass = 0;
     Shares::template scan<false, false>(c, share, [&](u32 token, float logit, bool is_real) {
       if (!is_real) return;

@@ -1,10 +1,14 @@
 """The three stages that end a step: look at the vocabulary in shares, pick each row's token, tell every SM.
 
-Rank 0 proposes and decides for all. On the other ranks, those tasks do nothing but signal.
+Rank 0 samples for all. On the other ranks, those tasks do nothing but signal.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
+from mpkc.ir import ops
+from mpkc.ir.graph import Value
+from mpkc.ir.lowering import Fusion, lowers
 from mpkc.ir.stages import WARPS, Stage
 from mpkc.ir.storage import Access, BufferRef
 from runtime_loader.weights.layout import ceil_div, round_up
@@ -65,13 +69,19 @@ class FinalSampling(_OverVocabulary):
         ]
 
     @property
+    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+        """A tag orders only its own word. These must order everything, so that the next step may overwrite the buffers,
+        those of other ranks too, and read the state."""
+        return dict.fromkeys((self.candidates.buffer, self.decisions.buffer), "events")
+
+    @property
     def scratch_bytes(self) -> int:
         return 4 * (1 + 256 + 5 * (1 + WARPS))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Advance(Stage):
-    """Every SM learns the next tokens and whether to stop. All else in the step has then happened, on all SMs."""
+    """Every SM moves its spans on, and learns whether to stop. All else in the step has then happened, on all SMs."""
 
     sms: int
     decisions: BufferRef
@@ -85,3 +95,17 @@ class Advance(Stage):
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [Access(self.decisions, ((0, DECISION_WORDS),))]
+
+
+@lowers(ops.Sample)
+def add_sampling(fusion: Fusion, sample: Value, op: ops.Sample) -> None:
+    (logits,), sms, ranks = sample.inputs, fusion.sms, fusion.graph.ranks
+    is_padded = logits.op == ops.Slice(0) and isinstance(logits.inputs[0].op, ops.Exchange)
+    stored = fusion.store(logits.inputs[0] if is_padded else logits)
+    candidates = fusion.buffer(sample, "candidates", sms * CANDIDATE_WORDS)
+    decisions = fusion.buffer(sample, "decisions", ranks * DECISION_WORDS, broadcast=ranks > 1)
+    fields = {"sms": sms, "vocabulary": logits.size, "logits": stored, "candidates": candidates}
+    fusion.add(PartialSampling, "partial_sampling", sample, **fields)
+    fusion.add(FinalSampling, "final_sampling", sample, decisions=decisions, **fields)
+    if fusion.graph.rows.kind != "prefill":  # The host takes a smaller entry point for the steps after a prefill's.
+        fusion.add(Advance, "advance", sample, sms=sms, decisions=decisions)

@@ -54,15 +54,15 @@ class Noise {
 template <class S>
 struct Vocabulary {
   using Logits = typename S::Logits;
-  static constexpr u32 kSpan = round_up(ceil_div(S::kVocabulary, S::kSms), 4);
+  static constexpr u32 kShareSize = round_up(ceil_div(S::kVocabulary, S::kSms), 4);
 
   // Calls `visit(token, logit, is_real)`, on each lane in rising order of tokens. A short `visit` is worth unrolling.
   template <bool kPenalized, bool kUnrolled, class Visit>
   static MPKC_INLINE void scan(const Context& c, u32 share, Visit visit) {
-    constexpr u32 kBatch = smaller(kUnrolled ? 9 : 3, ceil_div(kSpan, 128));
-    const u32 end = smaller((share + 1) * kSpan, S::kVocabulary);
+    constexpr u32 kBatch = smaller(kUnrolled ? 9 : 3, ceil_div(kShareSize, 128));
+    const u32 end = smaller((share + 1) * kShareSize, S::kVocabulary);
 #pragma unroll 1
-    for (u32 base = share * kSpan; base < end; base += kBatch * 128) {
+    for (u32 base = share * kShareSize; base < end; base += kBatch * 128) {
       Words<4> logits[kBatch], seen[kBatch] = {};
       const auto start = [&](u32 n) { return base + n * 128 + lane() * 4; };
       const auto loaded = [&](u32 n) { return smaller(start(n), (end - 1) / 4 * 4); };
@@ -86,7 +86,7 @@ struct Vocabulary {
         float values[4];
 #pragma unroll
         for (u32 e = 0; e < 4; ++e) values[e] = Logits::value(logits[0], e);
-        if (counts) penalize(c.sequence(), values, seen[0]);
+        if (counts) penalize(c, start(n), values, seen[0]);
 #pragma unroll
         for (u32 e = 0; e < 4; ++e) visit(start(n) + e, values[e], start(n) + (S::kVocabulary % 4 ? e : 0) < end);
 #pragma unroll
@@ -133,7 +133,14 @@ struct Vocabulary {
   }
 
  private:
-  static MPKC_INLINE void penalize(const Sequence& sequence, float (&logits)[4], const Words<4>& seen) {
+  // `seen` has the counts of four tokens from `first` on. They lack the drafts, up to the row's own.
+  static MPKC_INLINE void penalize(const Context& c, u32 first, float (&logits)[4], Words<4> seen) {
+    const Sequence& sequence = c.sequence();
+#pragma unroll 1
+    for (u32 at = sequence.known; c.row_in_span() > 0 && at <= c.position(); ++at) {
+#pragma unroll
+      for (u32 e = 0; e < 4; ++e) seen.word[e] += c.token_at(at) == first + e;
+    }
     const float inverse = ptx::divide(1, sequence.repetition_penalty);
 #pragma unroll
     for (u32 e = 0; e < 4; ++e) {
@@ -151,3 +158,6 @@ struct Candidate {
   static constexpr u32 kRace = 4;  // unless greedy: a Tally's winner, its key and the mass
   static constexpr u32 kRaw = 8;   // for log-probabilities: the largest logit before penalties, its token and the mass
 };
+
+// What `FinalSampling` tells `Advance` of a row: a word with the next token, and one of these.
+enum Decision : u32 { kEndsSpan, kAcceptsNext, kStops };

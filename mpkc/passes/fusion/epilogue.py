@@ -8,7 +8,7 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.kernels.matmul.tasks import MAX_WAYS
 
-_ANCHORS = ops.MatMul | ops.Route | ops.Attention | ops.Exchange | ops.AddParts | ops.Carried | ops.Final
+_ANCHORS = ops.MatMul | ops.Route | ops.Attention | ops.Exchange | ops.AddParts | ops.Carried | ops.Final | ops.TaskOp
 _MAX_OPS = 48
 """No other stage can take over a part of an epilogue, so its length is bounded here and not by the inliner."""
 

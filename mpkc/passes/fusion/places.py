@@ -1,16 +1,20 @@
 """Keeps track of where fusion has put each value and each weight."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
+from mpkc.ir.rows import Rows
 from mpkc.ir.storage import Buffer, BufferRef, PackedWeight, WeightRef
 
 
 class Places:
-    def __init__(self, graph: Graph, interleaved: set[Value]) -> None:
+    def __init__(self, graph: Graph, results: Mapping[Value, Value]) -> None:
+        """`results` has the value that the stage of each matmul, or of each sum of parts, stores."""
         self._graph = graph
+        self.on_outputs = _needed_for_outputs_only(graph, results)
         self.buffers: list[Buffer] = []
         self.written: dict[Value, BufferRef] = {}
         self.reserved: dict[Value, BufferRef] = {}
@@ -28,10 +32,14 @@ class Places:
                 self._open_loop(value)
         for name, value in graph.outputs.items():
             if not isinstance(value.op, ops.Sample):
-                self.reserved[value] = self.add(Buffer(name, value.size, len(self.iterations) - 1, "output"))
+                self.reserved[value] = self.add(
+                    Buffer(name, value.size, len(self.iterations) - 1, graph.rows, "output")
+                )
 
         self._packed = {
-            value: _packed(value, value in interleaved) for value in graph.values if ops.weights_of(value.op)
+            value: _packed(value, value in results and results[value].size < value.size)
+            for value in graph.values
+            if ops.weights_of(value.op)
         }
         # Sorted, so that every entry point finds the one copy of the weights in the same place.
         self.weights = sorted(set(self._packed.values()), key=repr)
@@ -43,6 +51,8 @@ class Places:
             is_matmul = isinstance(user.op, ops.MatMul) and not user.op.weights[0].encoding.reordered
             if not is_matmul and (user in self._read_as_rows or not isinstance(user.op, ops.Reshape)):
                 self._read_as_rows.update(user.inputs)
+            if user in self.on_outputs:
+                self._read_as_rows.update(x for x in user.inputs if x not in self.on_outputs)
 
     def pack(self, value: Value) -> WeightRef:
         return self._references[self._packed[value]]
@@ -52,6 +62,9 @@ class Places:
 
     def segment(self, value: Value) -> int:
         return self._loop_segments[value.loop] if value.loop else self.straight_segment
+
+    def rows_of(self, value: Value) -> Rows:
+        return self._graph.rows.outputs if value in self.on_outputs else self._graph.rows
 
     def add(self, buffer: Buffer) -> BufferRef:
         self.buffers.append(buffer)
@@ -63,8 +76,10 @@ class Places:
         return ref
 
     def scatter(self, ref: BufferRef) -> None:
-        assert self.buffers[ref.buffer].role == "scratch", "the epilogue of experts ends before any reserved value"
-        self.buffers[ref.buffer] = replace(self.buffers[ref.buffer], role="scattered")
+        """A function's output stays one, as no task reads it."""
+        if (buffer := self.buffers[ref.buffer]).role != "output":
+            assert buffer.role == "scratch", "a stage that scatters stores no version of a carried buffer"
+            self.buffers[ref.buffer] = replace(buffer, role="scattered")
 
     def is_operand(self, value: Value) -> bool:
         """Whether a stage can store `value` in the form that a matmul of many rows reads, and in no other."""
@@ -72,26 +87,43 @@ class Places:
         return self._graph.rows.kind != "single" and not fixed and value not in self._read_as_rows
 
     def _buffer_for(self, value: Value, name: str) -> Buffer:
+        where = self.segment(value), self.rows_of(value)
         # Whatever computes the input of an exchange sends it, so that it leaves as soon as it is known.
         for user in self._graph.users.get(value, []):
             if isinstance(user.op, ops.Exchange):
-                return Buffer(name, user.size, self.segment(value), routing=user.op.routing)
+                return Buffer(name, user.size, *where, routing=user.op.routing)
         if isinstance(value.op, ops.Route):
-            return Buffer(name, value.size, self.segment(value), "kept")  # For the host to read after the step.
+            return Buffer(name, value.size, *where, "kept")  # For the host to read after the step.
         layout: Literal["rows", "operand"] = "operand" if self.is_operand(value) else "rows"
-        return Buffer(name, value.size, self.segment(value), layout=layout, ordered_for=self.ordered_for.get(value))
+        return Buffer(name, value.size, *where, layout=layout, ordered_for=self.ordered_for.get(value))
 
     def _open_loop(self, final: Value) -> None:
-        carried, result = final.inputs
-        assert carried.loop is not None
-        segment = self._loop_segments[carried.loop] = len(self.iterations)
-        self.iterations += [carried.loop.iterations, 1]
-        buffer = self.add(Buffer("carried", carried.size, segment, "carried")).buffer
-        self.reserved |= {carried.inputs[0]: BufferRef(buffer, "first"), result: BufferRef(buffer, "next")}
-        self.written |= {carried: BufferRef(buffer, "current"), final: BufferRef(buffer, "last")}
+        segment = len(self.iterations)
+        buffer = self.add(Buffer("carried", final.size, segment, self._graph.rows, "carried")).buffer
+        for carried, result in zip(final.inputs[::2], final.inputs[1::2], strict=True):
+            assert carried.loop is not None
+            self._loop_segments[carried.loop], iterations = segment, carried.loop.iterations
+            self.reserved |= {carried.inputs[0]: BufferRef(buffer, "first"), result: BufferRef(buffer, "next")}
+            self.written |= {carried: BufferRef(buffer, "current"), final: BufferRef(buffer, "last")}
+        self.iterations += [iterations, 1]
 
 
 def _packed(value: Value, interleaved: bool) -> PackedWeight:
     parts = ops.weights_of(value.op)
-    copies = value.iterations if parts[0].per_iteration else 1
-    return PackedWeight(parts, "vector" if isinstance(value.op, ops.Parameter) else "tiles", copies, interleaved)
+    layers = value.layers if parts[0].per_iteration else (0,)
+    return PackedWeight(parts, "vector" if isinstance(value.op, ops.Parameter) else "tiles", layers, interleaved)
+
+
+def _needed_for_outputs_only(graph: Graph, results: Mapping[Value, Value]) -> set[Value]:
+    """The values that lead to no state and no loop, such as the head's. A prefill computes them for few of its rows."""
+    if not graph.has_token_loop or graph.rows.outputs == graph.rows:
+        return set()
+    pending = [x for x in graph.values if isinstance(x.op, ops.StatefulOp | ops.Attention | ops.Final)]
+    others = set(graph.values)
+    while pending:
+        if (value := pending.pop()) in others:
+            others.remove(value)
+            # One stage computes a matmul and its result, and experts work on the rows that were sorted for them.
+            pending += [*value.inputs, results.get(value, value)]
+            pending += graph.users[value] if isinstance(value.op, ops.Route) else []
+    return others

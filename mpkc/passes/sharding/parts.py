@@ -49,7 +49,7 @@ class Parts:
                 return self.of(value.inputs[0], split.within(value.inputs[0].size, start))
             case ops.Slice() | ops.Concat() | ops.Reduce() if len(value.shape) > 1:
                 return part(*(self.of(x, split) for x in value.inputs))
-            case ops.Reshape() | ops.CacheWrite():
+            case ops.Reshape() | ops.CacheWrite() | ops.TaskOp(splits_first_axis=True):
                 return part(*(self.of(x, split) for x in value.inputs))
             case ops.Attention():
                 queries, cache = value.inputs

@@ -17,6 +17,7 @@ from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.launcher import CudaLauncher
 from runtime_loader.engine import Engine
 from runtime_loader.functions import Function
+from runtime_loader.loading import backend_for, launcher_for
 from runtime_loader.scheduling import SchedulingOptions
 from runtime_loader.weights.sources import find_weights
 from tests.support.sharing import exclusive_folder
@@ -170,7 +171,7 @@ def load_function_on_host(out, weights=None, *, seed=0, flags=(), edit=None):
     (device,) = HostMachine(
         compile_for_host(artifact.read("ir/kernel.cu").decode(), tuple(flags), edit), seed=seed
     ).devices
-    launcher = CudaLauncher(artifact, device, find_weights(artifact, weights).tensors)
+    launcher = launcher_for(artifact, device, find_weights(artifact, weights).tensors)
     launcher.patience_us = 30_000
     return Function(artifact.manifest.kernel, launcher)
 
@@ -178,7 +179,7 @@ def load_function_on_host(out, weights=None, *, seed=0, flags=(), edit=None):
 def load_on_host(out, weights=None, *, seed=0, late_rank=None, flags=(), edit=None, kv_cache_tokens=None):
     artifact = open_artifact(out)
     library = compile_for_host(artifact.read("ir/kernel.cu").decode(), tuple(flags), edit)
-    backend = CudaBackend(
+    backend = backend_for(
         artifact, HostMachine(library, artifact.manifest.kernel.requires.gpus, seed, late_rank).devices
     )
     backend.patience_us = 30_000

@@ -29,6 +29,7 @@ inline u32 unhoisted(u32 value) { return value; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline u32 mask_and_join(u32 value, u32 mask, u32 other) { return (value & mask) | other; }
+inline u32 count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 low_half_twice(u32 word) { return (word & 0xffff) * 0x10001; }
 inline u32 high_half_twice(u32 word) { return (word >> 16) * 0x10001; }
 

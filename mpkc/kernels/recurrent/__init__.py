@@ -1,0 +1,1 @@
+"""Ops that keep a state of a fixed size for each sequence."""
