@@ -44,7 +44,7 @@ class LaunchPacer:
     def timed(self, kind: EntryKind, positions: Sequence[int], units_done: Sequence[object]) -> Iterator[None]:
         """The body runs one launch. `units_done` is counted afterwards, as an end token may cut a launch short."""
         start = time.monotonic()
-        positions = [min(positions)] if kind == "prefill" else positions
+        positions = [max(positions)] if kind == "prefill" else positions
         yield
         seconds, key = time.monotonic() - start, (kind, len(positions))
         allowed = len(units_done) * self._unit_work(positions, 0) * self.budget_seconds / seconds

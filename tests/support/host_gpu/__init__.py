@@ -13,8 +13,6 @@ import numpy as np
 
 from mpkc.codegen.nvrtc import read_headers
 from runtime_loader.artifact.folder import open_artifact
-from runtime_loader.cuda.backend import CudaBackend
-from runtime_loader.cuda.launcher import CudaLauncher
 from runtime_loader.engine import Engine
 from runtime_loader.functions import Function
 from runtime_loader.loading import backend_for, launcher_for
