@@ -6,7 +6,7 @@ the `PagePool` is.
 
 from runtime_loader.scheduling.generation import Generation
 from runtime_loader.scheduling.options import SchedulingOptions
-from runtime_loader.scheduling.scheduler import Scheduler
 from runtime_loader.scheduling.stats import Stats
+from runtime_loader.scheduling.worker import Scheduler
 
 __all__ = ["Generation", "Scheduler", "SchedulingOptions", "Stats"]

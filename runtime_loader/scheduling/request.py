@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.generation import FinishReason, Generation
-from runtime_loader.scheduling.pages import PageTable
+from runtime_loader.scheduling.pool import PageTable
 from runtime_loader.scheduling.sampling import Sampling
 
 

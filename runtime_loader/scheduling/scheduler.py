@@ -1,185 +1,111 @@
-"""The thread that runs requests, and the turns that other threads take on its backend."""
+"""What to launch next: a chunk of one prompt, or steps of all the requests that are past theirs."""
 
-import atexit
-import os
-import secrets
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from weakref import WeakSet
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import closing
 
-from runtime_loader.artifact.manifest import Manifest
-from runtime_loader.errors import KernelError, UsageError
-from runtime_loader.scheduling.backend import Backend
-from runtime_loader.scheduling.batcher import Batcher
-from runtime_loader.scheduling.cache import KvCache
-from runtime_loader.scheduling.generation import Generation
-from runtime_loader.scheduling.options import SchedulingOptions
+from runtime_loader.errors import NonFiniteLogits
+from runtime_loader.scheduling.admission import Roster
+from runtime_loader.scheduling.backend import Backend, Choice
+from runtime_loader.scheduling.kv_cache import KvCache
 from runtime_loader.scheduling.request import Request
-from runtime_loader.scheduling.roster import Roster
-from runtime_loader.scheduling.sampling import Sampling
 
-_LINGER_SECONDS = 5.0
-"""An idle thread ends after this, so that an engine that was dropped without `close` can be collected."""
-
-_schedulers: "WeakSet[Scheduler]" = WeakSet()
+MAX_STEPS = 4096
+CHUNK_BESIDE_DECODING = 512
+MAX_FED_BY_DECODE = 4
+"""So few tokens are not worth a prefill launch."""
 
 
-class Scheduler:
-    """The backend, the cache and the roster belong to one thread at a time: the `_owner`."""
+class Batcher:
+    def __init__(self, backend: Backend, cache: KvCache, roster: Roster, prefill_chunk: int | None) -> None:
+        self._backend, self._cache, self._roster = backend, cache, roster
+        self._prefill_chunk = prefill_chunk
+        self._is_turn_of_oldest = True
 
-    def __init__(self, backend: Backend, manifest: Manifest, options: SchedulingOptions) -> None:
-        self.cache = KvCache(backend, manifest, options)
-        self.fault: BaseException | None = None
-        self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
-        self._options, self._stopping, self._closed = options, False, False
-        self._become_idle()
-        _schedulers.add(self)
+    def advance(self, is_needed_elsewhere: Callable[[], bool]) -> None:
+        """At most one chunk, then one decode launch, which runs until there is something else to do."""
+        roster = self._roster
+        roster.secure_next_step()
+        has_room = roster.admit()
+        if prefilling := [request for request in roster.running if self._needs_prefill(request)]:
+            self._prefill(self._choose(prefilling), others_decode=len(prefilling) < len(roster.running))
+        if decoding := [request for request in roster.running if not self._needs_prefill(request)]:
+            # Between chunks: one step, or the few that bring a newcomer to its first token.
+            wanted = MAX_STEPS if decoding == roster.running else max(request.uncached for request in decoding)
+            steps = self._reserve_steps(decoding, wanted)
+            self._decode(decoding, steps, lambda: is_needed_elsewhere() or (has_room and bool(roster.waiting)))
 
-    def _become_idle(self) -> None:
-        self.roster = Roster(self.cache, self._options.batch_on(self._backend))
-        self._batcher = Batcher(self._backend, self.cache, self.roster, self._options.prefill_chunk)
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._owner: threading.Thread | None = None
-        self._borrowers, self._has_cancellations = 0, False
+    def _choose(self, prefilling: list[Request]) -> Request:
+        """The oldest and the shortest take turns: a long prompt neither holds up short ones nor waits for them all."""
+        self._is_turn_of_oldest = not self._is_turn_of_oldest
+        return prefilling[0] if self._is_turn_of_oldest else min(prefilling, key=lambda request: request.uncached)
 
-    def submit(
-        self,
-        prompt: list[int],
-        max_positions: int,
-        sampling: Sampling,
-        end_tokens: tuple[int, ...],
-        notify: Callable[[], None] | None,
-    ) -> Generation:
-        self.cache.require_room(max_positions)
-        request = Request(
-            token_ids=prompt,
-            prompt_length=len(prompt),
-            max_positions=max_positions,
-            sampling=replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling,
-            end_tokens=end_tokens,
-            generation=Generation(notify, self._note_cancellation),
-            short_context=self._short_context,
-        )
-        with self._changed:
-            self.require_open()
-            if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="mpkc-scheduler", daemon=True)
-                thread.start()
-                self._thread = thread
-            self.roster.waiting.append(request)
-            self._changed.notify_all()
-        return request.generation
+    def _prefill(self, request: Request, others_decode: bool) -> None:
+        table, widest = request.table, self._backend.max_prefill_tokens
+        # Requests that were admitted together may have filled pages for each other since.
+        self._roster.credit_reuse(request, table.reuse(request.token_ids))
+        if self._needs_prefill(request):
+            chunk = self._prefill_chunk or (CHUNK_BESIDE_DECODING if others_decode else widest)
+            count = min(self._within_pages(table.cached, min(chunk, widest)), request.uncached - 1)
+            tokens = request.token_ids[table.cached : table.cached + count]
+            self._backend.prefill(tokens, table.cached, table.pages, request.uncached - count)
+            table.cached += count
+            table.publish(request.token_ids)
 
-    @contextmanager
-    def lend(self) -> Iterator[None]:
-        """Gives the backend to the calling thread, with an empty pool. Running requests are recomputed afterwards."""
-        with self._turn():
-            self.require_open()
-            self.roster.preempt_all()
-            self.cache.forget_contents()
-            try:
-                yield
-            except KernelError:  # The pool may hold NaN now.
-                self.cache.discard()
-                raise
-            finally:
-                self.cache.forget_contents()
+    def _within_pages(self, start: int, chunk: int) -> int:
+        """A chunk is whole pages, or part of one.
 
-    def require_open(self) -> None:
-        if self._stopping:
-            raise UsageError("This engine is closed. Load the artifact again.")
+        Rows that a warp takes together can pass a NaN back to each other. Cut this way they lie in one page, so a page
+        that is offered to others never depends on a token after it.
+        """
+        page_tokens = self._cache.pool.page_tokens
+        if start % page_tokens or chunk < page_tokens:
+            return min(chunk, page_tokens - start % page_tokens)
+        return chunk // page_tokens * page_tokens
 
-    def stop(self) -> None:
-        """Ends the launch and the thread, and fails the requests in flight."""
-        with self._changed:
-            self._stopping, thread = True, self._thread
-            self._changed.notify_all()
-        if thread is not None:
-            thread.join()
+    def _reserve_steps(self, requests: list[Request], wanted: int) -> int:
+        """Takes pages for as many steps as it can. `_decode` gives back those that the launch did not reach."""
 
-    def close(self) -> None:
-        with self._turn():
-            self.stop()
-            if not self._closed:
-                self._closed = True
-                self._backend.close()
+        def pages_missing(steps: int) -> int:
+            return sum(request.table.missing(request.table.cached + steps) for request in requests)
 
-    def restart_in_forked_child(self) -> None:
-        """A child has only the thread that forked. What the others held, or had half done, is dropped."""
-        error = UsageError("This generation belongs to the process from which this one was forked. Submit it again.")
-        for request in self.roster.running + self.roster.waiting:
-            request.generation.end_in_forked_child(error)
-        self.cache.discard()
-        self._become_idle()
+        # An idle prefix is not given up for steps that an end token may cut off.
+        pool = self._cache.pool
+        budget = pool.free if any(request.end_tokens for request in requests) else pool.available
+        limit = min(wanted, *(request.steps_on_its_pages for request in requests))
+        steps = bisect_right(range(1, limit + 1), budget, key=pages_missing)
+        for request in requests:
+            request.table.extend(request.table.cached + steps)
+        return steps
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._changed:
-            if self._owner is threading.current_thread():
-                raise UsageError("This can't be called inside `exclusive` or `notify`. Call it afterwards.")
-            self._borrowers += 1
-            try:
-                self._changed.wait_for(lambda: self._owner is None)
-                self._owner = threading.current_thread()
-            finally:
-                self._borrowers -= 1
-                self._changed.notify_all()
+    def _decode(self, requests: list[Request], steps: int, interrupted: Callable[[], bool]) -> None:
+        # The rows refer to the requests' own lists, which therefore stay as they are until the launch has ended.
+        outputs: list[list[int]] = [[] for _ in requests]
+        failure: NonFiniteLogits | None = None
         try:
-            yield
-        finally:
-            self._end_turn()
+            with closing(self._backend.decode([request.row() for request in requests], steps, interrupted)) as launch:
+                for choices in launch:
+                    self._deliver(requests, choices, outputs)
+        except NonFiniteLogits as error:
+            failure = error
+        for request, output in zip(requests, outputs, strict=True):
+            request.token_ids += output
+            request.table.trim(len(request.token_ids))
+            request.table.publish(request.token_ids)
+        for request in requests:
+            if reason := request.finish_reason():
+                self._roster.dismiss([request], reason)
+        if failure:
+            self._roster.fail_alone(requests[failure.row], failure)
 
-    def _end_turn(self) -> None:
-        with self._changed:
-            self._owner = None
-            self._changed.notify_all()
+    def _deliver(self, requests: list[Request], choices: list[Choice | None], outputs: list[list[int]]) -> None:
+        for request, output, choice in zip(requests, outputs, choices, strict=True):
+            request.table.cached += 1
+            if choice is not None:
+                output.append(choice.token)
+                self._roster.totals.generated_tokens += 1
+                request.generation.deliver(choice)
 
-    def _serve(self) -> None:
-        while self._await_turn():
-            try:
-                if self._has_cancellations:
-                    self._has_cancellations = False
-                    self.roster.dismiss_cancelled()
-                self._batcher.advance(lambda: self._has_cancellations or self._stopping or self._borrowers > 0)
-            except BaseException as error:  # Whatever it is, no reader may be left waiting.
-                self.fault = error
-                self.roster.fail_all(error)
-            self._end_turn()
-
-    def _await_turn(self) -> bool:
-        """False if the thread is to end."""
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._stopping or self._has_requests, _LINGER_SECONDS):
-                self._thread = None
-                return False
-            self._changed.wait_for(lambda: self._stopping or (self._owner is None and not self._borrowers))
-            if not self._stopping:
-                self._owner = threading.current_thread()
-                return True
-        self.roster.fail_all(UsageError("This generation was cut short: its engine was closed."))
-        return False
-
-    @property
-    def _has_requests(self) -> bool:
-        return bool(self.roster.running or self.roster.waiting)
-
-    def _note_cancellation(self) -> None:
-        self._has_cancellations = True
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A daemon thread dies where it stands, and would leave its kernel running."""
-    for scheduler in list(_schedulers):
-        scheduler.stop()
-
-
-def _restart_all() -> None:
-    for scheduler in list(_schedulers):
-        scheduler.restart_in_forked_child()
-
-
-os.register_at_fork(after_in_child=_restart_all)
+    def _needs_prefill(self, request: Request) -> bool:
+        """The last token always goes through decode, which chooses the next."""
+        return self._backend.max_prefill_tokens > 0 and request.uncached - 1 > MAX_FED_BY_DECODE

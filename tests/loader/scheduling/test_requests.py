@@ -222,7 +222,7 @@ def test_closing_ends_the_launch_and_the_thread():
 
 
 def test_an_idle_engine_lets_its_thread_and_its_backend_go(monkeypatch):
-    monkeypatch.setattr("runtime_loader.scheduling.scheduler._LINGER_SECONDS", 0.01)
+    monkeypatch.setattr("runtime_loader.scheduling.worker._LINGER_SECONDS", 0.01)
     others, engine = scheduler_threads(), fake_engine()
     for _ in range(2):
         ask(engine, [1], 3)

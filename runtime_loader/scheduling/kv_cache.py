@@ -6,7 +6,7 @@ from runtime_loader.artifact.manifest import Manifest
 from runtime_loader.errors import MpkcError, option
 from runtime_loader.scheduling.backend import Backend
 from runtime_loader.scheduling.options import SchedulingOptions
-from runtime_loader.scheduling.pages import PagePool
+from runtime_loader.scheduling.pool import PagePool
 from runtime_loader.support.progress import format_bytes
 
 logger = logging.getLogger("mpkc")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from runtime_loader.scheduling.cache import KvCache
 from runtime_loader.scheduling.generation import FinishReason
-from runtime_loader.scheduling.pages import PageTable
+from runtime_loader.scheduling.kv_cache import KvCache
+from runtime_loader.scheduling.pool import PageTable
 from runtime_loader.scheduling.request import Request
 from runtime_loader.scheduling.stats import Stats, Totals
 

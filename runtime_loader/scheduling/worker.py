@@ -1,0 +1,185 @@
+"""The thread that runs requests, and the turns that other threads take on its backend."""
+
+import atexit
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from weakref import WeakSet
+
+from runtime_loader.artifact.manifest import Manifest
+from runtime_loader.errors import KernelError, UsageError
+from runtime_loader.scheduling.admission import Roster
+from runtime_loader.scheduling.backend import Backend
+from runtime_loader.scheduling.generation import Generation
+from runtime_loader.scheduling.kv_cache import KvCache
+from runtime_loader.scheduling.options import SchedulingOptions
+from runtime_loader.scheduling.request import Request
+from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.scheduling.scheduler import Batcher
+
+_LINGER_SECONDS = 5.0
+"""An idle thread ends after this, so that an engine that was dropped without `close` can be collected."""
+
+_schedulers: "WeakSet[Scheduler]" = WeakSet()
+
+
+class Scheduler:
+    """The backend, the cache and the roster belong to one thread at a time: the `_owner`."""
+
+    def __init__(self, backend: Backend, manifest: Manifest, options: SchedulingOptions) -> None:
+        self.cache = KvCache(backend, manifest, options)
+        self.fault: BaseException | None = None
+        self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
+        self._options, self._stopping, self._closed = options, False, False
+        self._become_idle()
+        _schedulers.add(self)
+
+    def _become_idle(self) -> None:
+        self.roster = Roster(self.cache, self._options.batch_on(self._backend))
+        self._batcher = Batcher(self._backend, self.cache, self.roster, self._options.prefill_chunk)
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._owner: threading.Thread | None = None
+        self._borrowers, self._has_cancellations = 0, False
+
+    def submit(
+        self,
+        prompt: list[int],
+        max_positions: int,
+        sampling: Sampling,
+        end_tokens: tuple[int, ...],
+        notify: Callable[[], None] | None,
+    ) -> Generation:
+        self.cache.require_room(max_positions)
+        request = Request(
+            token_ids=prompt,
+            prompt_length=len(prompt),
+            max_positions=max_positions,
+            sampling=replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling,
+            end_tokens=end_tokens,
+            generation=Generation(notify, self._note_cancellation),
+            short_context=self._short_context,
+        )
+        with self._changed:
+            self.require_open()
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="mpkc-scheduler", daemon=True)
+                thread.start()
+                self._thread = thread
+            self.roster.waiting.append(request)
+            self._changed.notify_all()
+        return request.generation
+
+    @contextmanager
+    def lend(self) -> Iterator[None]:
+        """Gives the backend to the calling thread, with an empty pool. Running requests are recomputed afterwards."""
+        with self._turn():
+            self.require_open()
+            self.roster.preempt_all()
+            self.cache.forget_contents()
+            try:
+                yield
+            except KernelError:  # The pool may hold NaN now.
+                self.cache.discard()
+                raise
+            finally:
+                self.cache.forget_contents()
+
+    def require_open(self) -> None:
+        if self._stopping:
+            raise UsageError("This engine is closed. Load the artifact again.")
+
+    def stop(self) -> None:
+        """Ends the launch and the thread, and fails the requests in flight."""
+        with self._changed:
+            self._stopping, thread = True, self._thread
+            self._changed.notify_all()
+        if thread is not None:
+            thread.join()
+
+    def close(self) -> None:
+        with self._turn():
+            self.stop()
+            if not self._closed:
+                self._closed = True
+                self._backend.close()
+
+    def restart_in_forked_child(self) -> None:
+        """A child has only the thread that forked. What the others held, or had half done, is dropped."""
+        error = UsageError("This generation belongs to the process from which this one was forked. Submit it again.")
+        for request in self.roster.running + self.roster.waiting:
+            request.generation.end_in_forked_child(error)
+        self.cache.discard()
+        self._become_idle()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._changed:
+            if self._owner is threading.current_thread():
+                raise UsageError("This can't be called inside `exclusive` or `notify`. Call it afterwards.")
+            self._borrowers += 1
+            try:
+                self._changed.wait_for(lambda: self._owner is None)
+                self._owner = threading.current_thread()
+            finally:
+                self._borrowers -= 1
+                self._changed.notify_all()
+        try:
+            yield
+        finally:
+            self._end_turn()
+
+    def _end_turn(self) -> None:
+        with self._changed:
+            self._owner = None
+            self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while self._await_turn():
+            try:
+                if self._has_cancellations:
+                    self._has_cancellations = False
+                    self.roster.dismiss_cancelled()
+                self._batcher.advance(lambda: self._has_cancellations or self._stopping or self._borrowers > 0)
+            except BaseException as error:  # Whatever it is, no reader may be left waiting.
+                self.fault = error
+                self.roster.fail_all(error)
+            self._end_turn()
+
+    def _await_turn(self) -> bool:
+        """False if the thread is to end."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._stopping or self._has_requests, _LINGER_SECONDS):
+                self._thread = None
+                return False
+            self._changed.wait_for(lambda: self._stopping or (self._owner is None and not self._borrowers))
+            if not self._stopping:
+                self._owner = threading.current_thread()
+                return True
+        self.roster.fail_all(UsageError("This generation was cut short: its engine was closed."))
+        return False
+
+    @property
+    def _has_requests(self) -> bool:
+        return bool(self.roster.running or self.roster.waiting)
+
+    def _note_cancellation(self) -> None:
+        self._has_cancellations = True
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread dies where it stands, and would leave its kernel running."""
+    for scheduler in list(_schedulers):
+        scheduler.stop()
+
+
+def _restart_all() -> None:
+    for scheduler in list(_schedulers):
+        scheduler.restart_in_forked_child()
+
+
+os.register_at_fork(after_in_child=_restart_all)
