@@ -1,4 +1,4 @@
-"""A loaded artifact. The engine checks requests, its scheduler runs them, and the backend only launches."""
+"""A loaded artifact. The engine checks requests, its worker runs them, and the backend only launches."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,10 +10,11 @@ import numpy as np
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import ModelInfo
 from runtime_loader.errors import UsageError
-from runtime_loader.scheduling import Generation, Scheduler, SchedulingOptions, Stats
-from runtime_loader.scheduling.backend import Backend, Floats, Row, prefill_all
-from runtime_loader.scheduling.options import optional_count
+from runtime_loader.scheduling import Generation, SchedulingOptions, Stats, Worker
+from runtime_loader.scheduling.backend import Backend, Floats
+from runtime_loader.scheduling.loan import Loan
 from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.scheduling.worker import optional_count
 from runtime_loader.text import Tokenizer, end_token_ids
 from runtime_loader.text.generation_config import GREEDY, GenerationConfig, with_options
 from runtime_loader.text.prompts import check_prompt
@@ -27,9 +28,8 @@ class Engine:
 
     def __init__(self, artifact: Artifact, weights: Weights, backend: Backend, options: SchedulingOptions) -> None:
         self.artifact, self.weights, self.backend = artifact, weights, backend
-        self.max_batch = options.batch_on(backend)
-        self._prefill_chunk = options.prefill_chunk
-        self._scheduler = Scheduler(backend, artifact.manifest, options)
+        self._worker = Worker(backend, artifact.manifest, options)
+        self.max_batch, self._prefill_chunk = self._worker.max_batch, options.prefill_chunk
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -50,7 +50,7 @@ class Engine:
     @property
     def fault(self) -> BaseException | None:
         """The last error of the backend that failed the requests in flight."""
-        return self._scheduler.fault
+        return self._worker.fault
 
     def generate(
         self,
@@ -108,11 +108,11 @@ class Engine:
         # The commands and the server apply some of its keys, and have given their own warning by now.
         self.generation_config.warn_of_unapplied((), self._model.max_seq_len)
         if max_new_tokens is None:
-            wanted = max(len(prompt), self._scheduler.cache.max_tokens)
+            wanted = max(len(prompt), self._worker.cache.max_tokens)
         else:
             wanted = len(prompt) + max_new_tokens - 1
         positions = min(wanted, self._model.max_seq_len - 1)
-        return self._scheduler.submit(prompt, positions, sampling, () if ignore_eos else self.end_tokens, notify)
+        return self._worker.submit(prompt, positions, sampling, () if ignore_eos else self.end_tokens, notify)
 
     def logits(self, token_ids: Iterable[int], *, prefill: int = 0) -> Floats:
         """The FP32 logits after each token but the first `prefill`, which are prefilled: [tokens, vocabulary]."""
@@ -121,35 +121,39 @@ class Engine:
         if not isinstance(prefill, int | np.integer) or not 0 <= prefill < len(tokens):
             raise UsageError(f"prefill must be from 0 to {len(tokens) - 1} for {len(tokens)} tokens, not {prefill!r}.")
         logits = np.empty((len(tokens) - prefill, self._model.vocab_size), np.float32)
-        per_launch = max(1, _LOGITS_BYTES_PER_LAUNCH // logits[0].nbytes)
-        with self.exclusive(len(tokens)) as pages:
-            prefill_all(self.backend, Row(token_ids=tokens, cached=int(prefill), pages=pages), self._prefill_chunk)
-            for start in range(0, len(logits), per_launch):
-                part = logits[start : start + per_launch]
-                row = Row(token_ids=tokens, cached=int(prefill) + start, pages=pages)
-                part[:] = self.backend.logits([row], len(part))[:, 0]
+        steps_per_run = max(1, _LOGITS_BYTES_PER_LAUNCH // logits[0].nbytes)
+        with self.exclusive(len(tokens)) as loan:
+            state = loan.sequence()
+            list(loan.prefill(state, tokens, int(prefill)))
+            for row, outcome in zip(logits, loan.score(state, tokens, steps_per_run), strict=True):
+                row[:] = outcome.logits
         return logits
 
     @contextmanager
-    def exclusive(self, tokens: int) -> Iterator[list[int]]:
-        """Lends the backend and that many tokens' pages to this thread. Requests wait, and lose their cache."""
-        cache = self._scheduler.cache
+    def exclusive(self, tokens: int, sequences: int = 1, *, ahead: int = 0) -> Iterator[Loan]:
+        """Lends the backend to this thread. Requests wait, and lose their cache.
+
+        The pools have room for that many sequences, of `tokens` together if each is rounded up to whole pages. A run
+        can add a chunk to them in all, or `ahead` positions to each.
+        """
+        cache = self._worker.cache
         cache.require_room(tokens)
-        with self._scheduler.lend():
-            yield cache.take(tokens)
+        with self._worker.lend():
+            cache.provide(tokens, sequences, ahead)
+            yield Loan(self.backend, cache, self._prefill_chunk)
 
     def reserve_for_serving(self) -> None:
-        """Fixes the KV pool: at `kv_cache_tokens`, else at a full batch of full contexts or 90% of free memory."""
+        """Fixes the pools: at `kv_cache_tokens`, else at a full batch of full contexts or 90% of free memory."""
         self._require("generate")
-        with self._scheduler.lend():
-            self._scheduler.cache.fix_for_serving()
+        with self._worker.lend():
+            self._worker.cache.fix_for_serving()
 
     def stats(self) -> Stats:
-        return self._scheduler.roster.stats()
+        return self._worker.queue.stats()
 
     def close(self) -> None:
         """Fails the requests in flight, and frees the device's memory."""
-        self._scheduler.close()
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -163,7 +167,7 @@ class Engine:
         return self.artifact.manifest.model
 
     def _require(self, capability: str) -> None:
-        self._scheduler.require_open()
+        self._worker.require_open()
         self.artifact.require(capability)
 
 

@@ -46,5 +46,6 @@ class KernelError(MpkcError):
 class NonFiniteLogits(KernelError):
     """One sequence's logits hold NaN or +infinity, or nothing finite. The others in its batch go on."""
 
-    row = 0
-    """The sequence's place in the launch."""
+    @classmethod
+    def at(cls, position: int) -> "NonFiniteLogits":
+        return cls(f"The logits at position {position} are not finite. Check the weights for NaN and infinity.")

@@ -54,10 +54,12 @@ def profile(context: int, batch: int, prefill: bool, output: Path, **loading: An
     except NoUsableGpu:
         raise MpkcError("`mpkc profile` needs a GPU that mpkc supports. `mpkc doctor` lists those here.") from None
     with engine:
-        # The engine has picked one of the artifact's targets.
-        schedule = read_schedule(engine.artifact, "prefill" if prefill else "batch" if batch > 1 else "single")
+        # The engine has picked one of the artifact's targets, and takes the smallest entry point that holds the step.
+        rows = context if prefill else batch
+        fitting = [entry for entry in engine.artifact.manifest.kernel.entry_points if entry.rows >= rows]
+        schedule = read_schedule(engine.artifact, min(fitting, key=lambda entry: entry.rows).kind)
         cubin = compile_instrumented(schedule, engine.artifact.manifest.kernel.requires.architecture)
-        trace = record_trace(engine, schedule, cubin, context, batch)
+        trace = record_trace(engine, schedule, cubin, context, batch, prefill)
     for path, write in files.items():
         with replacing_file(path) as new:
             write(trace, new)

@@ -12,7 +12,6 @@ from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError, UsageError
-from runtime_loader.scheduling.backend import Row
 from runtime_loader.text.files import TOKENIZER
 from runtime_loader.weights.sources import RANDOM
 
@@ -83,11 +82,14 @@ def _logits_and_routes(engine: Engine, token_ids: list[int]) -> tuple[np.ndarray
     if not engine.artifact.manifest.kernel.entry_point("single").routes:
         return engine.logits(token_ids), None
     logits, routes = [], []
-    with engine.exclusive(len(token_ids)) as pages:
-        for position in range(len(token_ids)):
-            logits.append(engine.backend.logits([Row(token_ids=token_ids, cached=position, pages=pages)], 1)[0, 0])
+    with engine.exclusive(len(token_ids)) as loan:
+        state = loan.sequence()
+        for _ in token_ids:
+            ((outcome,),) = loan.run([state.span(token_ids, outputs=1)], logits=True)
+            state.advance(token_ids, outcome.fed)
+            logits.append(outcome.logits)
             routes.append(engine.backend.last_routes())
-    return np.stack(logits), np.concatenate(routes, axis=1)
+    return np.concatenate(logits), np.concatenate(routes, axis=1)
 
 
 def _sample_tokens(engine: Engine, count: int) -> list[int]:

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from mpkc.measure.hardware import energy_meter, read_bandwidth
 from mpkc.measure.workload import Workload
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.engine import Engine
-from runtime_loader.scheduling.backend import Backend, Row, prefill_all
+from runtime_loader.scheduling.loan import Loan
 
 _ENERGY_SECONDS = 1.5
 """NVML's counter moves only about ten times a second."""
@@ -21,7 +21,7 @@ class Result:
     new_tokens: int
     batch: int
     first_token_ms: float | None
-    """None where the cache was filled directly."""
+    """The time from the start of the prompt to its first token, or None if the prompt was not run."""
     ms_per_token: float
     """The time of a step, which gives each row of the batch a token."""
     bytes_per_token: float
@@ -46,8 +46,10 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
     meter = energy_meter(backend.gpus) if isinstance(backend, CudaBackend) else None
     results = []
     for workload in workloads:
-        with workload.rows(engine) as rows:
-            first_token, per_token, joules = _time_rows(backend, workload, rows, repeats, meter)
+        prompts = workload.prompts(engine)
+        with workload.borrow(engine) as loan:
+            first_token = _time_first_token(loan, workload, prompts[0], repeats) if workload.runs_prompt else None
+            per_token, joules = _time_steps(loan, workload, prompts, repeats, meter)
         # The first token comes from the prompt's last step. The others attend to context + 1, context + 2... tokens.
         contexts = range(workload.context + 1, workload.context + workload.new_tokens)
         step_bytes = manifest.kernel.weight_bytes_per_step + workload.batch * fmean(
@@ -58,7 +60,7 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
                 context=workload.context,
                 new_tokens=workload.new_tokens,
                 batch=workload.batch,
-                first_token_ms=first_token * 1e3 if workload.runs_prompt else None,
+                first_token_ms=first_token and first_token * 1e3,
                 ms_per_token=per_token * 1e3,
                 bytes_per_token=step_bytes,
                 floor_ms=bandwidth and step_bytes / bandwidth * 1e3,
@@ -69,25 +71,26 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
     return Benchmark(manifest.model.name, backend.name, manifest.kernel.nvrtc, bandwidth, results)
 
 
-def _time_rows(
-    backend: Backend, workload: Workload, rows: list[Row], repeats: int, meter: Callable[[], float] | None
-) -> tuple[float, float, float | None]:
-    """The median seconds to the first token and for each later step, and the joules for each token."""
+def _time_first_token(loan: Loan, workload: Workload, prompt: list[int], repeats: int) -> float:
+    """The median seconds to the end of the step that ends the prompt, after a warm-up."""
+    sampling, seconds = replace(workload.sampling, seed=0), []
+    for _ in range(1 + repeats):
+        state, start = loan.sequence(), time.perf_counter()
+        arrivals = [time.perf_counter() for _ in loan.prefill(state, prompt, len(prompt), sampling=sampling)]
+        seconds.append(arrivals[-1] - start)
+        state.release()
+    return median(seconds[1:])
 
-    def generate(steps: int, with_prompt: bool) -> tuple[float, list[float]]:
-        start = time.perf_counter()
-        if with_prompt:
-            prefill_all(backend, rows[0])
-        return start, [time.perf_counter() for _ in backend.decode(rows, steps)]
 
-    # The first of these runs is the warm-up.
-    firsts = [generate(1, workload.runs_prompt) for _ in range(1 + repeats * workload.runs_prompt)]
-    first_token = median(arrivals[0] - start for start, arrivals in firsts[workload.runs_prompt :])
-
-    per_token: list[float] = []
+def _time_steps(
+    loan: Loan, workload: Workload, prompts: list[list[int]], repeats: int, meter: Callable[[], float] | None
+) -> tuple[float, float | None]:
+    """The median seconds for each step after the first, and the joules for each token, after a warm-up."""
+    spans, per_token = workload.spans(loan, prompts), list[float]()
+    list(loan.run(spans))
     began, joules = time.perf_counter(), meter() if meter else 0.0
     while len(per_token) < repeats or (meter and time.perf_counter() - began < _ENERGY_SECONDS):
-        _, arrivals = generate(workload.new_tokens, with_prompt=False)
+        arrivals = [time.perf_counter() for _ in loan.run(spans, workload.new_tokens)]
         per_token.append((arrivals[-1] - arrivals[0]) / (len(arrivals) - 1))
     tokens = len(per_token) * workload.new_tokens * workload.batch
-    return first_token, median(per_token), meter and (meter() - joules) / tokens
+    return median(per_token), meter and (meter() - joules) / tokens

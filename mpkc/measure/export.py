@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from mpkc.measure.summary import time_by_op
-from mpkc.measure.trace import Span, Trace
+from mpkc.measure.trace import TimedTask, Trace
 
 _COLOURS = (
     "#8c564b",
@@ -28,7 +28,7 @@ def write_perfetto(trace: Trace, path: Path) -> None:
     events = [
         {"ph": "M", "name": "process_name", "pid": _PROCESS, "args": {"name": _title(trace)}},
         *(event for sm in range(trace.sms) for event in _track_labels(trace, sm)),
-        *(event for span in trace.spans for event in _slices(span, trace.stage_names[span.stage])),
+        *(event for span in trace.tasks for event in _slices(span, trace.stage_names[span.stage])),
     ]
     path.write_text(json.dumps({"displayTimeUnit": "ns", "traceEvents": events}), encoding="utf-8")
 
@@ -53,7 +53,7 @@ def write_html(trace: Trace, path: Path) -> None:
             "colours": colours,
             "spans": [
                 (s.sm, s.stage, s.iteration, s.start, s.stream_ready, s.inputs_ready, s.end, s.streamed_bytes)
-                for s in trace.spans
+                for s in trace.tasks
             ],
         },
     )
@@ -76,7 +76,7 @@ def _track_labels(trace: Trace, sm: int) -> Iterator[dict[str, object]]:
     yield {"ph": "M", "name": "thread_sort_index", **_track(sm), "args": {"sort_index": sm}}
 
 
-def _slices(span: Span, op: str) -> Iterator[dict[str, object]]:
+def _slices(span: TimedTask, op: str) -> Iterator[dict[str, object]]:
     details = {"op": op, "iteration": span.iteration, "streamed_bytes": span.streamed_bytes}
     for category, name, start, end in (
         ("wait", "ring wait", span.start, span.stream_ready),

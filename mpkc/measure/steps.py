@@ -21,17 +21,18 @@ _ROUNDS = 5
 
 def time_decoder(engine: Engine, workload: Workload) -> float:
     def step_seconds() -> float:
-        arrivals = [time.perf_counter() for _ in engine.backend.decode(rows, workload.new_tokens)]
+        arrivals = [time.perf_counter() for _ in loan.run(spans, workload.new_tokens)]
         return (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1)
 
-    with workload.rows(engine) as rows:
+    with workload.borrow(engine) as loan:
+        spans = workload.spans(loan, workload.prompts(engine))
         return _median_after_warming(step_seconds)
 
 
 def time_function(function: Function, context: int, launches: int) -> float:
-    """On noise, with all its rows. On a GPU, L2 holds nothing of it at a launch, as if other layers had run."""
+    """Times a function on noise, with all its rows. On a GPU, L2 is flushed first, as if other layers had run."""
     kernel, launcher = function.kernel, function.launcher
-    rows, is_sequence = kernel.entry_points[0].rows, kernel.page_bytes > 0
+    rows, is_sequence = kernel.entry_points[0].rows, bool(kernel.states)
     shapes = [[size or context for size in array.shape] for array in kernel.arrays]
     if not isinstance(launcher, CudaLauncher):
         inputs = [np.ones((rows, *shape)) for shape, x in zip(shapes, kernel.arrays, strict=True) if x.role != "output"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 
-from mpkc.measure.trace import Span, Trace
+from mpkc.measure.trace import TimedTask, Trace
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,20 @@ class OpTime:
 
 
 def time_by_op(trace: Trace) -> list[OpTime]:
-    def place(span: Span) -> tuple[int, int, int]:
+    def place(span: TimedTask) -> tuple[int, int, int]:
         return trace.stage_segments[span.stage], span.iteration, span.stage
 
     times: dict[int, list[int]] = {}
     handoffs: dict[int, list[int]] = {}
     finished = 0
-    for (_, _, stage), group in groupby(sorted(trace.spans, key=place), key=place):
+    for (_, _, stage), group in groupby(sorted(trace.tasks, key=place), key=place):
         spans = list(group)
         handoffs.setdefault(stage, []).append(max(0, max(span.inputs_ready for span in spans) - finished))
         times.setdefault(stage, []).append(max(0, max(span.end for span in spans) - finished))
         finished += times[stage][-1]
 
     def summarize(stage: int) -> OpTime:
-        spans = [span for span in trace.spans if span.stage == stage]
+        spans = [span for span in trace.tasks if span.stage == stage]
         return OpTime(
             stage=stage,
             name=trace.stage_names[stage],
@@ -54,8 +54,8 @@ def time_by_op(trace: Trace) -> list[OpTime]:
     return [summarize(stage) for stage in sorted(times)]
 
 
-def longest_stalls(trace: Trace, count: int) -> list[Span]:
+def longest_stalls(trace: Trace, count: int) -> list[TimedTask]:
     """The tasks that waited longest before they could run: the worst one of each op and iteration."""
-    by_wait = sorted(trace.spans, key=lambda span: span.inputs_ready - span.start)
+    by_wait = sorted(trace.tasks, key=lambda span: span.inputs_ready - span.start)
     worst = {(span.stage, span.iteration): span for span in by_wait}
     return sorted(worst.values(), key=lambda span: span.start - span.inputs_ready)[:count]

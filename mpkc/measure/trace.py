@@ -15,24 +15,24 @@ from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.engine import Engine
 
 _MOMENTS = 4
-"""As `Moment` in trace.cuh."""
+"""How many time stamps a task has: the values of `Moment` in trace.cuh."""
 _STEPS = 16
-"""The last one is recorded, when clocks and caches have settled."""
+"""Of this many steps the last is recorded, when clocks and caches have settled."""
 
 
 @dataclass(frozen=True)
-class Span:
+class TimedTask:
     """One task, in nanoseconds from the start of the step. Each time is that of the task's slowest warp."""
 
     sm: int
-    """Counted on from rank to rank."""
+    """The SM's number, counted on from rank to rank."""
     stage: int
     iteration: int
     start: int
     stream_ready: int
-    """It has the first of what it takes from the ring."""
+    """When the task has the first of what it takes from the ring."""
     inputs_ready: int
-    """It has what it reads from other tasks."""
+    """When the task has what it reads from other tasks."""
     end: int
     streamed_bytes: int
 
@@ -46,7 +46,7 @@ class Trace:
     sms: int
     stage_names: list[str]
     stage_segments: list[int]
-    spans: list[Span]
+    tasks: list[TimedTask]
     ranks: int = 1
 
     def sm_name(self, sm: int, digits: int = 1) -> str:
@@ -55,7 +55,7 @@ class Trace:
 
     @property
     def nanoseconds(self) -> int:
-        return max(span.end for span in self.spans)
+        return max(task.end for task in self.tasks)
 
 
 def traced_tasks(schedule: Schedule) -> int:
@@ -68,32 +68,37 @@ def compile_instrumented(schedule: Schedule, architecture: str) -> bytes:
     ).data
 
 
-def record_trace(engine: Engine, schedule: Schedule, cubin: bytes, context: int, batch: int = 1) -> Trace:
-    """Records the step that attends to `context` tokens, or their prefill. The engine is of no other use afterwards."""
+def record_trace(
+    engine: Engine, schedule: Schedule, cubin: bytes, context: int, batch: int = 1, prefill: bool = False
+) -> Trace:
+    """Records the step that attends to `context` tokens, or that has them all as one prompt.
+
+    The schedule must be that of the entry point that takes such a step. The engine is of no other use afterwards.
+    """
     backend, model = engine.backend, engine.artifact.manifest.model
     assert isinstance(backend, CudaBackend) and model is not None
     bandwidth, ranks = sum(map(read_bandwidth, backend.gpus)), len(backend.ranks)
-    is_prefill, steps = schedule.graph.rows.kind == "prefill", min(_STEPS, context)
     stamps = np.zeros((ranks, len(schedule.lists), traced_tasks(schedule), _MOMENTS, WARPS), np.uint32)
     backend.load_module(cubin, [engine.artifact.manifest.kernel.entry_point(schedule.graph.rows.kind)])
     for rank, own in zip(backend.ranks, stamps, strict=True):
         rank.bound["trace"] = rank.device.allocate(own.nbytes)
         rank.device.clear(rank.bound["trace"], own.nbytes)
-    with Workload(context - steps + 1, steps, batch).rows(engine) as rows:
+    steps = 1 if prefill else min(_STEPS, context)
+    workload = Workload(context - steps + 1, steps, batch)
+    prompts = workload.prompts(engine)
+    with workload.borrow(engine) as loan:
+        spans = [loan.sequence().span(prompts[0], context)] if prefill else workload.spans(loan, prompts)
         for _ in range(2):
-            if is_prefill:
-                backend.prefill(np.resize(rows[0].token_ids, context).tolist(), 0, rows[0].pages)
-            else:
-                list(backend.decode(rows, steps))
-    spans: list[Span] = []
+            list(loan.run(spans, steps))
+    tasks: list[TimedTask] = []
     for rank, own in zip(backend.ranks, stamps, strict=True):
         rank.device.download(own, rank.bound["trace"])
-        spans += _spans(schedule, own, rank.number, 0 if is_prefill else context - 1)
+        tasks += _timed_tasks(schedule, own, rank.number, 0 if prefill else context - 1)
 
     stages = schedule.graph.stages
     names, segments = [stage.name for stage in stages], [stage.segment for stage in stages]
     return Trace(
-        model.name, backend.name, context - 1, bandwidth, ranks * len(schedule.lists), names, segments, spans, ranks
+        model.name, backend.name, context - 1, bandwidth, ranks * len(schedule.lists), names, segments, tasks, ranks
     )
 
 
@@ -108,7 +113,7 @@ def _tasks_of(schedule: Schedule, sm: int) -> Iterator[tuple[Run, int]]:
             body = []
 
 
-def _spans(schedule: Schedule, stamps: np.ndarray, rank: int, position: int) -> Iterator[Span]:
+def _timed_tasks(schedule: Schedule, stamps: np.ndarray, rank: int, position: int) -> Iterator[TimedTask]:
     """GPUs share no clock, so each rank counts from its own start of the step."""
     # The clock wraps, so differences are taken in 32 bits. A stamp of zero was never written.
     times = (stamps - stamps[0, 0, 0, 0]).view(np.int32).astype(np.int64)
@@ -126,5 +131,5 @@ def _spans(schedule: Schedule, stamps: np.ndarray, rank: int, position: int) -> 
                 sizes[run] = stages[run.stage].streamed_bytes(run.first, run.count, position)
             # Starting where the last task ended counts the wait for an event as this task's.
             ordered = np.maximum.accumulate([free_since, stream_ready, inputs_ready, end]).tolist()
-            yield Span(rank * len(latest) + sm, run.stage, iteration, *ordered, streamed_bytes=sizes[run])  # type: ignore[misc]
+            yield TimedTask(rank * len(latest) + sm, run.stage, iteration, *ordered, streamed_bytes=sizes[run])  # type: ignore[misc]
             free_since = ordered[-1]

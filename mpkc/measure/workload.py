@@ -11,12 +11,13 @@ from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.staging import fill_random
 from runtime_loader.engine import Engine
 from runtime_loader.errors import UsageError
-from runtime_loader.scheduling.backend import Row
+from runtime_loader.scheduling.backend import Span
+from runtime_loader.scheduling.loan import Loan
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.weights.layout import ceil_div
 
 LONGEST_REAL_PROMPT = 4096
-"""Beyond this, and for a batch, the cache is filled with noise in place of running the prompt."""
+"""The first token is timed for one sequence of up to this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,27 @@ class Workload:
         if not 1 <= self.batch <= rows:
             raise UsageError(f"--batch {self.batch} does not fit the artifact's --max-batch. Give 1 to {rows}.")
 
+    def prompts(self, engine: Engine) -> list[list[int]]:
+        model = engine.artifact.manifest.model
+        assert model is not None
+        prompts = np.random.default_rng(0).integers(model.vocab_size, size=(self.batch, self.context))
+        return list(prompts.tolist())
+
     @contextmanager
-    def rows(self, engine: Engine) -> Iterator[list[Row]]:
-        """Takes the backend over. Each row stands at its prompt's last token, over a cache of noise."""
-        manifest, backend = engine.artifact.manifest, engine.backend
-        assert manifest.model is not None
-        each = ceil_div(self.context + self.new_tokens - 1, manifest.kernel.page_tokens)
-        prompts = np.random.default_rng(0).integers(manifest.model.vocab_size, size=(self.batch, self.context)).tolist()
-        with engine.exclusive(self.batch * each * manifest.kernel.page_tokens) as pages:
+    def borrow(self, engine: Engine) -> Iterator[Loan]:
+        """Takes the backend over. On a GPU, the pools are filled with noise."""
+        kernel, backend = engine.artifact.manifest.kernel, engine.backend
+        each = ceil_div(self.context + self.new_tokens - 1, kernel.page_tokens) * kernel.page_tokens
+        with engine.exclusive(self.batch * each, self.batch, ahead=self.new_tokens) as loan:
             for rank in backend.ranks if isinstance(backend, CudaBackend) else ():
-                numbers = rank.bound["cache_pages"] * manifest.kernel.page_bytes // 2
-                fill_random(rank.device, rank.bound["cache"], numbers, 0)
+                for state, (address, units) in zip(kernel.states, rank.pools, strict=True):
+                    fill_random(rank.device, address, units * state.unit_bytes // 2, 0)
                 rank.device.synchronize()
-            yield [
-                Row(
-                    token_ids=prompt,
-                    cached=self.context - 1,
-                    pages=pages[n * each :][:each],
-                    sampling=replace(self.sampling, seed=n),
-                )
-                for n, prompt in enumerate(prompts)
-            ]
+            yield loan
+
+    def spans(self, loan: Loan, prompts: list[list[int]]) -> list[Span]:
+        """A span at each prompt's last token, over whatever the pools hold. They can be run again and again."""
+        return [
+            loan.sequence(self.context - 1).span(prompt, 1, self.new_tokens, sampling=replace(self.sampling, seed=n))
+            for n, prompt in enumerate(prompts)
+        ]

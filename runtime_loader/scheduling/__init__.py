@@ -1,12 +1,11 @@
-"""Continuous batching over a paged KV cache.
+"""Continuous batching over the state that an artifact declares.
 
-`Scheduler` owns the thread. `Roster` decides who holds pages, `Batcher` what to launch next, and `KvCache` how large
-the `PagePool` is.
+`Worker` owns the thread. `RequestQueue` decides which requests hold state, and `Scheduler` what the next step holds.
+`KvCache` sizes a `Pool` for each state, and a `SequenceState` is one sequence's share of those pools.
 """
 
-from runtime_loader.scheduling.generation import Generation
-from runtime_loader.scheduling.options import SchedulingOptions
-from runtime_loader.scheduling.stats import Stats
-from runtime_loader.scheduling.worker import Scheduler
+from runtime_loader.scheduling.admission import Stats
+from runtime_loader.scheduling.request import Generation
+from runtime_loader.scheduling.worker import SchedulingOptions, Worker
 
-__all__ = ["Generation", "Scheduler", "SchedulingOptions", "Stats"]
+__all__ = ["Generation", "SchedulingOptions", "Stats", "Worker"]

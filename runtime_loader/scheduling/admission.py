@@ -1,18 +1,42 @@
 """Which requests run and which wait: admission, preemption and departure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from runtime_loader.scheduling.generation import FinishReason
-from runtime_loader.scheduling.kv_cache import KvCache
-from runtime_loader.scheduling.pool import PageTable
-from runtime_loader.scheduling.request import Request
-from runtime_loader.scheduling.stats import Stats, Totals
+from runtime_loader.scheduling.kv_cache import KvCache, Size
+from runtime_loader.scheduling.request import FinishReason, Request
 
 _EXPECTED_OUTPUT = 4096
-"""When the pool grows for a batch, no request is taken to write more than this. It grows again if they do."""
+"""When the pools grow for a batch, no request is taken to write more than this. They grow again if one does."""
 
 
-class Roster:
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What an engine is doing, and has done since it was loaded. The pages are those of `KvCache.main_pool`."""
+
+    running: int
+    waiting: int
+    pages_total: int
+    pages_used: int
+    """The pages that requests hold for the tokens that they have so far."""
+    pages_cached: int
+    """The pages that nobody holds, which are kept for a later request with the same prefix."""
+    preemptions_total: int
+    prompt_tokens_total: int
+    cached_tokens_total: int
+    """The prompt tokens that were found in the KV cache."""
+    generated_tokens_total: int
+
+
+@dataclass
+class Totals:
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class RequestQueue:
     """`running + waiting` is always in order of arrival, and only the newest gives way. So nobody starves.
 
     Any thread may append to `waiting` and ask for `stats`.
@@ -25,15 +49,16 @@ class Roster:
         self._cache, self._max_batch = cache, max_batch
 
     def secure_next_step(self) -> None:
-        """Gives every running request the pages for its tokens so far, at the cost of the newest if need be."""
+        """Gives every running request the state for its next row, at the cost of the newest if need be."""
+        for request in self.running:
+            if request.state.salt != request.salt:
+                request.state.release()
+                request.state, request.was_preempted = self._cache.sequence(request.salt), True
+            if not request.is_decoding:  # Others may have computed more of its prefix by now.
+                self._credit_reuse(request, request.state.reuse(request.token_ids))
         for request in self.running.copy():
-            if request.table.is_long != request.is_long:
-                request.table.trim(0)
-                request.table, request.was_preempted = PageTable(self._cache.pool, request.is_long), True
-            while request in self.running and not request.table.extend(len(request.token_ids)):
-                if self._cache.can_grow:
-                    self._grow()
-                else:
+            while request in self.running and not request.state.secure(len(request.token_ids)):
+                if not self._grow():
                     self._preempt_newest()
 
     def admit(self) -> bool:
@@ -42,20 +67,13 @@ class Roster:
             if not self.waiting:
                 return True
             request = self.waiting[0]
-            if not self._should_grow_first() and self._start(request):
+            if (self._should_grow_first() and self._grow()) or self._start(request) or self._grow():
                 continue
-            if self._cache.can_grow:
-                self._grow()
-            elif self.running:
+            if self.running:
                 break
-            else:  # Another process has taken memory since the request was accepted.
-                self.dismiss([request], self._cache.out_of_memory(len(request.token_ids)))
+            # Another process has taken memory since the request was accepted.
+            self.dismiss([request], self._cache.out_of_memory(len(request.token_ids)))
         return False
-
-    def credit_reuse(self, request: Request, tokens: int) -> None:
-        if not request.was_preempted:
-            request.generation.cached_tokens += tokens
-            self.totals.cached_tokens += tokens
 
     def preempt_all(self) -> None:
         while self.running:
@@ -66,7 +84,7 @@ class Roster:
         for request in requests:
             if request in self.running:
                 self.running.remove(request)
-                request.table.trim(0)
+                request.state.release()
             else:
                 self.waiting.remove(request)
         for request in requests:
@@ -76,10 +94,12 @@ class Roster:
         everybody = self.running + self.waiting
         self.dismiss([request for request in everybody if request.generation.finish_reason], "cancelled")
 
-    def fail_alone(self, request: Request, error: BaseException) -> None:
-        """Its pages may hold NaN. If the kernel can't take those, the others are computed again in a new pool."""
-        self.dismiss([request], error)
-        if self._cache.must_stay_finite:
+    def fail_alone(self, errors: Mapping[Request, BaseException], needs_finite_state: bool) -> None:
+        """Their state may hold NaN. If the kernel can't take such pages, the others are computed again in new pools."""
+        for request, error in errors.items():
+            request.state.retract()
+            self.dismiss([request], error)
+        if needs_finite_state:
             self.preempt_all()
             self._cache.discard()
 
@@ -88,14 +108,14 @@ class Roster:
         self.dismiss(self.running + self.waiting, error)
 
     def stats(self) -> Stats:
-        pool, running = self._cache.pool, self.running.copy()
-        reserved_ahead = sum(each.table.surplus(max(each.table.cached, len(each.token_ids))) for each in running)
+        pool, running = self._cache.main_pool, self.running.copy()
+        used = pool.held - sum(each.state.surplus(pool, each.tokens_so_far) for each in running) if pool else 0
         return Stats(
             running=len(running),
             waiting=len(self.waiting),
-            pages_total=pool.size,
-            pages_used=max(0, pool.held - reserved_ahead),
-            pages_cached=pool.idle,
+            pages_total=pool.size if pool else 0,
+            pages_used=max(0, used),
+            pages_cached=pool.idle if pool else 0,
             preemptions_total=self.totals.preemptions,
             prompt_tokens_total=self.totals.prompt_tokens,
             cached_tokens_total=self.totals.cached_tokens,
@@ -103,38 +123,47 @@ class Roster:
         )
 
     def _start(self, request: Request) -> bool:
-        table = PageTable(self._cache.pool, request.is_long)
-        reused = table.reuse(request.token_ids)
-        if not table.extend(len(request.token_ids)):
-            table.trim(0)
+        state = self._cache.sequence(request.salt)
+        reused = state.reuse(request.token_ids)
+        if not state.secure(len(request.token_ids)):
+            state.release()
             return False
-        request.table = table
+        request.state = state
         self.running.append(request)
         self.waiting.remove(request)
-        self.credit_reuse(request, reused)
+        self._credit_reuse(request, reused)
         if not request.was_preempted:
             self.totals.prompt_tokens += request.prompt_length
         return True
+
+    def _credit_reuse(self, request: Request, tokens: int) -> None:
+        if not request.was_preempted:
+            request.generation.cached_tokens += tokens
+            self.totals.cached_tokens += tokens
 
     def _preempt_newest(self) -> None:
         request = self.running[-1]
         self.waiting.insert(0, request)
         self.running.pop()
-        request.table.trim(0)
+        request.state.release()
         request.was_preempted = True
         self.totals.preemptions += 1
 
     def _should_grow_first(self) -> bool:
         """Growing preempts whoever runs, so it is done for a whole batch only while nobody does."""
         batch = self.waiting[: 1 if self.running else self._max_batch]
-        return self._cache.can_grow and self._pages_wanted(batch) > self._cache.pool.size
+        return self._cache.would_grow(*self._demand(batch, len(self.running) + len(batch)))
 
-    def _grow(self) -> None:
-        self.preempt_all()
-        self._cache.grow(self._pages_wanted(self.waiting[: self._max_batch]))
+    def _grow(self) -> bool:
+        """Makes larger pools for the oldest requests, unless they need none or there is no more room."""
+        batch = (self.running + self.waiting)[: self._max_batch]
+        if would_grow := self._cache.would_grow(*(demand := self._demand(batch, len(batch)))):
+            self.preempt_all()
+            self._cache.grow(*demand)
+        return would_grow
 
-    def _pages_wanted(self, batch: Sequence[Request]) -> int:
-        pages_for = self._cache.pool.pages_for
+    def _demand(self, batch: Sequence[Request], sequences: int) -> tuple[Size, int]:
+        pages_for = self._cache.pages_for
         longest = max(pages_for(each.max_positions) for each in batch)
         together = sum(pages_for(min(each.max_positions, len(each.token_ids) + _EXPECTED_OUTPUT)) for each in batch)
-        return max(longest, together)
+        return Size(max(longest, together), sequences), longest

@@ -1,28 +1,133 @@
-"""The scheduler's end of a request."""
+"""The two ends of a request: the caller's `Generation` and the scheduler's `Request`."""
 
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal, Self
 
-from runtime_loader.scheduling.backend import Row
-from runtime_loader.scheduling.generation import FinishReason, Generation
-from runtime_loader.scheduling.pool import PageTable
+from runtime_loader.scheduling.backend import Choice, Outcome, Span
 from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.scheduling.sequence import SequenceState
+
+logger = logging.getLogger("mpkc")
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Generation:
+    """A blocking iterator of a request's choices, the end token included. Any thread may use it.
+
+    Choices queue up without bound, so a reader that stalls holds up nobody. `poll`, `done`, `cancel`, `finish_reason`
+    and `cached_tokens` are public; the other methods are the scheduler's.
+    """
+
+    def __init__(self, notify: Callable[[], None] | None, on_cancel: Callable[[], None]) -> None:
+        self.finish_reason: FinishReason | None = None
+        """Why it ended. It is None while the request runs, and if it failed."""
+        self.cached_tokens = 0
+        """How much of the prompt was found in the KV cache."""
+        self._notify, self._on_cancel = notify, on_cancel
+        self._changed = threading.Condition()
+        self._choices: deque[Choice] = deque()
+        self._error: BaseException | None = None
+        self._error_was_raised = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Choice:
+        with self._changed:
+            self._changed.wait_for(lambda: self._choices or self._has_ended)
+            if self._choices:
+                return self._choices.popleft()
+            self._raise_any_error()
+            raise StopIteration
+
+    def poll(self) -> list[Choice]:
+        """Takes what has arrived, without waiting. Raises the request's error once nothing else is left."""
+        with self._changed:
+            if not self._choices:
+                self._raise_any_error()
+            choices, self._choices = list(self._choices), deque()
+            return choices
+
+    @property
+    def done(self) -> bool:
+        """Whether it has ended and everything was taken. An error is taken by being raised."""
+        with self._changed:
+            return not self._choices and (self.finish_reason is not None or self._error_was_raised)
+
+    def cancel(self) -> None:
+        """Ends it now, unless it has ended. Its place in the batch and its state are free after the current step."""
+        with self._changed:
+            if self._has_ended:
+                return
+            self.finish_reason = "cancelled"
+            self._changed.notify_all()
+        self._on_cancel()
+
+    def deliver(self, choice: Choice) -> None:
+        with self._changed:
+            if self._has_ended:
+                return
+            self._choices.append(choice)
+            self._changed.notify_all()
+        self._announce()
+
+    def end(self, outcome: FinishReason | BaseException) -> None:
+        with self._changed:
+            if not self._has_ended:
+                if isinstance(outcome, BaseException):
+                    self._error = outcome
+                else:
+                    self.finish_reason = outcome
+                self._changed.notify_all()
+        self._announce()
+
+    def end_in_forked_child(self, error: BaseException) -> None:
+        """A thread that the child lacks may have held the lock, and `notify` is meant for the parent."""
+        self._changed, self._notify = threading.Condition(), None
+        self.end(error)
+
+    @property
+    def _has_ended(self) -> bool:
+        return self.finish_reason is not None or self._error is not None
+
+    def _raise_any_error(self) -> None:
+        if self._error is not None:
+            self._error_was_raised = True
+            raise self._error
+
+    def _announce(self) -> None:
+        if self._notify is None:
+            return
+        try:
+            self._notify()
+        except BaseException as error:  # One caller's fault, or its `sys.exit()`, must not end the scheduler.
+            logger.warning("A request is cancelled because its notify callback raised %r.", error)
+            self._notify = None
+            self.cancel()
 
 
 @dataclass(eq=False, kw_only=True)
 class Request:
     token_ids: list[int]
-    """The prompt, then the output so far."""
+    """The prompt, then the output of the runs that have ended. A span refers to this list while it runs."""
     prompt_length: int
     max_positions: int
-    """The most that it can fill. Its last token is chosen but never fed."""
+    """The most positions that the request can fill. Its last token is chosen but never fed."""
     sampling: Sampling
     end_tokens: tuple[int, ...]
     generation: Generation
     short_context: int | None
-    """As in the manifest."""
+    """The model's `short_context`, past which the request's state is computed again."""
     was_preempted: bool = False
-    table: PageTable = field(init=False)
-    """Valid while it runs."""
+    state: SequenceState = field(init=False)
+    """The request's pages and slots, while it is among the running ones."""
+    _fed_in_run: int = 0
+    _chosen_in_run: list[int] = field(default_factory=list)
 
     @property
     def generated(self) -> int:
@@ -30,33 +135,48 @@ class Request:
 
     @property
     def uncached(self) -> int:
-        return len(self.token_ids) - self.table.cached
+        return len(self.token_ids) - self.state.length
 
     @property
-    def steps_left(self) -> int:
-        return self.max_positions - self.table.cached
+    def is_decoding(self) -> bool:
+        return self.generated > 0 and self.uncached == 1
 
     @property
-    def is_long(self) -> bool:
-        return self.short_context is not None and len(self.token_ids) > self.short_context
+    def tokens_so_far(self) -> int:
+        """How many positions it needs for its known tokens and for the steps of the current run that have ended."""
+        return max(len(self.token_ids), self.state.length + self._fed_in_run)
 
     @property
-    def steps_on_its_pages(self) -> int:
-        if self.short_context is None or self.is_long:
-            return self.steps_left
-        return min(self.steps_left, self.short_context - self.table.cached)
+    def salt(self) -> bytes:
+        """A sequence past `short_context` has other keys and values, so it shares no prefix with short ones."""
+        return b"long" if self.short_context is not None and len(self.token_ids) > self.short_context else b""
+
+    @property
+    def steps_on_its_state(self) -> int:
+        """How many steps it can take before it ends or its salt changes."""
+        stop = self.max_positions
+        return (stop if self.salt else min(stop, self.short_context or stop)) - self.state.length
+
+    def span(self, rows: int, steps: int) -> Span:
+        return self.state.span(
+            self.token_ids, rows, steps, generated=self.generated, sampling=self.sampling, end_tokens=self.end_tokens
+        )
+
+    def record(self, outcome: Outcome) -> None:
+        self._fed_in_run += outcome.fed
+        for choice in outcome.choices:
+            self._chosen_in_run.append(choice.token)
+            self.generation.deliver(choice)
+
+    def end_run(self) -> None:
+        has_ended_prompt = not self.generated and self._chosen_in_run
+        self.token_ids += self._chosen_in_run
+        fed, self._fed_in_run, self._chosen_in_run = self._fed_in_run, 0, []
+        self.state.advance(self.token_ids, fed)
+        if has_ended_prompt:  # A chat's next turn parts from it here if the template drops the answer's reasoning.
+            self.state.bookmark()
 
     def finish_reason(self) -> FinishReason | None:
         if self.generated and self.token_ids[-1] in self.end_tokens:
             return "stop"
-        return None if self.steps_left else "length"
-
-    def row(self) -> Row:
-        return Row(
-            token_ids=self.token_ids,
-            cached=self.table.cached,
-            pages=self.table.pages,
-            generated=self.generated,
-            sampling=self.sampling,
-            end_tokens=self.end_tokens,
-        )
+        return "length" if self.state.length == self.max_positions else None

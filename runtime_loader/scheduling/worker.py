@@ -6,40 +6,76 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from numbers import Integral
 from weakref import WeakSet
 
-from runtime_loader.artifact.manifest import Manifest
-from runtime_loader.errors import KernelError, UsageError
-from runtime_loader.scheduling.admission import Roster
+from runtime_loader.artifact.manifest import MAX_BATCH, Manifest
+from runtime_loader.errors import KernelError, UsageError, option
+from runtime_loader.scheduling.admission import RequestQueue
 from runtime_loader.scheduling.backend import Backend
-from runtime_loader.scheduling.generation import Generation
 from runtime_loader.scheduling.kv_cache import KvCache
-from runtime_loader.scheduling.options import SchedulingOptions
-from runtime_loader.scheduling.request import Request
+from runtime_loader.scheduling.request import Generation, Request
 from runtime_loader.scheduling.sampling import Sampling
-from runtime_loader.scheduling.scheduler import Batcher
+from runtime_loader.scheduling.scheduler import Scheduler
 
 _LINGER_SECONDS = 5.0
 """An idle thread ends after this, so that an engine that was dropped without `close` can be collected."""
 
-_schedulers: "WeakSet[Scheduler]" = WeakSet()
+_workers: "WeakSet[Worker]" = WeakSet()
 
 
-class Scheduler:
-    """The backend, the cache and the roster belong to one thread at a time: the `_owner`."""
+@dataclass(frozen=True, kw_only=True)
+class SchedulingOptions:
+    """The keywords of `load` that shape scheduling."""
+
+    kv_cache_tokens: int | None = None
+    max_batch: int | None = None
+    prefill_chunk: int | None = None
+    prefix_reuse: bool = True
+
+    def __post_init__(self) -> None:
+        for keyword in ("kv_cache_tokens", "max_batch", "prefill_chunk"):
+            object.__setattr__(self, keyword, optional_count(keyword, getattr(self, keyword)))
+
+    def batch_on(self, backend: Backend) -> int:
+        """How many requests may run at once."""
+        if self.max_batch is None or self.max_batch <= backend.max_spans:
+            return self.max_batch or backend.max_spans
+        rebuild = f", or rebuild with `mpkc build --max-batch {min(self.max_batch, MAX_BATCH)}`"
+        raise UsageError(
+            f"{option('max_batch')} is {self.max_batch}, and the artifact is built for {backend.max_spans}. "
+            + (f"No build takes more than {MAX_BATCH}. " if self.max_batch > MAX_BATCH else "")
+            + f"Lower it{rebuild if backend.max_spans < MAX_BATCH else ''}."
+        )
+
+
+def optional_count(keyword: str, value: object) -> int | None:
+    """None stands for the default. A numpy integer becomes an `int`, which cannot overflow later."""
+    if value is None:
+        return None
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise UsageError(f"{option(keyword)} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+class Worker:
+    """The backend, the cache and the queue belong to one thread at a time: the `_owner`."""
 
     def __init__(self, backend: Backend, manifest: Manifest, options: SchedulingOptions) -> None:
-        self.cache = KvCache(backend, manifest, options)
+        self.max_batch = options.batch_on(backend)
+        self.cache = KvCache(
+            backend, manifest, options.kv_cache_tokens, self.max_batch, options.prefill_chunk, options.prefix_reuse
+        )
         self.fault: BaseException | None = None
         self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
         self._options, self._stopping, self._closed = options, False, False
         self._become_idle()
-        _schedulers.add(self)
+        _workers.add(self)
 
     def _become_idle(self) -> None:
-        self.roster = Roster(self.cache, self._options.batch_on(self._backend))
-        self._batcher = Batcher(self._backend, self.cache, self.roster, self._options.prefill_chunk)
+        self.queue = RequestQueue(self.cache, self.max_batch)
+        self._scheduler = Scheduler(self._backend, self.queue, self._options.prefill_chunk)
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._owner: threading.Thread | None = None
@@ -69,20 +105,20 @@ class Scheduler:
                 thread = threading.Thread(target=self._serve, name="mpkc-scheduler", daemon=True)
                 thread.start()
                 self._thread = thread
-            self.roster.waiting.append(request)
+            self.queue.waiting.append(request)
             self._changed.notify_all()
         return request.generation
 
     @contextmanager
     def lend(self) -> Iterator[None]:
-        """Gives the backend to the calling thread, with an empty pool. Running requests are recomputed afterwards."""
+        """Gives the backend to the calling thread, with empty pools. Running requests are recomputed afterwards."""
         with self._turn():
             self.require_open()
-            self.roster.preempt_all()
+            self.queue.preempt_all()
             self.cache.forget_contents()
             try:
                 yield
-            except KernelError:  # The pool may hold NaN now.
+            except KernelError:  # The pools may hold NaN now.
                 self.cache.discard()
                 raise
             finally:
@@ -110,7 +146,7 @@ class Scheduler:
     def restart_in_forked_child(self) -> None:
         """A child has only the thread that forked. What the others held, or had half done, is dropped."""
         error = UsageError("This generation belongs to the process from which this one was forked. Submit it again.")
-        for request in self.roster.running + self.roster.waiting:
+        for request in self.queue.running + self.queue.waiting:
             request.generation.end_in_forked_child(error)
         self.cache.discard()
         self._become_idle()
@@ -142,15 +178,15 @@ class Scheduler:
             try:
                 if self._has_cancellations:
                     self._has_cancellations = False
-                    self.roster.dismiss_cancelled()
-                self._batcher.advance(lambda: self._has_cancellations or self._stopping or self._borrowers > 0)
+                    self.queue.dismiss_cancelled()
+                self._scheduler.advance(lambda: self._has_cancellations or self._stopping or self._borrowers > 0)
             except BaseException as error:  # Whatever it is, no reader may be left waiting.
                 self.fault = error
-                self.roster.fail_all(error)
+                self.queue.fail_all(error)
             self._end_turn()
 
     def _await_turn(self) -> bool:
-        """False if the thread is to end."""
+        """Waits until there is work and nobody else has the backend. Returns False if the thread is to end."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._stopping or self._has_requests, _LINGER_SECONDS):
                 self._thread = None
@@ -159,12 +195,12 @@ class Scheduler:
             if not self._stopping:
                 self._owner = threading.current_thread()
                 return True
-        self.roster.fail_all(UsageError("This generation was cut short: its engine was closed."))
+        self.queue.fail_all(UsageError("This generation was cut short: its engine was closed."))
         return False
 
     @property
     def _has_requests(self) -> bool:
-        return bool(self.roster.running or self.roster.waiting)
+        return bool(self.queue.running or self.queue.waiting)
 
     def _note_cancellation(self) -> None:
         self._has_cancellations = True
@@ -173,13 +209,13 @@ class Scheduler:
 @atexit.register
 def _stop_all() -> None:
     """A daemon thread dies where it stands, and would leave its kernel running."""
-    for scheduler in list(_schedulers):
-        scheduler.stop()
+    for worker in list(_workers):
+        worker.stop()
 
 
 def _restart_all() -> None:
-    for scheduler in list(_schedulers):
-        scheduler.restart_in_forked_child()
+    for worker in list(_workers):
+        worker.restart_in_forked_child()
 
 
 os.register_at_fork(after_in_child=_restart_all)

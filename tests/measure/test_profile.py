@@ -17,7 +17,7 @@ from mpkc.codegen.source import generate_source
 from mpkc.kernels.program import read_schedule
 from mpkc.measure.export import write_html, write_perfetto
 from mpkc.measure.summary import longest_stalls, time_by_op
-from mpkc.measure.trace import Span, Trace, compile_instrumented, record_trace, traced_tasks
+from mpkc.measure.trace import TimedTask, Trace, compile_instrumented, record_trace, traced_tasks
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.artifact.manifest import CUBIN_FILE
 from tests.support.devices import HOST, needs_host
@@ -33,14 +33,14 @@ TRACE = Trace(
     sms=2,
     stage_names=["up", "idle", "down", "head"],
     stage_segments=[0, 0, 0, 1],
-    spans=[
-        Span(0, 0, 0, start=0, stream_ready=1000, inputs_ready=1000, end=2000, streamed_bytes=500),
-        Span(0, 2, 0, start=2000, stream_ready=2000, inputs_ready=3500, end=5000, streamed_bytes=1000),
-        Span(0, 0, 1, start=5000, stream_ready=5000, inputs_ready=5000, end=7000, streamed_bytes=500),
-        Span(0, 2, 1, start=7000, stream_ready=7500, inputs_ready=8000, end=9000, streamed_bytes=1000),
-        Span(1, 0, 0, start=0, stream_ready=2000, inputs_ready=2000, end=3000, streamed_bytes=500),
-        Span(1, 0, 1, start=3000, stream_ready=3000, inputs_ready=6000, end=7000, streamed_bytes=500),
-        Span(1, 3, 0, start=7000, stream_ready=7000, inputs_ready=9500, end=12000, streamed_bytes=250),
+    tasks=[
+        TimedTask(0, 0, 0, start=0, stream_ready=1000, inputs_ready=1000, end=2000, streamed_bytes=500),
+        TimedTask(0, 2, 0, start=2000, stream_ready=2000, inputs_ready=3500, end=5000, streamed_bytes=1000),
+        TimedTask(0, 0, 1, start=5000, stream_ready=5000, inputs_ready=5000, end=7000, streamed_bytes=500),
+        TimedTask(0, 2, 1, start=7000, stream_ready=7500, inputs_ready=8000, end=9000, streamed_bytes=1000),
+        TimedTask(1, 0, 0, start=0, stream_ready=2000, inputs_ready=2000, end=3000, streamed_bytes=500),
+        TimedTask(1, 0, 1, start=3000, stream_ready=3000, inputs_ready=6000, end=7000, streamed_bytes=500),
+        TimedTask(1, 3, 0, start=7000, stream_ready=7000, inputs_ready=9500, end=12000, streamed_bytes=250),
     ],
 )
 HOSTILE = "</script><!--<script>\"'\n\u2028\\ &amp; [/bold] {{ 7 * 7 }} <img src=x onerror=alert(1)>"
@@ -64,7 +64,7 @@ class Page(HTMLParser):
         self.tags, self.texts = [], {}
         self.feed(path.read_text("utf-8"))
         self.data = json.loads(self.texts["script"][0])
-        self.spans = [Span(*fields) for fields in self.data["spans"]]
+        self.spans = [TimedTask(*fields) for fields in self.data["spans"]]
         self.rows = [self.texts["td"][start : start + 7] for start in range(0, len(self.texts["td"]), 7)]
 
     def handle_starttag(self, tag, attributes):
@@ -109,8 +109,12 @@ def test_time_by_op():
 
 
 def test_an_op_that_ends_before_an_earlier_one_takes_no_time():
-    spans = [Span(0, 0, 0, 0, 0, 0, 5000, 0), Span(1, 2, 0, 0, 0, 0, 1000, 0), Span(1, 3, 0, 1000, 1000, 5000, 6000, 0)]
-    assert [(op.time, op.handoff) for op in time_by_op(replace(TRACE, spans=spans))] == [(5, 0), (0, 0), (1, 0)]
+    spans = [
+        TimedTask(0, 0, 0, 0, 0, 0, 5000, 0),
+        TimedTask(1, 2, 0, 0, 0, 0, 1000, 0),
+        TimedTask(1, 3, 0, 1000, 1000, 5000, 6000, 0),
+    ]
+    assert [(op.time, op.handoff) for op in time_by_op(replace(TRACE, tasks=spans))] == [(5, 0), (0, 0), (1, 0)]
 
 
 def test_the_longest_stalls_name_each_op_and_iteration_once():
@@ -146,7 +150,7 @@ def test_perfetto_gets_a_track_for_each_sm_and_slices_in_microseconds(tmp_path):
 
 def test_the_page_holds_the_spans_and_the_table_and_fetches_nothing(tmp_path):
     page = page_of(TRACE, path := tmp_path / "timeline.html")
-    assert page.spans == TRACE.spans
+    assert page.spans == TRACE.tasks
     assert page.rows[1] == ["2", "4.0", "2.0", "0.75", "0.25", "1.00", "1.25"]
     assert not re.search(r"https?:|src=|href=|url\(|import|fetch", path.read_text("utf-8"))
 
@@ -184,7 +188,7 @@ def record_on_host(out, monkeypatch, kind, context, batch=1):
 @pytest.mark.parametrize(("kind", "batch", "heads"), [("batch", 3, 1), ("prefill", 1, 0)])
 def test_a_batch_and_a_prefill_are_recorded(out, monkeypatch, kind, batch, heads):
     trace = record_on_host(out, monkeypatch, kind, context=3, batch=batch)
-    assert_ordered(trace.spans)
+    assert_ordered(trace.tasks)
     calls = Counter({op.name: op.calls for op in time_by_op(trace)})
     assert (calls["attention"], calls["q_proj+k_proj+v_proj"], calls["lm_head"]) == (2, 2, heads)
 
@@ -192,14 +196,14 @@ def test_a_batch_and_a_prefill_are_recorded(out, monkeypatch, kind, batch, heads
 @needs_host
 def test_the_instrumented_source_records_every_task(out, monkeypatch):
     artifact, trace = open_artifact(out), record_on_host(out, monkeypatch, "single", context=3)
-    assert_ordered_on_all_sms(trace.spans, sms=3)
+    assert_ordered_on_all_sms(trace.tasks, sms=3)
     assert trace.position == 2 and trace.nanoseconds < 1_000_000
 
     ops = time_by_op(trace)
     assert {op.name: op.calls for op in ops}.items() >= {"attention": 2, "down_proj": 2, "lm_head": 1}.items()
     assert sum(op.time for op in ops) == pytest.approx(trace.nanoseconds / 1e3)
     streamed = Counter()
-    for span in trace.spans:
+    for span in trace.tasks:
         streamed[trace.stage_names[span.stage]] += span.streamed_bytes
     # Layers, KV heads and cached tokens, then a key and a value that are padded from 24 to 32 elements.
     assert streamed["attention"] == 2 * 2 * 2 * (2 * 32 * 2)
@@ -209,10 +213,10 @@ def test_the_instrumented_source_records_every_task(out, monkeypatch):
 @needs_host
 def test_every_rank_is_recorded_under_its_own_name(tmp_path, monkeypatch):
     trace = record_on_host(UNEVEN.build(HOST, UNEVEN.write(tmp_path / "toy")), monkeypatch, "single", context=3)
-    assert_ordered_on_all_sms(trace.spans, sms=6)
+    assert_ordered_on_all_sms(trace.tasks, sms=6)
     assert trace.bytes_per_second == 3e9
     for name, ranks in {"all_reduce": {0, 1, 2}, "embed_tokens": {0, 1, 2}, "decide": {0}}.items():
-        assert {span.sm // 2 for span in trace.spans if trace.stage_names[span.stage] == name} == ranks
+        assert {span.sm // 2 for span in trace.tasks if trace.stage_names[span.stage] == name} == ranks
     write_perfetto(trace, path := tmp_path / "trace.json")
     assert events_of(path, "M")[-2]["args"]["name"] == "rank 2, SM 001"
 

@@ -20,7 +20,7 @@ import mpkc
 import runtime_loader
 from mpkc.cli import cli as commands
 from mpkc.measure.export import write_perfetto
-from mpkc.measure.trace import Span, Trace
+from mpkc.measure.trace import TimedTask, Trace
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.tuning import shipped_tunings
 from mpkc.targets.target import _TargetFile, presets, target_names
@@ -215,7 +215,7 @@ def _outputs(scratch):
     yield from _keys("mpkc run --json", json.loads(succeeds(*run).out))
     bench = ("bench", ARTIFACT, "--device", "cpu", "--context", 2, "--new-tokens", 2, "--repeats", 1, "--json")
     yield from _keys("mpkc bench --json", json.loads(succeeds(*bench).out))
-    span = Span(sm=0, stage=0, iteration=0, start=0, stream_ready=1, inputs_ready=2, end=3, streamed_bytes=4)
+    span = TimedTask(sm=0, stage=0, iteration=0, start=0, stream_ready=1, inputs_ready=2, end=3, streamed_bytes=4)
     write_perfetto(Trace("toy", "a GPU", 7, 1e9, 1, ["up"], [0], [span]), scratch / "trace.json")
     yield from _keys("mpkc profile, in trace.json,", read_json(scratch / "trace.json"))
 

@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
-from runtime_loader.scheduling.backend import Choice
+from runtime_loader.scheduling.backend import Choice, Outcome
 from tests.support.fake_backend import FakeBackend, fake_artifact, wait_until
 from tests.support.scripted_engine import TOOL_TEMPLATE, ScriptedBackend, scripted_engine
 from tests.support.servers import HOST, python_process
@@ -29,26 +29,21 @@ class InstantBackend(ScriptedBackend):
 
     def __init__(self):
         super().__init__()
-        self.max_rows, self.page_tokens, self.max_prefill_tokens = 16, 256, 8192
+        self.max_spans, self.page_tokens, self.rows = 16, 256, 8192
 
-    def resize_cache(self, pages):
+    def resize_states(self, units):
         pass
 
-    def prefill(self, token_ids, first_position, pages, ahead=0):
-        pass
-
-    def decode(self, rows, steps, interrupted=lambda: False):
+    def run(self, spans, steps, interrupted):
         (token,) = self.script
         choices = [
-            Choice(token, -0.5, tuple((token + rank, -0.5 - rank) for rank in range(row.sampling.logprobs or 0)))
-            for row in rows
+            Choice(token, -0.5, tuple((token + rank, -0.5 - rank) for rank in range(span.sampling.logprobs or 0)))
+            for span in spans
         ]
-        for step in range(steps):
-            if not any(row.sampling.logprobs for row in rows):
+        for _ in range(steps):
+            if all(span.rows == 1 and not span.sampling.logprobs for span in spans):
                 time.sleep(0.01)
-            yield [
-                c if row.cached + step + 1 >= len(row.token_ids) else None for row, c in zip(rows, choices, strict=True)
-            ]
+            yield [Outcome(span.rows, (choice,) * span.outputs) for span, choice in zip(spans, choices, strict=True)]
             if interrupted():
                 return
 

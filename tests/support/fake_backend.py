@@ -1,10 +1,15 @@
-"""An instant backend whose KV pool holds token ids. Each token that it chooses is a hash of all that it reads back
-through the row's pages, so a wrong, stale or overwritten page changes the output."""
+"""An instant backend that holds a caller to the whole protocol.
+
+Each position of a page, and each slot, stores a hash of all the tokens up to there. So reading a wrong, stale or
+overwritten one fails, as does writing a shared one.
+"""
 
 import threading
 import time
 import zlib
 from array import array
+from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -12,26 +17,33 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime_loader.artifact.folder import Artifact
-from runtime_loader.artifact.manifest import Kernel, Manifest, ModelInfo
+from runtime_loader.artifact.manifest import Kernel, Manifest, ModelInfo, State
 from runtime_loader.engine import Engine
 from runtime_loader.scheduling import SchedulingOptions
-from runtime_loader.scheduling.backend import Choice
+from runtime_loader.scheduling.backend import Choice, Slots
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.weights.sources import Weights
 
 VOCAB = 301
-UNWRITTEN = -1
+UNIT_BYTES = 1000
 
 
-class Prefill(NamedTuple):
-    first_position: int
-    tokens: int
+def state(kind, window=0, unit_bytes=UNIT_BYTES):
+    return State(kind=kind, window=window, unit_bytes=unit_bytes, parts=())
 
 
-class Decode(NamedTuple):
-    rows: int
-    steps: int
-    """Those that ran."""
+PAGED, WINDOWED, RECURRENT = state("paged"), state("windowed", 10), state("recurrent")
+
+
+class Run(NamedTuple):
+    rows: list[int]
+    """The rows of each span in the first step."""
+    steps: int = 1
+    """How many steps ran."""
+
+
+def _chained(before, token):
+    return hash((before, token))
 
 
 def hashed_token(context, sampling, generated, vocab=VOCAB):
@@ -47,129 +59,184 @@ def expected_answer(prompt, count, sampling=None, end_tokens=(), vocab=VOCAB):
 
 
 class FakeBackend:
-    name, capabilities = "a fake backend", ("generate", "logits", "stale_pages")
+    name, needs_finite_state = "a fake backend", False
 
-    def __init__(self, *, page_tokens=4, max_rows=4, max_prefill_tokens=2048, capacity=100_000, vocab=VOCAB):
-        self.page_tokens, self.max_rows, self.max_prefill_tokens = page_tokens, max_rows, max_prefill_tokens
+    def __init__(self, *states, page_tokens=4, max_spans=4, rows=2048, capacity=100_000, vocab=VOCAB):
+        """`states` are PAGED by default, and none for None. `capacity` counts UNIT_BYTES."""
+        self.states = tuple(filter(None, states or [PAGED]))
+        self.page_tokens, self.max_spans, self.rows = page_tokens, max_spans, rows
         self.capacity, self.vocab = capacity, vocab
-        self.pool, self.sizes, self.launches = [], [], []
+        self.pools, self.sizes, self.runs = [[] for _ in self.states], [], []
         self.closed = False
         self.before_step = lambda: None
-        """Runs before each step and each chunk. A test may wait or raise in it."""
+        """A test may wait or raise in this, which runs before each step."""
         self._in_use = threading.Lock()
 
-    def choose(self, context, row, generated):
-        return hashed_token(context, row.sampling, generated, self.vocab)
+    def choose(self, context, span, generated):
+        """The token after `context`. None stands for logits that are not finite."""
+        return hashed_token(context, span.sampling, generated, self.vocab)
 
     def load_weights(self, checkpoint):
         pass
 
-    def page_capacity(self):
+    def max_rows(self, position):
+        return self.rows
+
+    def state_capacity(self):
         assert not self._in_use.locked()
-        return self.capacity
+        return self.capacity * UNIT_BYTES
 
-    def resize_cache(self, pages):
-        assert 0 < pages <= self.capacity and not self._in_use.locked()
-        self.pool = [UNWRITTEN] * (pages * self.page_tokens)
-        self.sizes.append(pages)
+    def resize_states(self, units):
+        pairs = list(zip(units, self.states, strict=True))
+        assert min(units) > 0 and sum(count * each.unit_bytes for count, each in pairs) <= self.state_capacity()
+        self.pools = [[None] * count * (1 if each.kind == "recurrent" else self.page_tokens) for count, each in pairs]
+        self.sizes.append(tuple(units))
 
-    def prefill(self, token_ids, first_position, pages, ahead=0):
-        assert 0 < len(token_ids) <= self.max_prefill_tokens
-        self._begin_launch()
+    def run(self, spans, steps=1, *, logits=False, interrupted=lambda: False):
+        assert not self.closed
+        assert self._in_use.acquire(blocking=False), "two runs at once"
+        rows, steps_run = [span.rows for span in spans], 0
         try:
-            self.before_step()
-            self._read(pages, first_position)
-            for position, token in enumerate(token_ids, first_position):
-                self._write(pages, position, token)
-            self.launches.append(Prefill(first_position, len(token_ids)))
-        finally:
-            self._in_use.release()
-
-    def decode(self, rows, steps, interrupted=lambda: False):
-        self._check_rows(rows, steps)
-        self._begin_launch()
-        steps_run, chosen = 0, [None] * len(rows)
-        try:
+            self._check(spans, steps)
+            # Item n of a span's history is the hash of its first n tokens.
+            histories = [list(accumulate(span.token_ids[: span.start], _chained, initial=0)) for span in spans]
             while steps_run < steps:
                 self.before_step()
-                chosen = [self._step(row, row.cached + steps_run, last) for row, last in zip(rows, chosen, strict=True)]
+                outcomes = [self._step(*pair, logits) for pair in zip(spans, histories, strict=True)]
                 steps_run += 1
-                yield chosen
-                if interrupted() or any(c and c.token in row.end_tokens for row, c in zip(rows, chosen, strict=True)):
+                yield outcomes
+                pairs = list(zip(spans, outcomes, strict=True))
+                if interrupted() or any(span.is_ended_by(outcome) for span, outcome in pairs):
                     break
+                spans = [span.after([outcome]) for span, outcome in pairs]
         finally:
-            self.launches.append(Decode(len(rows), steps_run))
+            self.runs.append(Run(rows, steps_run))
             self._in_use.release()
-
-    def logits(self, rows, steps):
-        """One-hot, at the token that `decode` would choose."""
-        self._check_rows(rows, steps)
-        logits = np.zeros((steps, len(rows), self.vocab), np.float32)
-        for step in range(steps):
-            for index, row in enumerate(rows):
-                position = row.cached + step
-                self._write(row.pages, position, row.token_ids[position])
-                logits[step, index, self.choose(self._read(row.pages, position + 1), row, 0)] = 1
-        return logits
 
     def close(self):
         assert not self.closed and not self._in_use.locked()
         self.closed = True
 
-    def _begin_launch(self):
-        assert not self.closed
-        assert self._in_use.acquire(blocking=False), "two launches at once"
+    def _check(self, spans, steps):
+        assert steps > 0 and 0 < len(spans) <= self.max_spans and sum(x.outputs for x in spans) <= self.max_spans
+        assert sum(span.rows for span in spans) <= self.max_rows(max(span.stop for span in spans))
+        for span in spans:
+            known = len(span.token_ids)
+            assert 0 <= span.start < known and 0 <= span.generated < known and len(span.tables) == len(self.states)
+            assert 0 < span.rows == len(span.fed_tokens) and all(0 <= token < self.vocab for token in span.fed_tokens)
+            assert max(0, span.stop + 1 - known) <= span.outputs <= span.rows
+            assert span.sampling.is_greedy or span.sampling.seed is not None
+        for index, each in enumerate(self.states):
+            uses = [self._units_used(each, span, span.tables[index], steps) for span in spans]
+            users = Counter(unit for read, written in uses for unit in read + written)
+            size = len(self.pools[index]) // (1 if each.kind == "recurrent" else self.page_tokens)
+            assert all(0 <= unit < size for unit in users), "a unit outside the pool"
+            assert all(users[unit] == 1 for _, written in uses for unit in written), "a shared unit would be written"
 
-    def _check_rows(self, rows, steps):
-        assert 0 < len(rows) <= self.max_rows and steps > 0
-        listed = [page for row in rows for page in row.pages]
-        for row in rows:
-            assert 0 <= row.cached < len(row.token_ids) and 0 <= row.generated < len(row.token_ids)
-            assert len(row.pages) * self.page_tokens >= row.cached + steps, "too few pages"
-            assert self._read(row.pages, row.cached) == list(row.token_ids[: row.cached]), "a wrong page"
-            written = set(row.pages[row.cached // self.page_tokens :])
-            assert sum(page in written for page in listed) == len(written), "a shared page would be written"
+    def _units_used(self, state, span, table, steps):
+        """The units that the run only reads, and those that it may write."""
+        assert isinstance(table, Slots) == (state.kind == "recurrent")
+        if isinstance(table, Slots):
+            assert len(table.ring) > len(span.drafts), "too short a ring"
+            is_read = span.start > 0 and not (span.rows == 1 and table.initial in table.ring)
+            return [table.initial] * is_read, [*table.ring, *[table.snapshot] * (table.snapshot is not None)]
+        size = self.page_tokens
+        assert len(table) * size >= span.stop + steps - 1, "too few pages"
+        first, own = _first_read(state, span.start) // size, span.start // size
+        return list(table[first:own]), list(table[own:])
 
-    def _step(self, row, position, last_choice):
-        known = len(row.token_ids)
-        self._write(row.pages, position, row.token_ids[position] if position < known else last_choice.token)
-        if position < known - 1:
-            return None
-        assert row.sampling.is_greedy or row.sampling.seed is not None
-        token = self.choose(self._read(row.pages, position + 1), row, row.generated + position + 1 - known)
-        if row.sampling.logprobs is None:
+    def _step(self, span, history, logits):
+        history[span.start :] = accumulate(span.fed_tokens, _chained, initial=history[span.start])
+        for each, pool, table in zip(self.states, self.pools, span.tables, strict=True):
+            if isinstance(table, Slots):
+                self._step_slots(pool, table, span, history)
+            else:
+                self._step_pages(pool, table, span, history, _first_read(each, span.start))
+        tokens, known = [*span.token_ids, *span.drafts], len(span.token_ids)
+        stops = range(span.stop - span.outputs + 1, span.stop + 1)
+        chosen = [self.choose(tokens[:stop], span, span.generated + stop - known) for stop in stops]
+        results = [
+            None if token is None else self._choice(tokens[stop] if stop < known else token, span.sampling)
+            for stop, token in zip(stops, chosen, strict=True)
+        ]
+        one_hot = np.equal.outer(chosen, range(self.vocab)).astype(np.float32) if logits else None
+        return span.outcome(results, one_hot)
+
+    def _step_slots(self, pool, slots, span, history):
+        assert not span.start or pool[slots.initial] == history[span.start], "a wrong slot"
+        for slot in slots.ring:
+            pool[slot] = None
+        for stop in range(span.stop - len(span.drafts), span.stop + 1):
+            pool[slots.at(stop)] = history[stop]
+        if slots.snapshot is not None and (boundary := span.stop - span.stop % self.page_tokens) > span.start:
+            pool[slots.snapshot] = history[boundary]
+
+    def _step_pages(self, pool, pages, span, history, first):
+        size, held = self.page_tokens, []
+        for position in range(span.start, span.stop):
+            pool[pages[position // size] * size + position % size] = history[position + 1]
+        for page in pages[first // size : -(-span.stop // size)]:
+            held += pool[page * size : (page + 1) * size]
+        assert held[first % size :][: span.stop - first] == history[first + 1 :], "a wrong page"
+
+    def _choice(self, token, sampling):
+        if sampling.logprobs is None:
             return Choice(token)
-        likeliest = tuple(((token + rank) % self.vocab, -0.5 - rank) for rank in range(row.sampling.logprobs))
+        likeliest = tuple(((token + rank) % self.vocab, -0.5 - rank) for rank in range(sampling.logprobs))
         return Choice(token, -0.5, likeliest)
 
-    def _write(self, pages, position, token):
-        page, offset = divmod(position, self.page_tokens)
-        assert pages[page] >= 0 and 0 <= token < self.vocab
-        self.pool[pages[page] * self.page_tokens + offset] = token
 
-    def _read(self, pages, count):
-        size, tokens = self.page_tokens, []
-        for page in pages[: -(-count // size)]:
-            tokens += self.pool[page * size : (page + 1) * size]
-        assert len(tokens) >= count and UNWRITTEN not in tokens[:count], "a position was read before it was written"
-        return tokens[:count]
+def _first_read(state, position):
+    return max(0, position + 1 - state.window) if state.kind == "windowed" else 0
 
 
-def fake_artifact(backend, max_seq_len):
+def fake_artifact(backend, max_seq_len, short_context=None):
     """Only the fields that an engine reads."""
-    kernel = Kernel.model_construct(capabilities=backend.capabilities, page_tokens=backend.page_tokens, page_bytes=1000)
-    model = ModelInfo.model_construct(name="fake", vocab_size=backend.vocab, max_seq_len=max_seq_len)
+    kernel = Kernel.model_construct(
+        capabilities=("generate", "logits"), page_tokens=backend.page_tokens, states=backend.states
+    )
+    model = ModelInfo.model_construct(
+        name="fake", vocab_size=backend.vocab, max_seq_len=max_seq_len, short_context=short_context
+    )
     return Artifact(Path(), Manifest.model_construct(kernel=kernel, model=model, files={}))
 
 
-def fake_engine(backend=None, *, text=None, end_tokens=(), max_seq_len=4096, **options):
+def fake_engine(backend=None, *, text=None, end_tokens=(), max_seq_len=4096, short_context=None, **options):
     """`text` is a checkpoint with a tokenizer and end tokens of its own. `options` are the keywords of `load`."""
     backend = backend or FakeBackend()
-    engine = Engine(fake_artifact(backend, max_seq_len), Weights(None, text), backend, SchedulingOptions(**options))
+    artifact = fake_artifact(backend, max_seq_len, short_context)
+    engine = Engine(artifact, Weights(None, text), backend, SchedulingOptions(**options))
     if text is None:
         engine.end_tokens = tuple(end_tokens)
         engine.generation_config = SimpleNamespace(warn_of_unapplied=lambda applied, max_seq_len: None)
     return engine
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(VOCAB, size=length).tolist()
+
+
+def tokens(generation):
+    return [choice.token for choice in generation]
+
+
+def ask(engine, prompt_ids, count):
+    """Checks the answer, and says how much of the prompt was cached."""
+    generation = engine.submit(prompt_ids, max_new_tokens=count)
+    assert tokens(generation) == expected_answer(prompt_ids, count)
+    return generation.cached_tokens
+
+
+def ask_together(engine, *requests):
+    with engine.exclusive(0):
+        generations = [engine.submit(prompt_ids, max_new_tokens=count) for prompt_ids, count in requests]
+    assert list(map(tokens, generations)) == [expected_answer(*request) for request in requests]
+    return generations
+
+
+def at_step(backend, number, action):
+    steps = iter(range(1, 1 << 30))
+    backend.before_step = lambda: next(steps) == number and action()
 
 
 def wait_until(condition, seconds=20):

@@ -1,7 +1,7 @@
 """The real engine over a backend that says what a test tells it to.
 
-As a program, `python -m tests.support.scripted_engine FOLDER DRAIN_SECONDS` serves it, steered by files in FOLDER: it loads
-once `load` exists, its steps wait while `hold` exists, and they fail once `fault` exists.
+As a program, `python -m tests.support.scripted_engine FOLDER DRAIN_SECONDS` serves it, steered by files in FOLDER:
+it loads once `load` exists, its steps wait while `hold` exists, and they fail once `fault` exists.
 """
 
 import json
@@ -32,16 +32,16 @@ TOOL_TEMPLATE = (
 
 class ScriptedBackend(FakeBackend):
     def __init__(self):
-        super().__init__(vocab=VOCAB + len(TAGS), max_rows=2, page_tokens=16)
+        super().__init__(vocab=VOCAB + len(TAGS), max_spans=2, page_tokens=16)
         self.script, self.prompt, self.sampling = [END_ID], None, None
         self.may_step = threading.Event()
         self.may_step.set()
         self.before_step = lambda: self.may_step.wait(20)
 
-    def choose(self, context, row, generated):
+    def choose(self, context, span, generated):
         """The script's last token repeats for ever."""
         if generated == 0:
-            self.prompt, self.sampling = context, row.sampling
+            self.prompt, self.sampling = context, span.sampling
         return self.script[min(generated, len(self.script) - 1)]
 
 

@@ -10,10 +10,7 @@ import numpy as np
 import pytest
 
 from runtime_loader import KernelError, Sampling, UsageError
-from runtime_loader.cuda.request import encode_request
-from runtime_loader.scheduling.backend import Row
-from tests.loader.scheduling.test_scheduling import ask, at_step, prompt, tokens
-from tests.support.fake_backend import Decode, Prefill, expected_answer, fake_engine, wait_until
+from tests.support.fake_backend import Run, ask, at_step, expected_answer, fake_engine, prompt, tokens, wait_until
 from tests.support.user import finish, start_python
 
 ENDLESS = 1 << 20
@@ -107,10 +104,7 @@ def test_a_failing_callback_cancels_only_its_own_request(engine, caplog, notify)
     ],
 )
 def test_numpy_scalars_count_as_plain_numbers(keyword, number):
-    def encoded(value):
-        return encode_request([Row(token_ids=[1], pages=[], sampling=Sampling(**{keyword: value}))], 50_000).tolist()
-
-    assert encoded(number) == encoded(number.item())
+    assert Sampling(**{keyword: number}) == Sampling(**{keyword: number.item()})
     assert type(getattr(Sampling(**{keyword: number}), keyword)) is type(number.item())
 
 
@@ -152,9 +146,9 @@ def test_a_seed_is_drawn_once_for_each_request():
     with fake_engine(kv_cache_tokens=64) as engine:
         seeds, choose = {}, engine.backend.choose
 
-        def record(context, row, generated):
-            seeds.setdefault(context[0], set()).add(row.sampling.seed)
-            return choose(context, row, generated)
+        def record(context, span, generated):
+            seeds.setdefault(context[0], set()).add(span.sampling.seed)
+            return choose(context, span, generated)
 
         engine.backend.choose = record
         with engine.exclusive(0):
@@ -173,7 +167,7 @@ def test_a_fault_fails_the_requests_in_flight_and_the_engine_goes_on():
         with pytest.raises(KernelError, match="timed out") as raised:
             next(waiting)
         assert engine.fault is raised.value and not running.done
-        assert tokens(running.poll()) == expected_answer(prompt(20), 2) and not running.done
+        assert tokens(running.poll()) == expected_answer(prompt(20), 3) and not running.done
         with pytest.raises(KernelError):
             running.poll()
         assert running.done and running.finish_reason is None and engine.stats().pages_used == 0
@@ -182,7 +176,7 @@ def test_a_fault_fails_the_requests_in_flight_and_the_engine_goes_on():
 
 def test_a_pool_that_cannot_be_allocated_fails_the_request(engine, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KernelError):
-        patch.setattr(engine.backend, "resize_cache", lambda pages: fail())
+        patch.setattr(engine.backend, "resize_states", lambda units: fail())
         ask(engine, [1], 3)
     ask(engine, [1], 3)
 
@@ -190,9 +184,9 @@ def test_a_pool_that_cannot_be_allocated_fails_the_request(engine, monkeypatch):
 def test_a_borrower_may_overwrite_the_pool(engine):
     running = engine.generate(prompt(20))
     answer = [next(running)]
-    with engine.exclusive(9) as pages:
-        assert len(pages) == 3 and engine.stats().running == 0
-        engine.backend.pool[:] = [0] * len(engine.backend.pool)
+    with engine.exclusive(9) as loan:
+        assert len(loan.sequence().span(prompt(9), 9).tables[0]) == 3 and engine.stats().running == 0
+        engine.backend.pools[0][:] = [0] * len(engine.backend.pools[0])
         count = engine.stats().generated_tokens_total + 10
         with pytest.raises(UsageError, match="inside `exclusive`"):
             engine.logits([1])
@@ -203,7 +197,7 @@ def test_a_borrower_may_overwrite_the_pool(engine):
 def test_logits_after_a_prefill():
     with fake_engine(prefill_chunk=8) as engine:
         assert (engine.logits(prompt(20), prefill=11) == engine.logits(prompt(20))[11:]).all()
-        assert engine.backend.launches == [Prefill(0, 8), Prefill(8, 3)]
+        assert engine.backend.runs == [Run([8]), Run([3]), Run([1], 9), Run([1], 20)]
         for wrong in (-1, 20, 1.5):
             with pytest.raises(UsageError, match="from 0 to 19"):
                 engine.logits(prompt(20), prefill=wrong)
@@ -216,7 +210,7 @@ def test_closing_ends_the_launch_and_the_thread():
     next(generation)
     engine.close()
     engine.close()
-    assert engine.backend.closed and isinstance(engine.backend.launches[-1], Decode) and scheduler_threads() <= others
+    assert engine.backend.closed and len(engine.backend.runs) == 1 and scheduler_threads() <= others
     with pytest.raises(UsageError, match="engine was closed"):
         list(generation)
 
@@ -236,7 +230,7 @@ def test_an_idle_engine_lets_its_thread_and_its_backend_go(monkeypatch):
 def test_a_process_that_exits_stops_its_launch():
     program = f"""
 import atexit
-atexit.register(lambda: print(len(engine.backend.launches)))
+atexit.register(lambda: print(len(engine.backend.runs)))
 from tests.support.fake_backend import fake_engine
 engine = fake_engine(max_seq_len={ENDLESS})
 next(engine.submit([1]))

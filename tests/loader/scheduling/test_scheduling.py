@@ -1,4 +1,4 @@
-"""What the scheduler launches, and who gets which pages."""
+"""What the scheduler runs, and who gets which pages."""
 
 import random
 import threading
@@ -7,84 +7,87 @@ import pytest
 
 from runtime_loader import MpkcError, Sampling, UsageError
 from runtime_loader.errors import NonFiniteLogits, as_flag
-from tests.support.fake_backend import VOCAB, Decode, FakeBackend, Prefill, expected_answer, fake_engine, wait_until
-from tests.support.toys import toy_tokens
-
-
-def prompt(length, seed=0):
-    return toy_tokens(length, VOCAB, seed)
-
-
-def tokens(generation):
-    return [choice.token for choice in generation]
-
-
-def ask(engine, prompt_ids, count):
-    """Checks the answer, and says how much of the prompt was cached."""
-    generation = engine.submit(prompt_ids, max_new_tokens=count)
-    assert tokens(generation) == expected_answer(prompt_ids, count)
-    return generation.cached_tokens
-
-
-def ask_together(engine, *requests):
-    with engine.exclusive(0):
-        generations = [engine.submit(prompt_ids, max_new_tokens=count) for prompt_ids, count in requests]
-    assert list(map(tokens, generations)) == [expected_answer(*request) for request in requests]
-    return generations
-
-
-def at_step(backend, number, action):
-    steps = iter(range(1, 1 << 30))
-    backend.before_step = lambda: next(steps) == number and action()
+from tests.support.fake_backend import (
+    PAGED,
+    RECURRENT,
+    WINDOWED,
+    FakeBackend,
+    Run,
+    ask,
+    ask_together,
+    at_step,
+    expected_answer,
+    fake_engine,
+    prompt,
+    state,
+    tokens,
+    wait_until,
+)
 
 
 @pytest.mark.parametrize(
-    ("length", "options", "launches"),
+    ("length", "rows", "options", "runs"),
     [
-        (1, {}, [Decode(1, 300)]),
-        (5, {}, [Decode(1, 304)]),
-        (6, {}, [Prefill(0, 5), Decode(1, 300)]),
-        (3000, {}, [Prefill(0, 2048), Prefill(2048, 951), Decode(1, 300)]),
-        (3000, {"prefill_chunk": 10**6}, [Prefill(0, 2048), Prefill(2048, 951), Decode(1, 300)]),
-        (25, {"prefill_chunk": 10}, [Prefill(0, 8), Prefill(8, 8), Prefill(16, 8), Decode(1, 300)]),
-        (11, {"prefill_chunk": 3}, [Prefill(0, 3), Prefill(3, 1), Prefill(4, 3), Decode(1, 303)]),
+        (1, 2048, {}, [Run([1], 300)]),
+        (2, 2048, {}, [Run([2]), Run([1], 299)]),
+        (3000, 2048, {}, [Run([2048]), Run([952]), Run([1], 299)]),
+        (3000, 2048, {"prefill_chunk": 10**6}, [Run([2048]), Run([952]), Run([1], 299)]),
+        (25, 2048, {"prefill_chunk": 10}, [Run([10]), Run([10]), Run([5]), Run([1], 299)]),
+        (11, 2048, {"prefill_chunk": 5}, [Run([5]), Run([5]), Run([1], 300)]),
+        (25, 2048, {"prefill_chunk": 1}, [Run([1], 324)]),
+        (25, 4, {}, [Run([1], 324)]),
+        (25, 1, {}, [Run([1], 324)]),
     ],
 )
-def test_a_lone_request_is_prefilled_in_chunks_and_decodes_in_one_launch(length, options, launches):
-    with fake_engine(**options) as engine:
+def test_a_lone_request_is_prefilled_in_chunks_and_decodes_in_one_run(length, rows, options, runs):
+    with fake_engine(FakeBackend(rows=rows, max_spans=min(rows, 4)), **options) as engine:
         ask(engine, prompt(length), 300)
-        assert engine.backend.launches == launches
+        assert engine.backend.runs == runs
 
 
-def test_a_launch_has_a_bounded_number_of_steps():
-    with fake_engine(FakeBackend(page_tokens=512), max_seq_len=5000) as engine:
+def test_without_a_prefill_kernel_prompts_share_a_run_of_many_steps():
+    with fake_engine(FakeBackend(rows=4)) as engine:
+        ask_together(engine, (prompt(20), 5), (prompt(30), 5))
+        assert engine.backend.runs == [Run([1, 1], 24), Run([1], 10)]
+
+
+def test_a_run_has_a_bounded_number_of_steps():
+    with fake_engine(FakeBackend(None), max_seq_len=5000) as engine:
         assert len(list(engine.generate([1], 4100))) == 4100
-        assert engine.backend.launches == [Decode(1, 4096), Decode(1, 4)]
+        assert engine.backend.runs == [Run([1], 4096), Run([1], 4)]
 
 
-@pytest.mark.parametrize(("chunk", "sizes"), [(None, [512, 512, 175]), (700, [700, 499])])
-def test_a_long_prompt_joins_without_freezing_the_others(chunk, sizes):
-    with fake_engine(kv_cache_tokens=4096, prefill_chunk=chunk) as engine:
+def test_eight_prompts_of_32_tokens_get_their_first_tokens_in_one_step():
+    with fake_engine(FakeBackend(PAGED, WINDOWED, RECURRENT, page_tokens=64, max_spans=8)) as engine:
+        ask_together(engine, *((prompt(32, seed), 1) for seed in range(8)))
+        assert engine.backend.runs == [Run([32] * 8)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "chunk", "sizes"), [(2048, None, [512, 512, 176]), (2048, 700, [700, 500]), (501, None, [500, 500, 200])]
+)
+def test_a_running_request_gets_a_token_in_every_step_of_a_long_prompt(rows, chunk, sizes):
+    with fake_engine(FakeBackend(rows=rows), kv_cache_tokens=4096, prefill_chunk=chunk) as engine:
         joined = []
         at_step(engine.backend, 10, lambda: joined.append(engine.submit(prompt(1200), max_new_tokens=3)))
         ask(engine, [1], 50)
         assert tokens(joined[0]) == expected_answer(prompt(1200), 3)
-        first, *between, together, _ = engine.backend.launches
-    assert (first, together) == (Decode(1, 10), Decode(2, 3))
-    assert [launch.tokens for launch in between[::2]] == sizes and set(between[1::2]) == {Decode(1, 1)}
+        chunks = [Run([1, size]) for size in sizes]
+        assert engine.backend.runs == [Run([1], 10), *chunks, Run([1, 1], 2), Run([1], 38 - len(sizes))]
 
 
-def test_a_short_prompt_does_not_wait_for_a_long_one():
+def test_a_long_prompt_neither_holds_up_short_ones_nor_starves():
     with fake_engine(prefill_chunk=50) as engine:
-        ask_together(engine, (prompt(1000), 1), (prompt(20, seed=1), 1))
-        assert Decode(1, 1) in engine.backend.launches[:3]
+        ask_together(engine, (prompt(100), 1), (prompt(90, 1), 1), *((prompt(20, seed), 1) for seed in range(2, 5)))
+        rows = [run.rows for run in engine.backend.runs]
+    assert rows == [[25, 20, 5], [25, 15, 10], [40, 10], [10, 40], [50]]
 
 
-def test_an_arrival_that_cannot_join_does_not_end_the_launch():
+def test_an_arrival_that_cannot_join_does_not_end_the_run():
     with fake_engine(max_batch=1) as engine:
         at_step(engine.backend, 5, lambda: engine.submit([2], max_new_tokens=1))
         ask(engine, [1], 50)
-        assert engine.backend.launches[0] == Decode(1, 50)
+        assert engine.backend.runs[0] == Run([1], 50)
 
 
 def test_pages_reserved_ahead_do_not_keep_anybody_out():
@@ -92,7 +95,7 @@ def test_pages_reserved_ahead_do_not_keep_anybody_out():
         seen = []
         at_step(engine.backend, 3, lambda: seen.extend([engine.stats(), engine.submit([2], max_new_tokens=2)]))
         ask(engine, [1], 64)
-        assert engine.backend.launches[:2] == [Decode(1, 3), Decode(2, 2)]
+        assert engine.backend.runs[:2] == [Run([1], 3), Run([1, 1], 2)]
         assert (seen[0].running, seen[0].pages_used, seen[0].pages_total) == (1, 1, 16)
 
 
@@ -101,7 +104,7 @@ def test_the_next_turn_prefills_only_what_is_new(reuse, cached):
     with fake_engine(kv_cache_tokens=256, prefix_reuse=reuse) as engine:
         assert ask(engine, prompt(14), 20) == 0
         assert ask(engine, prompt(14) + expected_answer(prompt(14), 20) + prompt(10, seed=1), 2) == cached
-        assert engine.backend.launches[2] == Prefill(cached, 43 - cached)
+        assert engine.backend.runs[2] == Run([44 - cached])
         stats = engine.stats()
     assert (stats.prompt_tokens_total, stats.cached_tokens_total, stats.generated_tokens_total) == (58, cached, 22)
     assert (stats.pages_used, stats.pages_cached) == (0, 11 * reuse)
@@ -118,7 +121,7 @@ def test_only_an_exact_prefix_is_reused_and_never_the_last_token():
 def test_requests_that_start_together_fill_a_common_prefix_once():
     with fake_engine(prefill_chunk=40) as engine:
         ask_together(engine, *((prompt(200) + prompt(9, seed), 5) for seed in range(1, 5)))
-        assert sum(launch.tokens for launch in engine.backend.launches if isinstance(launch, Prefill)) == 200 + 4 * 8
+        assert sum(sum(run.rows) * run.steps for run in engine.backend.runs) == 200 + 4 * (9 + 4)
 
 
 def test_the_prefix_that_was_idle_longest_is_evicted_from_its_end():
@@ -141,7 +144,7 @@ def test_the_newest_request_is_preempted_and_recomputed(reuse):
     with fake_engine(kv_cache_tokens=64, prefix_reuse=reuse) as engine:
         ask_together(engine, ([1], 60), ([2], 50))
         assert engine.stats().preemptions_total == 1
-        assert engine.backend.launches[:2] == [Decode(2, 32), Decode(1, 28)]
+        assert engine.backend.runs[:2] == [Run([1, 1], 32), Run([1], 28)]
 
 
 def test_the_pool_grows_to_what_requests_need(caplog):
@@ -149,7 +152,7 @@ def test_the_pool_grows_to_what_requests_need(caplog):
         for count in (40, 10, 41, 42, 80):
             ask(engine, [1], count)
         ask_together(engine, *(([n], 80) for n in range(6)))
-        assert engine.backend.sizes == [10, 20, 80] and "KV cache: 320 tokens" in caplog.text
+        assert engine.backend.sizes == [(10,), (20,), (80,)] and "KV cache: 320 tokens" in caplog.text
         assert engine.stats().preemptions_total == 0
 
 
@@ -171,7 +174,7 @@ def test_the_pool_for_serving_is_fixed(capacity, options, pages):
     with fake_engine(FakeBackend(capacity=capacity), max_seq_len=64, **options) as engine:
         engine.reserve_for_serving()
         ask_together(engine, *(([n], 63) for n in range(5)))
-        assert engine.backend.sizes == [pages] == [engine.stats().pages_total]
+        assert engine.backend.sizes == [(pages,)] and engine.stats().pages_total == pages
 
 
 def test_what_can_never_fit_is_refused_at_once():
@@ -191,35 +194,59 @@ def test_what_can_never_fit_is_refused_at_once():
 )
 def test_too_large_a_batch_gets_advice_that_works(built, wanted, advice):
     with pytest.raises(UsageError) as raised:
-        fake_engine(FakeBackend(max_rows=built), max_batch=wanted)
+        fake_engine(FakeBackend(max_spans=built), max_batch=wanted)
     assert str(raised.value) == f"max_batch is {wanted}, and the artifact is built for {built}. {advice}"
     assert raised.value.spelled(as_flag).startswith(f"--max-batch is {wanted}")
 
 
-@pytest.mark.parametrize("stale_pages", [True, False])
-def test_logits_that_are_not_finite_fail_one_request(stale_pages):
-    """A kernel that can't take stale pages gets a new pool, and the other requests are computed again."""
-    backend, error = FakeBackend(), NonFiniteLogits("not finite")
-    backend.capabilities, error.row = ("generate", *["stale_pages"] * stale_pages), 1
-
-    def fail():
-        raise error
-
+@pytest.mark.parametrize("needs_finite_state", [False, True])
+def test_logits_that_are_not_finite_fail_one_request(needs_finite_state):
+    """A kernel that can't take stale pages gets new pools, and the other requests are computed again."""
+    backend = FakeBackend(PAGED, WINDOWED, RECURRENT)
+    choose, backend.needs_finite_state = backend.choose, needs_finite_state
+    backend.choose = lambda context, *rest: None if (context[0], len(context)) == (1, 5) else choose(context, *rest)
     with fake_engine(backend, kv_cache_tokens=256) as engine:
-        at_step(backend, 5, fail)
         with engine.exclusive(0):
             first, second, third = (engine.submit([n], max_new_tokens=9) for n in range(3))
         assert (tokens(first), tokens(third)) == (expected_answer([0], 9), expected_answer([2], 9))
         assert tokens(second.poll()) == expected_answer([1], 4)
-        with pytest.raises(NonFiniteLogits):
+        with pytest.raises(NonFiniteLogits, match="at position 4 are not finite"):
             second.poll()
-        assert engine.fault is None and len(backend.sizes) == (1 if stale_pages else 2)
+        assert engine.fault is None and len(backend.sizes) == 1 + needs_finite_state
 
 
-@pytest.mark.parametrize("seed", range(6))
+def test_nobody_resumes_from_the_state_of_a_request_that_failed():
+    with fake_engine(prefill_chunk=8) as engine, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine.backend, "choose", lambda *_: None)
+        with pytest.raises(NonFiniteLogits):
+            ask(engine, prompt(20), 1)
+        patch.undo()
+        assert ask(engine, prompt(20), 1) == 0
+
+
+def test_a_sequence_that_outgrows_the_short_context_is_computed_again():
+    with fake_engine(short_context=16, kv_cache_tokens=256) as engine:
+        ask(engine, prompt(10), 12)
+        assert engine.backend.runs == [Run([10]), Run([1], 6), Run([17]), Run([1], 4)]
+        assert [ask(engine, prompt(9, 1) + prompt(more), 1) for more in (1, 9, 2, 10)] == [0, 0, 8, 16]
+
+
+MIXES = [
+    [PAGED],
+    [WINDOWED],
+    [RECURRENT],
+    [PAGED, WINDOWED],
+    [PAGED, RECURRENT],
+    [RECURRENT, WINDOWED],
+    [PAGED, WINDOWED, state("windowed", 1), state("windowed", 33), RECURRENT],
+]
+
+
+@pytest.mark.parametrize("seed", range(2 * len(MIXES)))
 def test_ten_times_more_demand_than_pages(seed):
-    rng, pages, end_tokens = random.Random(seed), 40, (7, 8)
-    options = {"prefix_reuse": seed != 1, "prefill_chunk": rng.choice([None, 7])}
+    rng, pages, end_tokens, states = random.Random(seed), 40, (7, 8), MIXES[seed % len(MIXES)]
+    backend = FakeBackend(*states, max_spans=8, rows=rng.choice([8, 20, 2048]), capacity=pages * len(states))
+    options = {"prefix_reuse": seed % 10 != 1, "prefill_chunk": rng.choice([None, 7])}
     options |= {"kv_cache_tokens": 4 * pages} if seed % 3 else {}
     requests, lock = [], threading.Lock()
 
@@ -232,12 +259,12 @@ def test_ten_times_more_demand_than_pages(seed):
 
     def churn():
         with lock:
-            if len(requests) < 200 and rng.random() < 0.1:
+            if len(requests) < 120 and rng.random() < 0.1:
                 submit_one()
             if rng.random() < 0.03:
                 rng.choice(requests)[0].cancel()
 
-    with fake_engine(FakeBackend(max_rows=8, capacity=pages), end_tokens=end_tokens, **options) as engine:
+    with fake_engine(backend, end_tokens=end_tokens, **options) as engine:
         engine.backend.before_step = churn
         with engine.exclusive(0):
             for _ in range(80):
@@ -254,7 +281,9 @@ def test_ten_times_more_demand_than_pages(seed):
                 )
         wait_until(lambda: engine.stats().running == engine.stats().waiting == 0)
         stats = engine.stats()
-        assert stats.pages_used == 0 and stats.preemptions_total > 0 and engine.fault is None
+        assert not any(pool.held for pool in engine._worker.cache.pools) and engine.fault is None
+        assert stats.preemptions_total > 0 or PAGED not in states
+        assert (stats.cached_tokens_total > 0) == options["prefix_reuse"]
         assert {generation.finish_reason for generation, *_ in requests} == {"stop", "length", "cancelled"}
         engine.backend.before_step = lambda: None
         whole_pool = prompt(4 * pages, seed=99)
@@ -273,4 +302,4 @@ def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
         engine.backend.before_step = lambda: (large and large[0].finish_reason) or arrive()
         ask(engine, [1], 8)
         assert tokens(large[0]) == expected_answer(prompt(60), 4)
-        assert Prefill(0, 59) in engine.backend.launches[:4]
+        assert any(60 in run.rows for run in engine.backend.runs[:4])
