@@ -15,12 +15,15 @@ from mpkc import KernelError, MpkcError, UsageError
 from mpkc.ir.schedule import Signal
 from mpkc.oracle import MEAN_ALLOWANCE
 from mpkc.passes import lower
+from mpkc.pipeline.given import read_given
 from mpkc.plan import Plan
+from runtime_loader.artifact import open_artifact
 from runtime_loader.functions import arrays
 from tests import functions
 from tests.damage import drop, find
 from tests.devices import HOST, on
 from tests.functions import Case, error, noise
+from tests.machines import A100, V100
 from tests.user import assert_refused, cli, succeeds
 
 
@@ -298,3 +301,23 @@ def test_a_wrong_graph_is_refused(quick_builds, misuse, message):
     g = mpkc.Graph(target="h100", sms=2)
     with pytest.raises(MpkcError, match=message):
         misuse(g, g.input("x", 16))
+
+
+def doubling(**options):
+    g = mpkc.Graph(sms=2, **options)
+    g.output("y", g.input("x", 3) * 2)
+    return g
+
+
+def test_a_card_that_is_too_old_does_not_keep_a_function_from_the_emulator(quick_builds, gpus, tmp_path):
+    gpus.append(V100)
+    with doubling().superoptimize(timed=False).compile(device="cpu") as function:
+        assert function([1, 2, 3]).tolist() == [2, 4, 6]
+    with pytest.raises(MpkcError, match="V100"):
+        doubling().save(tmp_path / "out")
+
+
+def test_a_tuning_for_a_shipped_target_holds_on_another_card_of_its_capability(quick_builds, gpus, tmp_path):
+    doubling(target="a100").superoptimize(timed=False).tuning.save(tuning := tmp_path / "tuning.json")
+    gpus.append(replace(A100, name="NVIDIA A30", sms=56))
+    assert read_given(open_artifact(doubling(tuning=tuning).save(tmp_path / "out")))[1].name == "a100"

@@ -108,7 +108,7 @@ class Graph(Operations):
         weights = None if weights is None else arguments.path("weights", weights)
         gpu = None if gpu is None else arguments.integer("gpu", gpu)
         with TemporaryDirectory(prefix="mpkc-") as folder:
-            out = self._save(Path(folder, "out"), bundles=weights is None)
+            out = self._save(Path(folder, "out"), bundles=weights is None, emulated=device == "cpu")
             return api.load_function(out, device=device, weights=weights, gpu=gpu)
 
     def save(self, out: str | os.PathLike[str]) -> Path:
@@ -123,10 +123,11 @@ class Graph(Operations):
         if not (python_number(seconds) or 0) > 0:
             raise UsageError(f"seconds must be a positive number, not {seconds!r}.")
         seconds, context = float(seconds), arguments.size("context", context)
-        tuned, target = copy.copy(self), choose_target(self._target_name, self._sms)
+        timed = bool(find_gpus()) if timed is None else arguments.flag("timed", timed)
+        tuned, target = copy.copy(self), choose_target(self._target_name, self._sms, emulated=not timed)
         vars(tuned).update({name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)})
         function = self._function(target)
-        if bool(find_gpus()) if timed is None else arguments.flag("timed", timed):
+        if timed:
             trials = Trials(function, target, None, Workload(context, _TIMED_LAUNCHES), "cuda", None)
             with time_progress(seconds) as progress:
                 tuned.tuning = time_best(function, target, context, seconds, trials, progress)
@@ -134,9 +135,11 @@ class Graph(Operations):
             tuned.tuning = predict_best(function, target, context, seconds)
         return tuned
 
-    def _save(self, out: Path, bundles: bool) -> Path:
-        function = self._function(target := choose_target(self._target_name, self._sms))
-        (target,) = with_plans([target], function, [self.tuning] if self.tuning else [])
+    def _save(self, out: Path, bundles: bool, emulated: bool = False) -> Path:
+        tunings = [self.tuning] if self.tuning else []
+        tuned_for = [tuning.subject.target for tuning in tunings]
+        function = self._function(target := choose_target(self._target_name, self._sms, 1, tuned_for, emulated))
+        (target,) = with_plans([target], function, tunings)
         tensors = {
             name: to_numpy(self._tensors[name]) for name in function.tensors if bundles and name in self._tensors
         }
