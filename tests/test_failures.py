@@ -143,22 +143,30 @@ def test_a_compiler_that_is_killed_is_explained(building):
 
 
 def test_ctrl_c_in_a_round_of_tuning_does_not_wait_for_its_builds(monkeypatch):
-    has_ended = threading.Event()
+    has_ended, errors, outcomes = threading.Event(), [KeyboardInterrupt], []
+
+    def interrupt_once(*_):
+        if errors:
+            raise errors.pop()
 
     def build(self, plan):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        waits.append(has_ended.wait(20))
+        # Python overlooks a signal that comes just before it blocks, so this one repeats.
+        for _ in range(200):
+            if errors:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            has_ended.wait(0.1)
+        outcomes.append(has_ended.is_set())
 
     monkeypatch.setattr(Trials, "build", build)
-    waits, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    handler = signal.signal(signal.SIGINT, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt):
             Trials(None, load_target("h100"), None, None, "cpu", None).build_all([Plan()])
+        has_ended.set()
+        wait_until(lambda: outcomes)
     finally:
         signal.signal(signal.SIGINT, handler)
-    has_ended.set()
-    wait_until(lambda: waits)
-    assert waits == [True]
+    assert outcomes == [True]
 
 
 @pytest.mark.parametrize(
