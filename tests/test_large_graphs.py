@@ -3,6 +3,7 @@
 import cProfile
 import pstats
 import time
+import tracemalloc
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +20,7 @@ from mpkc.ir.printer import format_graph, format_schedule, format_tasks
 from mpkc.ir.stages import Map, Product
 from mpkc.ir.stages.base import StageBase
 from mpkc.ir.stored import dump_program
-from mpkc.passes import lower, lower_to_stages, tile
+from mpkc.passes import lower, lower_to_stages, merge_events, run_passes, tile
 from mpkc.passes.fusion import MAX_STAGES, fuse, inliner
 from mpkc.pipeline.given import dump_given, read_given
 from mpkc.search.equivalence import Checker
@@ -32,7 +33,7 @@ from tests.devices import EMULATOR, on
 from tests.large_graphs import FAMILIES, build, outputs_and_expected, random_graph
 from tests.matching import EXACT_ERROR, Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.other_toys import write_other_toy
-from tests.programs import stop_rounding
+from tests.programs import assert_program_matches, stop_rounding
 from tests.toys import toy_tokens
 
 TARGET = EMULATOR.target(sms=2)
@@ -206,3 +207,22 @@ def test_an_unknown_stage_or_instruction_is_an_error():
     for stage in (UnknownStage(name="", segment=0, rows=known.rows), replace(known, formula=instruction)):
         with pytest.raises(AssertionError, match="Unknown"):
             evaluate_tasks(replace(tasks, graph=replace(stages, stages=(stage,))), Floats(1, rounds=False), 0)
+
+
+def test_a_long_chain_between_two_products_matches_on_two_gpus(tmp_path):
+    def program(m):
+        hidden = large_graphs.chain(400, m.linear(m.input("x", 16), "up", 32), lambda h, _: m.apply("tanh", h))
+        return {"y": m.linear(hidden, "down", 16)}
+
+    assert_program_matches(EMULATOR, tmp_path / "weights", program, steps=1, gpus=2)
+
+
+def test_merging_events_takes_little_memory_in_a_long_chain():
+    """Each task comes after all the earlier ones, so a set of those for each would be quadratic."""
+    target = EMULATOR.target(sms=16)
+    tasks = run_passes(build(large_graphs.products, 100, rows=16)._function(target), target, fuse, merge_events)
+    tracemalloc.start()
+    merge_events(tasks, target)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * len(tasks.tasks)

@@ -108,3 +108,7 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
                 yield f"using {name} = ::Window<{', '.join([str(size), *masks])}>;"
             case Formula():
                 yield emit_formula(name, value, bindings, stage.operand if isinstance(stage, Product) else None)
+            case None:
+                pass  # The task's template does without that member.
+            case _:
+                raise AssertionError(f"{field} of {type(stage).__name__} has no C++ form: {value!r}")

@@ -1,5 +1,7 @@
 """Each kind of task in numpy, rounding to BF16 where the device code does."""
 
+from typing import assert_never
+
 import numpy as np
 
 from mpkc.emulator import attention, experts
@@ -54,6 +56,8 @@ def prepare_task(stage: Stage, number: int, first: int, count: int) -> Runner:
             return _decide(stage)
         case Advance():
             return lambda state, iteration, rows: None
+        case _:
+            assert_never(stage)
 
 
 def _product(stage: ProductBase, number: int, first: int, count: int) -> Runner:

@@ -14,6 +14,7 @@ The arrivals of a collective event are counted by those who signal: the last of 
 from bisect import bisect_right
 from dataclasses import replace
 from enum import IntEnum
+from typing import assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +76,8 @@ def encode(schedule: Schedule) -> Tables:
                     )
                 case EndSegment():
                     table[n] = Opcode.END_SEGMENT, 0, next(trips), 0
+                case _:
+                    assert_never(command)
     return tables
 
 

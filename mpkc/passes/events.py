@@ -16,21 +16,26 @@ Producer = tuple[int, Instance, bool]
 
 def merge_events(tasks: TaskGraph, target: Target) -> TaskGraph:
     events: dict[Trigger, int] = {}
-    finished_before: list[frozenset[Producer]] = []
+    bits: dict[Producer, int] = {}
+    # For each task: the producers that have ended before it, as bits. In a chain these are all the earlier tasks.
+    finished_before: list[int] = []
 
     @cache
-    def reduce(needed: frozenset[Producer]) -> tuple[tuple[Wait, ...], frozenset[Producer]]:
+    def reduce(needed: frozenset[Producer]) -> tuple[tuple[Wait, ...], int]:
+        implied = 0
         # Only a producer in the same iteration means the same by "previous" and "current" as its consumer.
-        inherited = {finished_before[task] for task, instance, _ in needed if instance == "current"}
-        implied = frozenset[Producer]().union(*inherited)
+        for task, instance, _ in needed:
+            if instance == "current":
+                implied |= finished_before[task]
+        missing = sorted(x for x in needed if not implied >> bits.setdefault(x, len(bits)) & 1)
         groups: dict[tuple[int, Instance, bool], list[int]] = {}
-        for task, instance, collective in sorted(needed - implied):
+        for task, instance, collective in missing:
             groups.setdefault((tasks.tasks[task].stage, instance, collective), []).append(task)
         waits = tuple(
             Wait(events.setdefault(Trigger(tuple(group), collective), len(events)), instance)
             for (_, instance, collective), group in groups.items()
         )
-        return waits, needed | implied
+        return waits, implied | sum(1 << bits[x] for x in missing)
 
     waiting = []
     for task in tasks.tasks:

@@ -7,6 +7,9 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.passes.sharding.splits import Split, UnsplittableError
 
+_MAX_DEPTH, _MAX_PARTS = 100, 1000
+"""The ops behind a product are followed only this far. Past that it is split by its outputs, which always works."""
+
 
 class Parts:
     """Follows a split of the first axis backwards, until it ends in the rows of weights."""
@@ -15,6 +18,7 @@ class Parts:
         """`whole` has each value as every rank knows it. `summed` are the products that are split by their inputs."""
         self._whole, self._summed = whole, summed
         self._parts: dict[tuple[Value, Split], Value] = {}
+        self._depth = 0
 
     @property
     def divided(self) -> set[Value]:
@@ -23,7 +27,11 @@ class Parts:
     def of(self, value: Value, split: Split) -> Value:
         key = value, split.over(value.shape[0])
         if key not in self._parts:
+            if self._depth == _MAX_DEPTH or len(self._parts) >= _MAX_PARTS:
+                raise UnsplittableError
+            self._depth += 1
             self._parts[key] = self._build(*key)
+            self._depth -= 1
         return self._parts[key]
 
     def _build(self, value: Value, split: Split) -> Value:
