@@ -109,5 +109,7 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
                 yield emit_formula(name, value, bindings, operand if isinstance(operand, Formula) else None)
             case _HasDeviceType():
                 yield f"using {name} = {value.device_type};"
+            case None:
+                pass  # The task's template does without that member.
             case _:
-                assert value is None, f"{stage.kind}.{field} has no C++ form"
+                raise AssertionError(f"{field} of {stage.kind} has no C++ form: {value!r}")

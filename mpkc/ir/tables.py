@@ -17,6 +17,7 @@ The arrivals of a collective event are counted by those who signal: the last of 
 from bisect import bisect_right
 from dataclasses import replace
 from enum import IntEnum
+from typing import assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +79,8 @@ def encode(schedule: Schedule) -> Tables:
                     )
                 case EndSegment():
                     table[n] = Opcode.END_SEGMENT, 0, next(iterations), 0
+                case _:
+                    assert_never(command)
     return tables
 
 

@@ -12,6 +12,10 @@ from mpkc.targets.plan import Plan
 from mpkc.targets.target import presets
 from runtime_loader.checkpoint import open_checkpoint
 from tests.support.devices import GPU, first_split_position
+from tests.support.launches import (
+    has_prefill_kernel,
+    logits_of,
+)
 from tests.support.matching import (
     PROMPT_LENGTHS,
     Text,
@@ -41,7 +45,7 @@ def assert_prefills_and_batches_match(engine, folder, tokens):
     for rows in (2, 8, 9, 16):
         assert_batch_matches(engine, prompts[:rows], steps=8)
     with prefilled(engine, prompts[:16], steps=4) as rows:
-        assert_same_bits(engine.backend.logits(rows[:2], 4), engine.backend.logits(rows, 4)[:, :2])
+        assert_same_bits(logits_of(engine, rows[:2], 4), logits_of(engine, rows, 4)[:, :2])
 
 
 @contextmanager
@@ -131,5 +135,5 @@ def test_smollm2_matches_in_prefills_and_batches(smollm2):
     engine, folder = smollm2
     diary = "".join(f"On day {n} the keeper counted {n * 37 % 101} ships and wrote it down. " for n in range(200))
     tokens = engine.tokenizer.encode_raw(diary)[:2200]
-    assert len(tokens) - 8 > engine.backend.max_prefill_tokens > 0
+    assert len(tokens) - 8 > has_prefill_kernel(engine)
     assert_prefills_and_batches_match(engine, folder, tokens)

@@ -3,6 +3,7 @@
 import cProfile
 import pstats
 import time
+import tracemalloc
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +21,7 @@ from mpkc.ir.stages import Stage
 from mpkc.kernels.elementwise.tasks import Map
 from mpkc.kernels.matmul.tasks import Matmul
 from mpkc.kernels.program import dump_program
-from mpkc.passes import lower, lower_to_stages, tile
+from mpkc.passes import lower, lower_to_stages, merge_events, run_passes, tile
 from mpkc.passes.fusion import MAX_STAGES, fuse, inliner
 from mpkc.pipeline.stored_graph import dump_graph, read_graph
 from mpkc.search.equivalence import Checker
@@ -33,7 +34,7 @@ from tests.support.devices import EMULATOR, on
 from tests.support.large_graphs import FAMILIES, build, outputs_and_expected, random_graph
 from tests.support.matching import EXACT_ERROR, Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.other_toys import write_other_toy
-from tests.support.programs import stop_rounding
+from tests.support.programs import assert_program_matches, stop_rounding
 from tests.support.toys import toy_tokens
 
 TARGET = EMULATOR.target(sms=2)
@@ -207,3 +208,22 @@ def test_an_unknown_stage_or_instruction_is_an_error():
     for stage in (UnknownStage(name="", segment=0, rows=known.rows), replace(known, formula=instruction)):
         with pytest.raises(AssertionError, match="Unknown"):
             evaluate_tasks(replace(tasks, graph=replace(stages, stages=(stage,))), Floats(1, rounds=False), 0)
+
+
+def test_a_long_chain_between_two_products_matches_on_two_gpus(tmp_path):
+    def program(m):
+        hidden = large_graphs.chain(400, m.linear(m.input("x", 16), "up", 32), lambda h, _: m.apply("tanh", h))
+        return {"y": m.linear(hidden, "down", 16)}
+
+    assert_program_matches(EMULATOR, tmp_path / "weights", program, steps=1, gpus=2)
+
+
+def test_merging_events_takes_little_memory_in_a_long_chain():
+    """Each task comes after all the earlier ones, so a set of those for each would be quadratic."""
+    target = EMULATOR.target(sms=16)
+    tasks = run_passes(build(large_graphs.products, 100, rows=16)._function(target), target, fuse, merge_events)
+    tracemalloc.start()
+    merge_events(tasks, target)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * len(tasks.tasks)

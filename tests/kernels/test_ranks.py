@@ -8,10 +8,15 @@ import pytest
 
 from mpkc.emulator.sampling import choose
 from runtime_loader.errors import KernelError
-from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.sampling import Sampling
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, HOST, first_split_position, needs_host, on
 from tests.support.host_gpu import load_on_host
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    decode,
+    logits_of,
+)
 from tests.support.matching import (
     Text,
     assert_batch_matches,
@@ -37,7 +42,7 @@ def assert_all_entry_points_match(engine, toy):
 def through_all_entry_points(engine, text):
     """[position, vocabulary], for `reference_after([(text, 5), (text, 0), (text, 5)], 2)`"""
     with prefilled(engine, [(text, 5), (text, 0)], steps=2) as rows:
-        batch, alone = engine.backend.logits(rows, 2), engine.backend.logits(rows[:1], 2)
+        batch, alone = logits_of(engine, rows, 2), logits_of(engine, rows[:1], 2)
     return np.concatenate([*batch.swapaxes(0, 1), alone[:, 0]])
 
 
@@ -88,18 +93,18 @@ def test_random_weights_are_the_same_model_for_any_gpus(device, toy):
 
 def test_every_rank_follows_the_sampled_tokens_and_stops_with_them(device, toy):
     sampling = Sampling(temperature=1.5, top_k=30, top_p=0.9, frequency_penalty=0.5, seed=3, logprobs=2)
-    with device.load(UNEVEN.build(device, toy)) as engine, engine.exclusive(64) as pages:
+    with device.load(UNEVEN.build(device, toy)) as engine, borrowed_pages(engine, 64) as pages:
         row = Row(token_ids=TOKENS[:1], pages=pages, sampling=sampling)
-        choices = [choice for (choice,) in engine.backend.decode([row], 6)]
+        choices = [choice for (choice,) in decode(engine, [row], 6)]
         tokens = [choice.token for choice in choices]
-        all_logits = engine.backend.logits([Row(token_ids=TOKENS[:1] + tokens, pages=pages)], 6)[:, 0]
+        all_logits = logits_of(engine, [Row(token_ids=TOKENS[:1] + tokens, pages=pages)], 6)[:, 0]
         for step, (choice, logits) in enumerate(zip(choices, all_logits, strict=True)):
             expected = choose(logits, sampling, TOKENS[:1], tokens[:step])
             assert (choice.token, choice.logprob) == (expected.token, pytest.approx(expected.logprob, abs=1e-4))
 
         ending = replace(row, end_tokens=[tokens[2]])
-        assert len(list(engine.backend.decode([ending], 60))) == tokens.index(tokens[2]) + 1
-        interrupted = [choice.token for (choice,) in engine.backend.decode([row], 60, interrupted=lambda: True)]
+        assert len(list(decode(engine, [ending], 60))) == tokens.index(tokens[2]) + 1
+        interrupted = [choice.token for (choice,) in decode(engine, [row], 60, interrupted=lambda: True)]
         assert len(interrupted) < 60 and interrupted[:6] == tokens[: len(interrupted)]
 
 

@@ -7,8 +7,14 @@ import numpy as np
 from mpkc.emulator import Emulator
 from mpkc.ir.state import PAGE_TOKENS
 from mpkc.oracle import Reference, run_reference
-from runtime_loader.scheduling.backend import Row, prefill_all
 from runtime_loader.weights.layout import ceil_div
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    has_prefill_kernel,
+    logits_of,
+    prefill,
+)
 
 EXACT_ERROR = 2e-5
 """The mean error that the emulator may have when it rounds no activation."""
@@ -38,36 +44,35 @@ def reference_after(prompts, steps):
 def prefilled(engine, prompts, steps, chunk=None):
     """Gives a row for each prompt, on scattered pages of its own in an emptied pool, with room for `steps`."""
     counts = [ceil_div(length + steps, PAGE_TOKENS) for _, length in prompts]
-    with engine.exclusive(sum(counts) * PAGE_TOKENS) as pages:
-        engine.backend.resize_cache(engine.stats().pages_total)
+    with borrowed_pages(engine, sum(counts) * PAGE_TOKENS) as pages:
         shares = np.split(np.random.default_rng(0).permutation(pages), np.cumsum(counts)[:-1])
         rows = [
             Row(token_ids=text.tokens, cached=length, pages=share.tolist())
             for (text, length), share in zip(prompts, shares, strict=True)
         ]
         for row in rows:
-            prefill_all(engine.backend, row, chunk)
+            prefill(engine, row, chunk)
         yield rows
 
 
 def assert_prefill_matches(engine, text, lengths, chunk=None, steps=3):
-    """A prefill gives no logits, so it is judged by the steps that read its cache."""
-    assert engine.backend.max_prefill_tokens > 0
+    """The prompts have no outputs, and are judged by the steps that read their cache."""
+    assert has_prefill_kernel(engine)
     prompts = [(text, length) for length in lengths]
 
     def run():
         with prefilled(engine, prompts, steps, chunk) as rows:
-            return np.concatenate([engine.backend.logits([row], steps)[:, 0] for row in rows])
+            return np.concatenate([logits_of(engine, [row], steps)[:, 0] for row in rows])
 
     _assert_passes_gates(engine, reference_after(prompts, steps), run)
 
 
 def assert_batch_matches(engine, prompts, steps=3):
-    assert 1 < len(prompts) <= engine.backend.max_rows
+    assert 1 < len(prompts) <= engine.backend.max_spans
 
     def run():
         with prefilled(engine, prompts, steps) as rows:
-            return np.concatenate(engine.backend.logits(rows, steps).swapaxes(0, 1))
+            return np.concatenate(logits_of(engine, rows, steps).swapaxes(0, 1))
 
     _assert_passes_gates(engine, reference_after(prompts, steps), run)
 

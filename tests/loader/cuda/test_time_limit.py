@@ -9,9 +9,15 @@ import pytest
 from runtime_loader.artifact.manifest import Kernel
 from runtime_loader.cuda import time_limit
 from runtime_loader.cuda.time_limit import LaunchPacer
-from runtime_loader.scheduling.backend import Row, prefill_all
 from runtime_loader.scheduling.sampling import Sampling
 from tests.support.devices import on
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    decode,
+    logits_of,
+    prefill,
+)
 from tests.support.matching import assert_same_bits
 from tests.support.toys import toy_tokens
 from tests.support.wide import USUAL, VOCABULARY
@@ -61,11 +67,11 @@ def test_many_short_launches_give_what_one_gives(tmp_path, device, monkeypatch):
     sampling = Sampling(temperature=1, seed=3, frequency_penalty=1, logprobs=1)
 
     def run(end_tokens=()):
-        with engine.exclusive(3 * 64) as pages:
+        with borrowed_pages(engine, 3 * 64) as pages:
             long = Row(token_ids=tokens, cached=68, pages=pages[:2], sampling=sampling)
             short = Row(token_ids=tokens[:1], pages=pages[2:], sampling=sampling, end_tokens=end_tokens)
-            prefill_all(engine.backend, long)
-            return list(engine.backend.decode([long, short], 4)), engine.backend.logits([long], 2)
+            prefill(engine, long)
+            return list(decode(engine, [long, short], 4)), logits_of(engine, [long], 2)
 
     with device.load(USUAL.build(device, USUAL.write(tmp_path / "toy"))) as engine:
         choices, logits = run()
