@@ -25,6 +25,7 @@ MAX_BATCH = 16
 """The most sequences that a kernel can be built for."""
 
 EntryKind = Literal["single", "batch", "prefill"]
+StateKind = Literal["paged", "windowed", "recurrent"]
 DType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -56,6 +57,8 @@ class Routes(_Record):
 
     offset: NonNegativeInt
     iterations: PositiveInt
+    layers: tuple[NonNegativeInt, ...] = ()
+    """The iterations that choose any, unless all do."""
     iteration_stride: PositiveInt
     row_stride: PositiveInt
     choices: PositiveInt
@@ -65,6 +68,8 @@ class EntryPoint(_Record):
     name: str
     kind: EntryKind
     rows: PositiveInt
+    spans: PositiveInt
+    """The most spans in a step, and the most output rows."""
     threads: PositiveInt
     shared_bytes: PositiveInt
     registers: PositiveInt
@@ -73,8 +78,6 @@ class EntryPoint(_Record):
     """The sizes in bytes of its own `arena` and `counters`. They start as zeros."""
     cleared: tuple[str, ...]
     """Those that must be zeros again at every launch."""
-    parameters: tuple[str, ...]
-    """The fields of its one argument, eight bytes each. `arena@2` is the arena of rank 2."""
     stages: tuple[tuple[int, str], ...]
     """The segment and the name of each stage, for messages."""
     routes: tuple[Routes, ...] = ()
@@ -88,10 +91,11 @@ class PackStep(_Record):
     encoding: Encoding
     offset: NonNegativeInt
     order_offset: NonNegativeInt
-    """Of the table of a reordered encoding, which all the weights of one product share."""
+    """The offset of the column-order table that act-order weights use. All weights of one matmul share it."""
     first_row: NonNegativeInt
     tile_stride: NonNegativeInt
-    copies: PositiveInt
+    layers: tuple[NonNegativeInt, ...]
+    """The iterations that have a copy each, or only 0."""
     copy_stride: NonNegativeInt
     experts: PositiveInt
     expert_stride: NonNegativeInt
@@ -100,8 +104,8 @@ class PackStep(_Record):
 
     def placements(self) -> Iterator[tuple[Origin, int]]:
         """Each copy with its offset."""
-        for copy, expert in product(range(self.copies), range(self.experts)):
-            yield self.origin.at(copy, expert), self.offset + copy * self.copy_stride + expert * self.expert_stride
+        for (copy, layer), expert in product(enumerate(self.layers), range(self.experts)):
+            yield self.origin.at(layer, expert), self.offset + copy * self.copy_stride + expert * self.expert_stride
 
 
 class Array(_Record):
@@ -113,6 +117,27 @@ class Array(_Record):
     dtype: DType
     shape: tuple[PositiveInt | None, ...]
     """Of one row. None is a length that each call gives."""
+
+
+class StatePart(_Record):
+    """What one op of the graph keeps."""
+
+    shape: tuple[PositiveInt, ...]
+    """Of one position in one layer, or of a whole recurrent state in one layer."""
+    encoding: DType
+    layers: tuple[NonNegativeInt, ...]
+    """The iterations of its loop that keep it in this state."""
+
+
+class State(_Record):
+    """What sequences keep between steps. Each state has a pool of equal units, which are pages or slots."""
+
+    kind: StateKind
+    window: NonNegativeInt = 0
+    """A row of a windowed state reads only this many positions, its own among them."""
+    unit_bytes: PositiveInt
+    """The size on each rank of a page or a slot, over all parts and layers."""
+    parts: tuple[StatePart, ...]
 
 
 class Kernel(_Record):
@@ -129,11 +154,11 @@ class Kernel(_Record):
     """The sizes in bytes of the buffers that all entry points share: `weights`."""
     pack_steps: tuple[PackStep, ...]
     page_tokens: PositiveInt
-    page_bytes: NonNegativeInt
+    states: tuple[State, ...]
     weight_bytes_per_step: NonNegativeInt
     """What a step has to read at the least, on all ranks together, without padding."""
     cache_bytes_per_token: dict[int, int]
-    """Likewise, for the attention of each size of window. 0 is for no window."""
+    """The KV bytes that a step reads for each cached token, by window size; 0 means no window."""
     predicted_step_seconds: float
     arrays: tuple[Array, ...]
     """In the order of the kernel's parameters."""
@@ -143,13 +168,12 @@ class Kernel(_Record):
         """All but the KV pool."""
         return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
 
-    @property
-    def needs_finite_cache(self) -> bool:
-        """Whether a NaN that one sequence left in a KV page would reach the next sequence that fills the page."""
-        return "stale_pages" not in self.capabilities
-
     def rows(self, kind: EntryKind) -> int:
         return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)
+
+    def entry_point_for(self, rows: int) -> EntryPoint:
+        """The smallest that holds a step."""
+        return min((entry for entry in self.entry_points if entry.rows >= rows), key=lambda entry: entry.rows)
 
     def entry_point(self, kind: EntryKind) -> EntryPoint:
         return next(entry for entry in self.entry_points if entry.kind == kind)

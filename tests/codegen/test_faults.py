@@ -8,10 +8,17 @@ from safetensors.numpy import save_file
 
 from mpkc.oracle import run_reference
 from runtime_loader.errors import KernelError, NonFiniteLogits
-from runtime_loader.scheduling.backend import Row, prefill_all
 from tests.support.damage import build_damaged, drop_a_signal, drop_a_task, drop_an_early_signal
 from tests.support.devices import ALL_ENTRY_POINTS
 from tests.support.graph_interpreter import read_tensors
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    decode,
+    logits_of,
+    prefill,
+    prefill_tokens,
+)
 from tests.support.matching import Text, assert_matches, reference_after
 from tests.support.toys import toy_tokens, write_toy
 from tests.support.wide import USUAL
@@ -58,12 +65,12 @@ def test_an_event_that_never_fires_in_a_batch_or_a_prefill_is_named(tmp_path, de
     with device.load(out) as engine:
         if device.name == "gpu":
             engine.backend.patience_us = 200_000
-        with engine.exclusive(128) as pages:
+        with borrowed_pages(engine, 128) as pages:
             rows = [Row(token_ids=PROMPT, pages=[page]) for page in pages]
             with pytest.raises(KernelError, match=message):
-                list(engine.backend.decode(rows, 60))
+                list(decode(engine, rows, 60))
             with pytest.raises(KernelError, match=message):
-                engine.backend.prefill(PROMPT, 0, pages)
+                prefill_tokens(engine, PROMPT, pages)
         assert_matches(engine, toy, PROMPT)
 
 
@@ -104,14 +111,14 @@ def test_a_nan_left_in_the_cache_does_not_reach_the_next_request(tmp_path, devic
 def test_a_nan_in_one_row_is_an_error_and_does_not_reach_the_next_batch(tmp_path, device, with_a_nan_token, prefilled):
     toy, poisoned = USUAL.write(tmp_path / "toy"), with_a_nan_token
     healthy, sick = [*PROMPT, 1, 2, 3], [*PROMPT, 300, 2, 3]
-    with device.load(USUAL.build(device, poisoned)) as engine, engine.exclusive(3 * 64) as pages:
+    with device.load(USUAL.build(device, poisoned)) as engine, borrowed_pages(engine, 3 * 64) as pages:
         rows = [Row(token_ids=healthy, pages=[page]) for page in pages]
         rows[1] = Row(token_ids=sick, cached=prefilled, pages=[pages[1]])
-        prefill_all(engine.backend, rows[1])
+        prefill(engine, rows[1])
         with pytest.raises(KernelError, match=f"position {max(4, prefilled)} are not finite"):
-            list(engine.backend.decode(rows, 40))
+            list(decode(engine, rows, 40))
         after = [Row(token_ids=healthy, pages=[page]) for page in pages]
-        logits = engine.backend.logits(after, len(healthy))
+        logits = logits_of(engine, after, len(healthy))
     reference = run_reference(toy, healthy)
     assert all(reference.compare(row).matches for row in logits.swapaxes(0, 1))
 
@@ -146,11 +153,11 @@ def test_a_nan_in_one_row_fails_that_request_alone(device, with_a_nan_token):
 def test_a_nan_left_in_a_page_does_not_reach_the_next_prefill(tmp_path, device, with_a_nan_token):
     """The request that left it may have been cancelled before anybody saw its logits."""
     healthy = toy_tokens(11, 300)
-    with device.load(USUAL.build(device, with_a_nan_token)) as engine, engine.exclusive(64) as pages:
-        engine.backend.prefill([300] * 64, 0, pages)
+    with device.load(USUAL.build(device, with_a_nan_token)) as engine, borrowed_pages(engine, 64) as pages:
+        prefill_tokens(engine, [300] * 64, pages)
         row = Row(token_ids=healthy, cached=5, pages=pages)
-        prefill_all(engine.backend, row)
-        logits = engine.backend.logits([row], 6)[:, 0]
+        prefill(engine, row)
+        logits = logits_of(engine, [row], 6)[:, 0]
     assert reference_after([(Text(USUAL.write(tmp_path / "toy"), healthy), 5)], 6).compare(logits).matches
 
 

@@ -14,6 +14,9 @@ from mpkc.oracle import run_reference
 from tests.support import functions
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, HOST, first_split_position, needs_host
 from tests.support.host_gpu import COMPILER, load_function_on_host, load_on_host
+from tests.support.launches import (
+    logits_of,
+)
 from tests.support.matching import Text, assert_same_bits, prefilled, reference_after
 from tests.support.tour import take_tour
 from tests.support.toys import toy_tokens, write_toy
@@ -91,7 +94,7 @@ def test_every_interleaving_gives_the_same_bits(out, reference):
 def test_every_interleaving_of_a_prefill_and_a_batch_gives_the_same_bits(wide, toy):
     def logits(seed):
         with load_on_host(wide, seed=seed) as engine, prefilled(engine, [(text, 33), (text, 0)], steps=2) as rows:
-            return engine.backend.logits(rows, 2)
+            return logits_of(engine, rows, 2)
 
     text = Text(toy, TOKENS)
     first = logits(0)

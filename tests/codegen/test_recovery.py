@@ -11,10 +11,15 @@ import pytest
 from mpkc.pipeline.compiler import lower_entry_points
 from runtime_loader.artifact.manifest import ModelInfo
 from runtime_loader.errors import KernelError
-from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.sampling import Sampling
 from tests.support.damage import build_damaged, drop_the_waits_of
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, on, write_graph_artifact
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    decode,
+    prefill_tokens,
+)
 from tests.support.other_toys import write_other_toy
 from tests.support.programs import trace, write_weights
 from tests.support.toys import toy_tokens
@@ -41,15 +46,15 @@ def test_every_forced_fault_ends_in_a_named_error_and_a_usable_device(tmp_path, 
     toy = write_other_toy(tmp_path / "toy", "mixtral", head_dim=16, **SIZES[device.name])
     target = ALL_ENTRY_POINTS | EARLY_SPLIT | {"bulk_copies": bulk_copies, "wgmma": bulk_copies}
     prompt, steps = toy_tokens(200 if device.name == "gpu" else 4, 301), 12 if device.name == "gpu" else 2
-    with device.load(device.build_model(toy, sms=2, **target)) as engine, engine.exclusive(3 * 256) as pages:
+    with device.load(device.build_model(toy, sms=2, **target)) as engine, borrowed_pages(engine, 3 * 256) as pages:
         backend, usual, rng = engine.backend, engine.backend.patience_us, random.Random(0)
 
         def launch(name, count, received):
             if name == "prefill":
-                backend.prefill(prompt, 0, pages[8:])
+                prefill_tokens(engine, prompt, pages[8:])
                 return
             rows = [Row(token_ids=prompt[n : n + 1], pages=[pages[n]], sampling=SAMPLINGS[name]) for n in range(count)]
-            received.extend(backend.decode(rows, steps))
+            received.extend(decode(engine, rows, steps))
 
         expected = {(name, count): [] for name in SAMPLINGS for count in (1, 3)} | {("prefill", 1): []}
         for case, received in expected.items():
@@ -79,7 +84,7 @@ def test_every_forced_fault_ends_in_a_named_error_and_a_usable_device(tmp_path, 
 def count_launches_that_end(engine, launch, count):
     """The harness reports a launch that hangs. What one computes from inputs that change does not matter."""
     engine.backend.patience_us, ended = 2000, 0
-    with engine.exclusive(3 * 64) as pages:
+    with borrowed_pages(engine, 3 * 64) as pages:
         for seed in range(count):
             with suppress(KernelError):
                 launch(seed, pages)
@@ -96,9 +101,9 @@ def test_products_of_experts_end_when_their_plan_changes_under_them(tmp_path, de
 
         def launch(seed, pages):
             if seed % 2:
-                engine.backend.prefill(toy_tokens(1 + seed % 3 * 4, 301, seed), 0, pages)
+                prefill_tokens(engine, toy_tokens(1 + seed % 3 * 4, 301, seed), pages)
             else:
-                list(engine.backend.decode([Row(token_ids=[seed + n], pages=[pages[n]]) for n in range(3)], 2))
+                list(decode(engine, [Row(token_ids=[seed + n], pages=[pages[n]]) for n in range(3)], 2))
 
         assert count_launches_that_end(engine, launch, 16) == 16
 
@@ -114,6 +119,6 @@ def test_sampling_ends_when_its_candidates_change_under_it(tmp_path, device):
 
         def decode(seed, pages):
             rows = [Row(token_ids=[3 * seed + n], pages=[], sampling=SAMPLINGS["top-p"]) for n in range(3)]
-            list(engine.backend.decode(rows, 10))
+            list(decode(engine, rows, 10))
 
         assert count_launches_that_end(engine, decode, 20) == 20

@@ -14,9 +14,14 @@ import pytest
 import mpkc
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import KernelError
-from runtime_loader.scheduling.backend import Row, prefill_all
 from tests.support.damage import build_damaged, drop_a_signal
 from tests.support.devices import GPU, first_split_position
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    logits_of,
+    prefill,
+)
 from tests.support.toys import toy_tokens, write_toy
 from tests.support.user import ROOT
 
@@ -113,13 +118,13 @@ def test_200_000_tokens_give_no_differing_bit(wide):
 
 def test_prefills_and_batches_give_no_differing_bit(wide):
     tokens = toy_tokens(2100, VOCABULARY)
-    with GPU.load(wide) as engine, engine.exclusive(8 * 40 * 64) as pages:
+    with GPU.load(wide) as engine, borrowed_pages(engine, 8 * 40 * 64) as pages:
         rows = [Row(token_ids=tokens[n:], cached=2090 >> n, pages=pages[40 * n :][:40]) for n in range(8)]
 
         def run():
             for row in rows:
-                prefill_all(engine.backend, row)
-            return engine.backend.logits(rows, 100).view(np.uint32)
+                prefill(engine, row)
+            return logits_of(engine, rows, 100).view(np.uint32)
 
         bits = run()
         for number in range(40):

@@ -18,10 +18,16 @@ from mpkc.passes import lower
 from mpkc.passes.sharding import shard
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import KernelError, MpkcError
-from runtime_loader.scheduling.backend import Row
 from tests.support.damage import build_damaged, drop, find_tasks
 from tests.support.devices import ALL_ENTRY_POINTS, COUNTERS_ONLY, EMULATOR, on
 from tests.support.graph_interpreter import read_tensors
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    decode,
+    logits_of,
+    prefill_tokens,
+)
 from tests.support.matching import EXACT_ERROR, assert_same_bits
 from tests.support.other_toys import MIXTURES, write_other_toy
 from tests.support.quantized.toys import config_of, quantize_toy
@@ -55,12 +61,12 @@ def through_all_entry_points(engine):
 
     def step(rows):
         for own_logits, own_routes, one, chosen in zip(
-            logits, routes, backend.logits(rows, 1)[0], backend.last_routes().swapaxes(0, 1), strict=False
+            logits, routes, logits_of(engine, rows, 1)[0], backend.last_routes().swapaxes(0, 1), strict=False
         ):
             own_logits.append(one)
             own_routes.append(chosen[:, None])
 
-    with engine.exclusive(128) as (first, second):
+    with borrowed_pages(engine, 128) as (first, second):
         backend.prefill(TOKENS[:20], 0, [first])
         routes[0].append(backend.last_routes())
         for position in (20, 21, 22):
@@ -91,10 +97,10 @@ def assert_mixture_matches(engine, toy):
 
 def assert_prefill_fills_several_blocks(engine, toy):
     tokens = toy_tokens(150, 301)
-    with engine.exclusive(len(tokens)) as pages:
-        engine.backend.prefill(tokens[:-1], 0, pages)
+    with borrowed_pages(engine, len(tokens)) as pages:
+        prefill_tokens(engine, tokens[:-1], pages)
         routes = engine.backend.last_routes()
-        logits = engine.backend.logits([Row(token_ids=tokens, cached=149, pages=pages)], 1)[0]
+        logits = logits_of(engine, [Row(token_ids=tokens, cached=149, pages=pages)], 1)[0]
         whole = run_reference(toy, tokens, routes=np.concatenate([routes, engine.backend.last_routes()], axis=1))
     assert np.bincount(routes[0].ravel()).max() > 128
     assert replace(whole, logits=whole.logits[-1:], bf16_errors=whole.bf16_errors[-1:]).compare(logits).matches
@@ -129,11 +135,11 @@ def test_the_device_code_matches_under_any_routing_and_stops_at_any_step(tmp_pat
     out = device.build_model(toy, sms=2, **ALL_ENTRY_POINTS)
     with device.load(out) as engine:
         assert_mixture_matches(engine, toy)
-        with engine.exclusive(3 * 64) as pages:
+        with borrowed_pages(engine, 3 * 64) as pages:
             rows = [Row(token_ids=[5 + page], pages=[page]) for page in pages]
-            assert_same_bits(engine.backend.logits(rows[:2], 2), engine.backend.logits(rows, 2)[:, :2])
+            assert_same_bits(logits_of(engine, rows[:2], 2), logits_of(engine, rows, 2)[:, :2])
             for some in (rows[:1], rows):
-                assert len(list(engine.backend.decode(some, 60, interrupted=lambda: True))) < 60
+                assert len(list(decode(engine, some, 60, interrupted=lambda: True))) < 60
     with device.load(out, skewed) as engine:
         assert_mixture_matches(engine, skewed)
         assert (engine.backend.last_routes() == [0, 1, 2]).all()

@@ -5,8 +5,13 @@ from functools import cache
 import pytest
 
 from mpkc.ir.rows import PREFILL_BLOCK_ROWS, SHORT_PROMPT_ROWS
-from runtime_loader.scheduling.backend import Row, prefill_all
 from tests.support.devices import first_split_position, on
+from tests.support.launches import (
+    Row,
+    borrowed_pages,
+    logits_of,
+    prefill,
+)
 from tests.support.matching import (
     PROMPT_LENGTHS,
     Text,
@@ -91,10 +96,10 @@ def test_prefills_match_in_the_harness(engine, texts, lengths, chunk):
 def test_short_blocks_give_the_bits_of_a_wide_one(engine, texts):
     tokens, logits = texts[0].tokens[: SHORT_PROMPT_ROWS + 2], []
     for chunk in (None, SHORT_PROMPT_ROWS):
-        with engine.exclusive(len(tokens)) as pages:
+        with borrowed_pages(engine, len(tokens)) as pages:
             row = Row(token_ids=tokens, cached=len(tokens) - 1, pages=pages)
-            prefill_all(engine.backend, row, chunk)
-            logits.append(engine.backend.logits([row], 1))
+            prefill(engine, row, chunk)
+            logits.append(logits_of(engine, [row], 1))
     assert_same_bits(*logits)
 
 
@@ -103,9 +108,9 @@ def test_a_row_has_the_same_bits_whatever_else_shares_its_batch(engine, texts, d
     lengths = ROW_LENGTHS if device.name != "host" else (70, 0, 7, *[0] * 5, 64, *[0] * 7)
     assert min(lengths) < first_split_position(engine.artifact.folder, "batch") < max(lengths)
     with prefilled(engine, prompts_of(texts, lengths), steps=2) as rows:
-        expected = engine.backend.logits(rows, 2)
+        expected = logits_of(engine, rows, 2)
         for numbers in ([0, 1], [2, 1], [8, 2, 0], range(8), range(9), range(15, -1, -1)):
-            logits = engine.backend.logits([rows[number] for number in numbers], 2)
+            logits = logits_of(engine, [rows[number] for number in numbers], 2)
             assert_same_bits(logits, expected[:, list(numbers)])
 
 

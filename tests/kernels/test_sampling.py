@@ -10,8 +10,12 @@ import transformers
 from safetensors.numpy import save_file
 
 from mpkc.kernels.sampling.reference import choose
-from runtime_loader.scheduling.backend import Row
 from runtime_loader.scheduling.sampling import MAX_TOP_LOGPROBS, Sampling
+from tests.support.launches import (
+    Row,
+    decode,
+    logits_of,
+)
 from tests.support.programs import build_graph, trace, write_weights
 
 VOCABULARY = {"emulator": 1001, "host": 1001, "gpu": 40_003}
@@ -102,7 +106,7 @@ def rows_with(settings, first_seed=0):
 def choices_of(engine, rows, steps):
     """[row][step]"""
     with engine.exclusive(0):
-        return list(zip(*engine.backend.decode(rows, steps), strict=True))
+        return list(zip(*decode(engine, rows, steps), strict=True))
 
 
 def tokens_of(engine, rows, steps):
@@ -118,7 +122,7 @@ def steps_of(engine, rows, steps):
         for row, output in zip(rows, outputs, strict=True)
     ]
     with engine.exclusive(0):
-        logits = engine.backend.logits(replayed, steps)
+        logits = logits_of(engine, replayed, steps)
     for number, row in enumerate(rows):
         for step in range(steps):
             yield row, outputs[number][:step], choices[number][step], logits[step, number]

@@ -20,7 +20,7 @@ import mpkc
 import runtime_loader
 from mpkc.cli import cli as commands
 from mpkc.measure.export import write_perfetto
-from mpkc.measure.trace import Span, Trace
+from mpkc.measure.trace import TimedTask, Trace
 from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.tuning import shipped_tunings
 from mpkc.targets.target import _TargetFile, presets, target_names
@@ -45,7 +45,7 @@ _VALUES = {
     "chat_template_kwargs": [{"enable_thinking": False}],
     "echo": [False],
     "frequency_penalty": [-2, 2],
-    "function_call": ["none"],
+    "function_call": ["none", "auto"],
     "functions": [[]],
     "logit_bias": [{}],
     "logprobs": [True, 20],
@@ -60,16 +60,19 @@ _VALUES = {
     "min_p": [0, 1],
     "modalities": [["text"]],
     "n": [1],
+    "prediction": [{"type": "content", "content": "a"}],
     "presence_penalty": [-2, 2],
     "prompt": [[5, 6], ["Hello"], [[5, 6]]],
     "prompt_cache_key": ["a"],
+    "prompt_cache_options": [{}],
+    "prompt_cache_retention": ["24h"],
     "repetition_penalty": [0.01, 100],
     "response_format": [{"type": "text"}],
     "safety_identifier": ["a"],
     "seed": [-(2**63), 2**63 - 1],
-    "service_tier": ["auto", "default"],
+    "service_tier": ["auto", "default", "flex"],
     "stop": ["a", ["a", "b"]],
-    "store": [False],
+    "store": [False, True],
     "stream_options": [{"include_usage": True, "include_obfuscation": False}],
     "suffix": [""],
     "temperature": [0, 100],
@@ -215,7 +218,7 @@ def _outputs(scratch):
     yield from _keys("mpkc run --json", json.loads(succeeds(*run).out))
     bench = ("bench", ARTIFACT, "--device", "cpu", "--context", 2, "--new-tokens", 2, "--repeats", 1, "--json")
     yield from _keys("mpkc bench --json", json.loads(succeeds(*bench).out))
-    span = Span(sm=0, stage=0, iteration=0, start=0, stream_ready=1, inputs_ready=2, end=3, streamed_bytes=4)
+    span = TimedTask(sm=0, stage=0, iteration=0, start=0, stream_ready=1, inputs_ready=2, end=3, streamed_bytes=4)
     write_perfetto(Trace("toy", "a GPU", 7, 1e9, 1, ["up"], [0], [span]), scratch / "trace.json")
     yield from _keys("mpkc profile, in trace.json,", read_json(scratch / "trace.json"))
 

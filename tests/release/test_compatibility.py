@@ -14,6 +14,9 @@ from tests.artifacts.make import MODELS, checksums
 from tests.support import functions, host_gpu
 from tests.support.devices import MARKS, on
 from tests.support.functions import error, noise
+from tests.support.launches import (
+    has_prefill_kernel,
+)
 from tests.support.matching import Text, assert_batch_matches, assert_prefill_matches
 from tests.support.user import ROOT, build, read_json, succeeds
 
@@ -108,7 +111,7 @@ def test_each_entry_point_gives_the_stored_logits_of_transformers(device, out):
 def test_it_generates_the_tokens_of_transformers(device, folder, name, together):
     cases = read_json(folder / "expected.json")
     with device.load(folder / name) as engine:
-        assert engine.max_batch >= len(cases) == 2 and engine.backend.max_prefill_tokens > 0
+        assert engine.max_batch >= len(cases) == 2 and has_prefill_kernel(engine)
         for group in [cases] if together else [[case] for case in cases]:
             with engine.exclusive(0):
                 generations = [engine.generate(case["prompt"], len(case["answer"])) for case in group]
