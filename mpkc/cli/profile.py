@@ -6,12 +6,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mpkc import api
-from mpkc.cli.options import loading_options, without_fallback
+from mpkc.cli.options import loading_options
 from mpkc.measure.workload import Workload
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda.device_selection import NoUsableGpu
 from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.loading import load_on_gpu
+from runtime_loader.scheduling.worker import SchedulingOptions
 from runtime_loader.support.files import real_path
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def profile(context: int, batch: int, prefill: bool, output: Path, **loading: An
     from mpkc.measure.export import write_html, write_perfetto
     from mpkc.measure.trace import compile_instrumented, record_trace
     from mpkc.pipeline.staging import check_creatable, replacing_file
+    from mpkc.pipeline.stored_graph import in_current_format
 
     if loading["device"] == "cpu":
         raise UsageError("`mpkc profile` reads the GPU's clock, so it cannot use --device cpu.")
@@ -50,15 +52,13 @@ def profile(context: int, batch: int, prefill: bool, output: Path, **loading: An
         if path.is_dir():
             raise MpkcError(f"Cannot write {str(path)!r}: it is a folder. Move it away, or give another --output.")
     try:
-        engine = api.load(**without_fallback(loading))
+        engine = load_on_gpu(in_current_format(artifact), loading["weights"], loading["devices"], SchedulingOptions())
     except NoUsableGpu:
         raise MpkcError("`mpkc profile` needs a GPU that mpkc supports. `mpkc doctor` lists those here.") from None
     with engine:
-        # The engine has picked one of the artifact's targets, and takes the smallest entry point that holds the step.
-        rows = context if prefill else batch
-        fitting = [entry for entry in engine.artifact.manifest.kernel.entry_points if entry.rows >= rows]
-        schedule = read_schedule(engine.artifact, min(fitting, key=lambda entry: entry.rows).kind)
-        cubin = compile_instrumented(schedule, engine.artifact.manifest.kernel.requires.architecture)
+        kernel = engine.artifact.manifest.kernel  # The engine has picked one of the artifact's targets.
+        schedule = read_schedule(engine.artifact, kernel.entry_point_for(context if prefill else batch).kind)
+        cubin = compile_instrumented(schedule, kernel.requires.architecture)
         trace = record_trace(engine, schedule, cubin, context, batch, prefill)
     for path, write in files.items():
         with replacing_file(path) as new:

@@ -41,7 +41,7 @@ def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
     artifact = open_artifact(loading["out"])
     artifact.check_files(hash_weights=True)
     click.echo(f"Hashes: all {len(artifact.manifest.files)} files agree with the manifest")
-    for view in map(in_current_format, artifact.for_each_target()):
+    for view in in_current_format(artifact).for_each_target():
         for entry in view.manifest.kernel.entry_points:
             verify_schedule(read_schedule(view, entry.kind), entry.shared_bytes)
     click.echo("Schedule: no deadlock, no race, every output written once")

@@ -124,17 +124,16 @@ class Schedule:
 
     def commands_of(self, segment: tuple[Command, ...], iteration: int) -> Iterator[Command]:
         """Those of one SM's segment that it does in an iteration, as `applies` in commands.cuh picks them."""
-        stages, waits = self.graph.stages, list[Wait]()
+        stages, pending = self.graph.stages, list[Command]()
         for command in segment:
-            if isinstance(command, Wait):
-                earlier = iteration > 0 and stages[self.events[command.event].stage].runs_in(iteration - 1)
-                waits += [command] if earlier or command.instance != "previous" else []
-            elif isinstance(command, Run):
-                yield from (*waits, command) if stages[command.stage].runs_in(iteration) else ()
-                waits = []
+            if isinstance(command, Run):
+                yield from [*pending, command] if stages[command.stage].runs_in(iteration) else []
+                pending = []
             elif isinstance(command, Signal) and stages[self.events[command.event].stage].runs_in(iteration):
-                yield from (*waits, command)
-                waits = []
+                yield command
+            elif isinstance(command, Wait):
+                ran_before = iteration > 0 and stages[self.events[command.event].stage].runs_in(iteration - 1)
+                pending += [command] if ran_before or command.instance != "previous" else []
 
     def address(self, ref: BufferRef, iteration: int) -> int:
         place = self.memory.placements[ref.buffer]

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpkc.codegen import nvrtc
 from mpkc.codegen.source import generate_source
-from mpkc.ir.schedule import EndSegment, Run, Schedule
+from mpkc.ir.schedule import Command, EndSegment, Run, Schedule
 from mpkc.ir.stages import WARPS
 from mpkc.measure.hardware import read_bandwidth
 from mpkc.measure.workload import Workload
@@ -104,13 +104,14 @@ def record_trace(
 
 def _tasks_of(schedule: Schedule, sm: int) -> Iterator[tuple[Run, int]]:
     """One SM's tasks in a step, each with its iteration."""
-    iterations, body = iter(schedule.graph.iterations), []
+    iterations, segment = iter(schedule.graph.iterations), list[Command]()
     for command in schedule.lists[sm]:
-        if isinstance(command, Run):
-            body.append(command)
-        elif isinstance(command, EndSegment):
-            yield from ((run, iteration) for iteration in range(next(iterations)) for run in body)
-            body = []
+        segment.append(command)
+        if isinstance(command, EndSegment):
+            for iteration in range(next(iterations)):
+                done = schedule.commands_of(tuple(segment), iteration)
+                yield from ((run, iteration) for run in done if isinstance(run, Run))
+            segment = []
 
 
 def _timed_tasks(schedule: Schedule, stamps: np.ndarray, rank: int, position: int) -> Iterator[TimedTask]:

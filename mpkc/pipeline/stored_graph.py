@@ -86,14 +86,20 @@ def read_graph(artifact: Artifact) -> tuple[Graph, Target]:
 
 
 def in_current_format(artifact: Artifact) -> Artifact:
-    """The view in which the emulator and the tools can read the schedules of `manifest.kernel`.
+    """The view in which the emulator and the tools can read an artifact's schedules.
 
     Only its own release could read the schedules of an older format, so its graph is compiled again, through the cache.
     """
     if artifact.manifest.format_version == FORMAT_VERSION:
         return artifact
     logger.info("The artifact has format %d. Its schedules are compiled again.", artifact.manifest.format_version)
-    compiled = compile_cached(*read_graph(artifact), real_path(default_cache_dir()))
-    kernel = compiled.kernel.model_copy(update={"folder": artifact.manifest.kernel.folder})
-    changes = {"format_version": FORMAT_VERSION, "kernel": kernel, "other_kernels": ()}
-    return Artifact(artifact.folder, artifact.manifest.model_copy(update=changes), compiled.files)
+    kernels, files = [], {}
+    for view in artifact.for_each_target():
+        compiled, folder = (
+            compile_cached(*read_graph(view), real_path(default_cache_dir())),
+            view.manifest.kernel.folder,
+        )
+        kernels.append(compiled.kernel.model_copy(update={"folder": folder}))
+        files |= {folder + name: data for name, data in compiled.files.items()}
+    changes = {"format_version": FORMAT_VERSION, "kernel": kernels[0], "other_kernels": tuple(kernels[1:])}
+    return Artifact(artifact.folder, artifact.manifest.model_copy(update=changes), files)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -31,7 +31,7 @@ class Artifact:
     folder: Path
     manifest: Manifest
     recompiled: Mapping[str, bytes] = field(default_factory=dict)
-    """Files of `manifest.kernel` that stand in for those in the folder."""
+    """Files that stand in for those in the folder."""
 
     def for_each_target(self) -> "list[Artifact]":
         """Views of this artifact, in each of which `manifest.kernel` is one of its kernels."""
@@ -39,7 +39,7 @@ class Artifact:
         views = (
             {"kernel": kernel, "other_kernels": kernels[:n] + kernels[n + 1 :]} for n, kernel in enumerate(kernels)
         )
-        return [Artifact(self.folder, self.manifest.model_copy(update=view)) for view in views]
+        return [replace(self, manifest=self.manifest.model_copy(update=view)) for view in views]
 
     def for_target(self, name: str | None) -> "Artifact":
         """With None, the first."""
@@ -50,9 +50,9 @@ class Artifact:
 
     def read(self, name: str) -> bytes:
         """One of the files of `manifest.kernel`."""
-        if name in self.recompiled:
+        if (name := self.manifest.kernel.folder + name) in self.recompiled:
             return self.recompiled[name]
-        if (name := self.manifest.kernel.folder + name) not in self.manifest.files:
+        if name not in self.manifest.files:
             raise MpkcError(f"The manifest in {str(self.folder)!r} lists no {name!r}. {_CURE}")
         return (self.folder / name).read_bytes()
 

@@ -102,6 +102,10 @@ class PackStep(_Record):
     shards: Shards | None
     """None if every rank holds all of it."""
 
+    @property
+    def copies(self) -> int:
+        return len(self.layers)
+
     def placements(self) -> Iterator[tuple[Origin, int]]:
         """Each copy with its offset."""
         for (copy, layer), expert in product(enumerate(self.layers), range(self.experts)):

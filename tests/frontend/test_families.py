@@ -13,6 +13,7 @@ from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, on
 from tests.support.graph_interpreter import read_tensors, run_decoder
+from tests.support.launches import has_prefill_kernel
 from tests.support.matching import EXACT_ERROR, Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.other_toys import OTHER_FAMILIES, write_other_toy
 from tests.support.toys import toy_tokens, write_toy
@@ -99,7 +100,7 @@ def test_the_device_code_of_a_family_matches(tmp_path, device, family):
         assert_matches(engine, toy, toy_tokens(10, 301))
         tokens = toy_tokens(18, 301)
         assert run_reference(toy, tokens).compare(engine.logits(tokens)).matches
-        if engine.backend.max_prefill_tokens:
+        if has_prefill_kernel(engine):
             assert_prefill_matches(engine, Text(toy, tokens), [14], chunk=8)
 
 

@@ -56,7 +56,7 @@ def decoding(request):
 
 
 @pytest.fixture(params=["batch", "prefill"])
-def wide(request):
+def many_rows(request):
     return request.getfixturevalue(request.param)
 
 
@@ -170,12 +170,12 @@ def test_tags_cannot_end_a_step(tagged):
     unordered = with_placement(tagged, "decisions", handoff="tagged")
     for sm, n in find_tasks(tagged, "advance"):
         unordered = without_waits_before(unordered, sm, n)
-    assert_refused(unordered, "while the step or iteration before may still use it|may read the KV cache")
+    assert_refused(unordered, "while the step or iteration before may still use it|may read its state")
 
 
 @pytest.mark.parametrize("name", ["q_proj+k_proj+v_proj", "attention", "o_proj", "gate_proj+up_proj", "down_proj"])
-def test_a_dropped_wait_among_many_rows(wide, name):
-    assert_refused(without_waits_before(wide, *find_tasks(wide, name)[0]), "with nothing to order it")
+def test_a_dropped_wait_among_many_rows(many_rows, name):
+    assert_refused(without_waits_before(many_rows, *find_tasks(many_rows, name)[0]), "with nothing to order it")
 
 
 def test_a_prefill_that_attends_before_the_keys_are_appended(prefill):
@@ -186,18 +186,18 @@ def test_a_prefill_that_attends_before_the_keys_are_appended(prefill):
 
 def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_last_step(decoding, monkeypatch):
     monkeypatch.setattr(Attend, "waits_for_last_step", False)
-    assert_refused(decoding, "the producer warp of 'attention' on SM . may read the KV cache before it is written")
+    assert_refused(decoding, "the producer warp of 'attention' on SM . may read its state before it is written")
 
 
 def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_appends(prefill, monkeypatch):
     monkeypatch.setattr(PrefillAttend, "streamed_buffers", ())
-    assert_refused(prefill, "the producer warp of 'attention' on SM . may read the KV cache before it is written")
+    assert_refused(prefill, "the producer warp of 'attention' on SM . may read its state before it is written")
 
 
 def test_a_cache_that_nothing_appends_to(decoding, monkeypatch):
-    declared = Attend.cache_accesses
-    monkeypatch.setattr(Attend, "cache_accesses", lambda *task: [x for x in declared(*task) if x.kind != "append"])
-    assert_refused(decoding, "to which a step appends nothing")
+    declared = Attend.state_accesses
+    monkeypatch.setattr(Attend, "state_accesses", lambda *task: [x for x in declared(*task) if x.kind != "write"])
+    assert_refused(decoding, "state that a step does not write")
 
 
 def test_a_producer_warp_that_polls_tags_without_waiting_for_the_last_step(monkeypatch):
@@ -238,19 +238,16 @@ def test_a_merge_that_expects_more_splits_than_were_written(monkeypatch):
     assert_refused(schedule, r"at position 65, words of b\d+.current are read and never written")
 
 
-def test_buffers_of_many_rows_that_overlap(wide):
-    words = next(buffer for buffer in wide.graph.buffers if buffer.name == "attention").words
-    last_row = placement_of(wide, "attention").offset + words - 32
-    assert_refused(with_placement(wide, "o_proj", offset=last_row), "overlap")
-    assert_refused(with_placement(wide, "carried", copy_stride=0), "overlap")
+def test_buffers_of_many_rows_that_overlap(many_rows):
+    words = next(buffer for buffer in many_rows.graph.buffers if buffer.name == "attention").words
+    last_row = placement_of(many_rows, "attention").offset + words - 32
+    assert_refused(with_placement(many_rows, "o_proj", offset=last_row), "overlap")
+    assert_refused(with_placement(many_rows, "carried", copy_stride=0), "overlap")
 
 
-def test_a_buffer_that_is_used_and_has_no_place(wide):
-    assert_refused(with_placement(wide, "o_proj", copies=0), "has no place")
-
-
-def test_a_number_of_copies_that_the_kernel_cannot_address(wide):
-    assert_refused(with_placement(wide, "o_proj", copies=3), "cannot take turns")
+@pytest.mark.parametrize("copies", [0, 3])
+def test_a_number_of_copies_that_the_kernel_cannot_address(many_rows, copies):
+    assert_refused(with_placement(many_rows, "o_proj", copies=copies), "cannot take turns")
 
 
 def test_iterations_that_share_memory_which_is_still_in_use():

@@ -67,7 +67,7 @@ def through_all_entry_points(engine):
             own_routes.append(chosen[:, None])
 
     with borrowed_pages(engine, 128) as (first, second):
-        backend.prefill(TOKENS[:20], 0, [first])
+        prefill_tokens(engine, TOKENS[:20], [first])
         routes[0].append(backend.last_routes())
         for position in (20, 21, 22):
             step([Row(token_ids=TOKENS, cached=position, pages=[first])])

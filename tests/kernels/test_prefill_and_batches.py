@@ -68,7 +68,7 @@ def test_a_prefill_matches(engine, texts, chunk):
 @on("emulator", "gpu")
 @pytest.mark.parametrize("chunk", [None, PREFILL_BLOCK_ROWS + 77])
 def test_chunks_of_several_blocks_match(engine, texts, chunk):
-    assert engine.backend.max_prefill_tokens == 2 * PREFILL_BLOCK_ROWS
+    assert engine.backend.max_rows(0) == 2 * PREFILL_BLOCK_ROWS
     assert_prefill_matches(engine, texts[0], [690], chunk, steps=10)
 
 

@@ -68,16 +68,16 @@ class Device:
         model = read_model(folder)
         return write_model_artifact(folder, model, self.compile(model.graph, self.target(**target_changes)))
 
-    def load(self, out, weights=None):
+    def load(self, out, weights=None, **options):
         if open_artifact(out).manifest.model is None:
             if self.name == "host":
                 return host_gpu.load_function_on_host(out, weights)
             return mpkc.load_function(out, device="cpu" if self.name == "emulator" else "cuda", weights=weights)
         if self.name == "host":
-            return host_gpu.load_on_host(out, weights)
+            return host_gpu.load_on_host(out, weights, **options)
         if self.name == "emulator":
-            return mpkc.load(out, "cpu", weights)
-        return mpkc.load(out, "cuda", weights, gpus_for(open_artifact(out).manifest.kernel.requires.gpus))
+            return mpkc.load(out, "cpu", weights, **options)
+        return mpkc.load(out, "cuda", weights, gpus_for(open_artifact(out).manifest.kernel.requires.gpus), **options)
 
 
 EMULATOR, HOST, GPU = map(Device, MARKS)

@@ -23,7 +23,7 @@ PROMPT_LENGTHS = (1, 7, 8, 9, 16, 17, 63, 64, 65, 257)
 
 def assert_matches(engine, folder, tokens, reference_device="cpu"):
     """Returns the engine's logits."""
-    return _assert_passes_gates(engine, run_reference(folder, tokens, reference_device), lambda: engine.logits(tokens))
+    return assert_passes_gates(engine, run_reference(folder, tokens, reference_device), lambda: engine.logits(tokens))
 
 
 class Text:
@@ -64,7 +64,7 @@ def assert_prefill_matches(engine, text, lengths, chunk=None, steps=3):
         with prefilled(engine, prompts, steps, chunk) as rows:
             return np.concatenate([logits_of(engine, [row], steps)[:, 0] for row in rows])
 
-    _assert_passes_gates(engine, reference_after(prompts, steps), run)
+    assert_passes_gates(engine, reference_after(prompts, steps), run)
 
 
 def assert_batch_matches(engine, prompts, steps=3):
@@ -74,10 +74,10 @@ def assert_batch_matches(engine, prompts, steps=3):
         with prefilled(engine, prompts, steps) as rows:
             return np.concatenate(logits_of(engine, rows, steps).swapaxes(0, 1))
 
-    _assert_passes_gates(engine, reference_after(prompts, steps), run)
+    assert_passes_gates(engine, reference_after(prompts, steps), run)
 
 
-def _assert_passes_gates(engine, reference, run):
+def assert_passes_gates(engine, reference, run):
     logits = run()
     comparison = reference.compare(logits)
     assert comparison.matches, str(comparison)

@@ -44,7 +44,7 @@ def outcome(graph, target):
     parts = [
         " ".join([key, *(f"{name}={getattr(stage, name)}" for name in sorted(options) if getattr(stage, name))])
         for key, stage in zip(stages.keys, stages.stages, strict=True)
-        if (options := stage.options(target.sms))
+        if (options := stage.options(target.sms)) and stage.rows == stages.rows
     ]
     left = [f"{len(list(RULES[name](rewritten)))} left to {name}" for name in ("merge_products", "defer_scale")]
     return "; ".join(parts + left)

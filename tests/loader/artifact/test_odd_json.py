@@ -31,7 +31,7 @@ def test_in_a_checkpoint(tmp_path, name):
 def test_in_a_manifest(tmp_path):
     manifest = build(toy(tmp_path / "model"), tmp_path / "out") / "manifest.json"
     fields = read_json(manifest)
-    huge = [json.dumps(fields | {"kernel": fields["kernel"] | {"page_bytes": size}}) for size in (2**63, 10**400)]
+    huge = [json.dumps(fields | {"kernel": fields["kernel"] | {"page_tokens": size}}) for size in (2**63, 10**400)]
     for text in (*ODD.values(), *huge):
         manifest.write_text(text)
         assert_refused(run(manifest.parent), 1, "manifest.json")
