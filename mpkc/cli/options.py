@@ -51,7 +51,7 @@ def scheduling_options(command: Command) -> Command:
         click.option(
             "--prefill-chunk",
             type=int,
-            help="The most prompt tokens in one launch.  [default: 512 while others decode, else the widest]",
+            help="The most prompt tokens in one step.  [default: 512 while others decode, else the widest]",
         ),
         click.option(
             "--no-prefix-reuse",

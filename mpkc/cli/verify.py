@@ -87,6 +87,7 @@ def _logits_and_routes(engine: Engine, token_ids: list[int]) -> tuple[np.ndarray
         for _ in token_ids:
             ((outcome,),) = loan.run([state.span(token_ids, outputs=1)], logits=True)
             state.advance(token_ids, outcome.fed)
+            assert outcome.logits is not None
             logits.append(outcome.logits)
             routes.append(engine.backend.last_routes())
     return np.concatenate(logits), np.concatenate(routes, axis=1)

@@ -82,6 +82,7 @@ class _SlotTable:
         self._working += self.pool.take(self.shortfall(stop))
 
     def table(self, span: Span, may_publish: bool) -> Slots:
+        """A snapshot only saves later work, so a run goes without one if no slot is left."""
         ring_stop = len(span.drafts) + WORKING_SLOTS
         self._working += self.pool.take(ring_stop - len(self._working))
         if may_publish and not self._next_snapshot and self.pool.available:
@@ -123,7 +124,8 @@ class SequenceState:
         self._tables = [(_SlotTable if pool.kind == "recurrent" else _PageTable)(pool, length) for pool in pools]
         self._keys: list[Key] = []
         self._fork = 0
-        """Where it parts from an earlier sequence. Some state could not resume there, so it leaves a bookmark."""
+        """Where it parts from an earlier sequence. If some state could not resume there, a chunk ends there with a
+        bookmark, so that the next sequence with that prefix can."""
 
     def reuse(self, token_ids: Sequence[int]) -> int:
         """Skips the positions that others have computed, and says how many. The last token is always left to feed."""
@@ -161,10 +163,10 @@ class SequenceState:
         return rows
 
     def span(self, token_ids: Sequence[int], rows: int = 1, steps: int = 1, **fields: Any) -> Span:
-        """Takes what a run needs. `fields` are those of `Span`. By default the rows that can choose a token do."""
-        outputs = max(0, self.length + rows + 1 - len(token_ids))
+        """Takes what a run needs. `fields` are those of `Span`. The outputs default to the rows that choose."""
+        fields.setdefault("outputs", max(0, self.length + rows + 1 - len(token_ids)))
         tables: list[list[int] | Slots] = []
-        span = Span(token_ids=token_ids, start=self.length, rows=rows, tables=tables, **{"outputs": outputs} | fields)
+        span = Span(token_ids=token_ids, start=self.length, rows=rows, tables=tables, **fields)
         stop = span.stop + steps - 1
         may_publish = self._shares and stop // self._page_tokens > self.length // self._page_tokens
         for table in self._tables:

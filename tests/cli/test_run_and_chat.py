@@ -9,7 +9,7 @@ from mpkc.cli.answers import Answerer
 from runtime_loader import Sampling, UsageError
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.text import Tokenizer
-from tests.support.fake_backend import Decode, FakeBackend, expected_answer, fake_artifact, fake_engine
+from tests.support.fake_backend import FakeBackend, expected_answer, fake_artifact, fake_engine
 from tests.support.toy_tokenizers import byte_fallback, load, save
 from tests.support.toys import END, END_ID, TURN
 from tests.support.user import assert_refused, cli, edit_json, toy
@@ -84,7 +84,7 @@ def test_run_takes_a_system_message_and_standard_input(commands, stdin):
 def test_a_file_of_prompts_is_one_batch_printed_in_order(commands, tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     results = commands.results("--prompts-file", tmp_path / name)
-    assert any(isinstance(launch, Decode) and launch.rows == 2 for launch in commands.engine.backend.launches)
+    assert any(len(run.rows) == 2 for run in commands.engine.backend.runs)
     assert results == commands.results("--prompt", "é one") + commands.results("--prompt", "two")
     printed = commands("run", "--prompts-file", tmp_path / name, "--max-new-tokens", 12).out
     assert printed == "".join(result["text"] + "\n" for result in results)
@@ -171,7 +171,7 @@ def test_chat_remembers_its_turns_and_prefills_only_what_is_new(commands):
     assert [prompt for prompt, _ in commands.requests] == prompts
     assert outcome[:2] == (0, "".join(commands.reply(prompt, 5) + "\n" for prompt in prompts))
     backend = commands.engine.backend
-    assert len(backend.sizes) == 1 and backend.launches[2].first_position > len(first) - backend.page_tokens
+    assert len(backend.sizes) == 1 and backend.runs[2].rows[0] < len(prompts[1]) - len(first) + backend.page_tokens
 
 
 def test_chat_samples_as_the_checkpoint_says_and_run_does_not(commands):

@@ -11,7 +11,7 @@ from benchmarks import chart
 from mpkc.measure.bench import run_benchmark
 from mpkc.measure.workload import Workload
 from runtime_loader.cuda.backend import CudaBackend
-from runtime_loader.scheduling.backend import Choice
+from runtime_loader.scheduling.backend import Outcome
 from tests.support.user import POSITIONS, assert_refused, cli, succeeds, toy_artifact
 
 # The toy has 2 layers, a width of 96, 2 KV heads of 24, an MLP of 160 and 301 tokens, at 2 bytes an element.
@@ -25,20 +25,20 @@ def out(tmp_path_factory):
 
 
 class SteadyGpu(CudaBackend):
-    """Takes 2 ms and 0.5 J a step or a prefill of 4 tokens, on a clock of its own."""
+    """Takes 2 ms and 0.5 J for a step of up to 3 rows of a prompt, on a clock of its own."""
 
-    name, gpus, max_prefill_tokens = "a steady GPU", (None,), 4
+    name, gpus, max_spans = "a steady GPU", (None,), 1
 
     def __init__(self):
         self.steps = 0
 
-    def prefill(self, token_ids, first_position, pages, ahead):
-        self.steps += 1
+    def max_rows(self, position):
+        return 3
 
-    def decode(self, rows, steps):
+    def run(self, spans, steps, logits):
         for _ in range(steps):
             self.steps += 1
-            yield [Choice(0)] * len(rows)
+            yield [Outcome(span.rows) for span in spans]
 
 
 def benchmark_on_a_steady_gpu(out, monkeypatch, workload):

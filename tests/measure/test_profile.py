@@ -181,16 +181,16 @@ def record_on_host(out, monkeypatch, kind, context, batch=1):
     tasks = max(map(traced_tasks, schedules.values()))
     monkeypatch.setattr("mpkc.measure.trace.traced_tasks", lambda schedule: tasks)
     with load_on_host(out, flags=[f"-DMPKC_TRACED_TASKS={tasks}"], edit=SHARED_CLOCK) as engine:
-        return record_trace(engine, schedules[kind], artifact.read(CUBIN_FILE), context, batch)
+        return record_trace(engine, schedules[kind], artifact.read(CUBIN_FILE), context, batch, kind == "prefill")
 
 
 @needs_host
-@pytest.mark.parametrize(("kind", "batch", "heads"), [("batch", 3, 1), ("prefill", 1, 0)])
-def test_a_batch_and_a_prefill_are_recorded(out, monkeypatch, kind, batch, heads):
-    trace = record_on_host(out, monkeypatch, kind, context=3, batch=batch)
+@pytest.mark.parametrize(("kind", "batch", "context"), [("batch", 3, 3), ("prefill", 1, 20)])
+def test_a_batch_and_a_prefill_are_recorded(out, monkeypatch, kind, batch, context):
+    trace = record_on_host(out, monkeypatch, kind, context, batch)
     assert_ordered(trace.tasks)
     calls = Counter({op.name: op.calls for op in time_by_op(trace)})
-    assert (calls["attention"], calls["q_proj+k_proj+v_proj"], calls["lm_head"]) == (2, 2, heads)
+    assert (calls["attention"], calls["q_proj+k_proj+v_proj"], calls["lm_head"]) == (2, 2, 1)
 
 
 @needs_host

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from mpkc.measure.workload import Workload
 from runtime_loader import MpkcError
 from runtime_loader.errors import NonFiniteLogits
 from tests.support.fake_backend import (
@@ -114,6 +115,15 @@ def test_logits_go_on_past_the_windowed_pool(rows):
         engine.backend.choose = lambda *_: None
         with pytest.raises(NonFiniteLogits, match="position 0"):
             engine.logits([1])
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_benchmark_has_room_for_whole_runs_of_a_windowed_model(batch):
+    workload = Workload(context=100, new_tokens=60, batch=batch)
+    with fake_engine(FakeBackend(*ALL, rows=16)) as engine, workload.borrow(engine) as loan:
+        spans = workload.spans(loan, workload.prompts(engine))
+        assert [(span.start, len(span.tables[1])) for span in spans] == [(99, 40)] * batch
+        assert engine.backend.sizes == [(40 * batch, 20 * batch, 4 * batch)]
 
 
 @pytest.mark.parametrize("seed", range(4))

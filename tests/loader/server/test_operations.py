@@ -12,7 +12,6 @@ from itertools import pairwise
 import openai
 import pytest
 
-from runtime_loader.errors import NonFiniteLogits
 from tests.support.fake_backend import wait_until
 from tests.support.scripted_engine import scripted_engine
 from tests.support.scripted_server import scripted_server
@@ -206,17 +205,8 @@ def test_logits_that_are_not_finite_fail_that_request_alone(start, stream):
     server = start(positions=100_000)
     server.will_say("x", end=False)
     server.backend.before_step = lambda: time.sleep(0.002)
-    decode = server.backend.decode
-
-    def fail_seed_13(rows, *arguments):
-        for index, row in enumerate(rows):
-            if row.sampling.seed == 13:
-                error = NonFiniteLogits("The logits are not finite.")
-                error.row = index
-                raise error
-        return decode(rows, *arguments)
-
-    server.backend.decode = fail_seed_13
+    choose = server.backend.choose
+    server.backend.choose = lambda context, span, n: None if span.sampling.seed == 13 else choose(context, span, n)
     other = server.chat(stream=True, max_tokens=200)
     with pytest.raises(openai.APIError, match="not finite") as failure:
         list(server.chat(seed=13, stream=stream))

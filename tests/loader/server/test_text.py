@@ -63,13 +63,12 @@ def test_text_offsets_count_the_characters_of_the_text(server):
 
 def test_top_logprobs_hold_the_chosen_token_and_the_likelier_of_two_alike(sentencepiece, monkeypatch):
     piece, byte, other = sentencepiece.engine.tokenizer.encode_raw("b")[-1], 3 + ord("b"), 3 + ord("c")
-    step = FakeBackend._step
+    choice = FakeBackend._choice
 
     def rank(*arguments):
-        choice = step(*arguments)
-        return choice and replace(choice, logprob=-9.0, top_logprobs=((piece, -1.0), (byte, -2.0)))
+        return replace(choice(*arguments), logprob=-9.0, top_logprobs=((piece, -1.0), (byte, -2.0)))
 
-    monkeypatch.setattr(FakeBackend, "_step", rank)
+    monkeypatch.setattr(FakeBackend, "_choice", rank)
     sentencepiece.backend.script = [other, byte]
     _, logprobs = completed(sentencepiece, logprobs=2, max_tokens=2)
     assert logprobs.top_logprobs == [{"b": -1.0, "c": -9.0}, {"b": -1.0}]
