@@ -1,7 +1,7 @@
 """The real engine over a backend that says what a test tells it to.
 
-As a program, `python -m tests.support.scripted_engine FOLDER DRAIN_SECONDS` serves it, steered by files in FOLDER:
-it loads once `load` exists, its steps wait while `hold` exists, and they fail once `fault` exists.
+As a program, `python -m tests.support.scripted_engine FOLDER DRAIN_SECONDS` serves it, steered by files in FOLDER: it
+loads once `load` exists, its steps wait while `hold` exists, and they fail once `fault` exists.
 """
 
 import json
