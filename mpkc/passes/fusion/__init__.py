@@ -1,4 +1,4 @@
-"""Op graph to stages. The folders of `mpkc.kernels` lower the ops with an inner loop, and the others fuse into those."""
+"""Op graph to stages. `mpkc.kernels` lowers the ops with an inner loop, and the others fuse into those."""
 
 from collections.abc import Callable
 from dataclasses import replace
