@@ -1,8 +1,7 @@
 """The emulator behind the protocol that a GPU also implements."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Sequence
 from functools import cache
 from itertools import product
 from math import prod
@@ -11,31 +10,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpkc.emulator.machine import Machine
-from mpkc.emulator.state import Resident, State
+from mpkc.emulator.memory import RankMemory, Resident, StepTable
 from mpkc.emulator.weights import convert
 from mpkc.ir.storage import BufferRef
 from mpkc.kernels.program import read_program, read_tables
-from mpkc.kernels.sampling.reference import choose
+from mpkc.kernels.sampling.reference import choose, score
 from runtime_loader.artifact.folder import Artifact
-from runtime_loader.artifact.manifest import EntryKind
+from runtime_loader.artifact.manifest import EntryPoint
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.cuda.faults import Fault, FaultRecord, explain
+from runtime_loader.cuda.faults import explain
 from runtime_loader.errors import MpkcError
-from runtime_loader.scheduling.backend import Choice, Floats, Row, ends_any
+from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span
 from runtime_loader.support.progress import byte_progress, format_bytes
 
 
 class Emulator:
     name = "the CPU emulator"
+    needs_finite_state = False
     exact = False
     """For tests: leaves activations unrounded, so that any error beyond FP32 noise is a fault."""
 
     def __init__(self, artifact: Artifact) -> None:
-        self._kernel = artifact.manifest.kernel
-        self.max_rows, self.max_prefill_tokens = max(1, self._kernel.rows("batch")), self._kernel.rows("prefill")
+        self._kernel, model = artifact.manifest.kernel, artifact.manifest.model
+        self._vocab_size = model.vocab_size if model else 0
+        self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
         self._machine = cache(lambda kind: Machine(read_program(artifact, kind), read_tables(artifact, kind)))
         self._graph = self._machine(self._kernel.entry_points[0].kind).schedule.graph
-        self._memories = [Resident() for _ in range(self._graph.ranks)]
+        self._residents = [Resident() for _ in range(self._graph.ranks)]
         numbers = sum(
             prod(part.shape) * part.experts * weight.copies for weight in self._graph.weights for part in weight.parts
         )
@@ -51,91 +52,89 @@ class Emulator:
     def load_weights(self, checkpoint: Checkpoint | None) -> None:
         with byte_progress("Loading weights", self._weight_bytes // 2) as advance:
             for weight in self._graph.weights:
-                each = product(range(weight.copies), range(weight.experts))
-                copies = [convert(weight, copy, expert, checkpoint, self._graph.ranks) for copy, expert in each]
-                for memory, own in zip(self._memories, zip(*copies, strict=True), strict=True):
-                    memory.weights.append(list(own))
+                each = product(weight.layers, range(weight.experts))
+                copies = [convert(weight, layer, expert, checkpoint, self._graph.ranks) for layer, expert in each]
+                for resident, own in zip(self._residents, zip(*copies, strict=True), strict=True):
+                    resident.weights.append(list(own))
                     advance(sum(copy.nbytes for copy in own) // 2)
 
-    def page_capacity(self) -> int:
-        return self._spare_bytes // max(1, 2 * self._kernel.page_bytes * self._graph.ranks)
+    def max_rows(self, position: int) -> int:
+        return max(self.max_spans, self._kernel.rows("prefill"))
 
-    def resize_cache(self, pages: int) -> None:
-        for memory in self._memories:
-            memory.pages, memory.pools = pages, {}
+    def state_capacity(self) -> int:
+        """Entries take twice their bytes here, in FP32."""
+        return self._spare_bytes // (2 * self._graph.ranks)
 
-    def prefill(self, token_ids: Sequence[int], first_position: int, pages: Sequence[int], ahead: int = 0) -> None:
-        padded, stop = [0] * first_position + list(token_ids) + [0] * ahead, first_position + len(token_ids)
-        rows = [Row(token_ids=padded, cached=position, pages=pages) for position in range(first_position, stop)]
-        with self._launch("prefill", rows) as state:
-            self._run_step(state)
+    def resize_states(self, units: Sequence[int]) -> None:
+        for resident in self._residents:
+            resident.make_pools(self._graph.state_parts, units)
 
-    def decode(
-        self, rows: Sequence[Row], steps: int, interrupted: Callable[[], bool] = lambda: False
-    ) -> Generator[list[Choice | None], None, None]:
-        for _, choices in self._steps(rows, steps):
-            yield choices
-            if ends_any(rows, choices) or interrupted():
+    def run(
+        self,
+        spans: Sequence[Span],
+        steps: int = 1,
+        *,
+        logits: bool = False,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> Generator[list[Outcome], None, None]:
+        entry = None
+        for _ in range(steps):
+            if entry is None or entry.kind == "prefill":  # The other kernels go on by themselves.
+                entry = self._kernel.entry_point_for(sum(span.rows for span in spans))
+            memory = self._run_step(entry, spans)
+            found = ([memory.logits[row] for row in rows] for rows in memory.table.outputs)
+            outcomes = [self._outcome(span, own, logits) for span, own in zip(spans, found, strict=True)]
+            yield outcomes
+            if any(map(Span.is_ended_by, spans, outcomes)) or interrupted():
                 return
-
-    def logits(self, rows: Sequence[Row], steps: int) -> Floats:
-        return np.stack([logits for logits, _ in self._steps(rows, steps)])
+            spans = [span.after([outcome]) for span, outcome in zip(spans, outcomes, strict=True)]
 
     def last_routes(self) -> NDArray[np.int64]:
-        return np.array([[rows[n] for n in sorted(rows)] for _, rows in sorted(self._routes.items())], np.int64)
+        return np.array(self._routes, np.int64)
 
-    def call(self, inputs: list[Floats], positions: Sequence[int], pages: int) -> list[Floats]:
+    def call(self, inputs: list[Floats], first_position: int, rows: int, pages: int) -> list[Floats]:
         """One launch of a function. Inputs and outputs have the rows first."""
-        tokens = range(positions[-1] + 1)
-        rows = [Row(token_ids=tokens, cached=position, pages=range(pages)) for position in positions]
-        with self._launch(self._graph.rows.kind, rows) as state:
-            for peer in state.peers:
-                peer.arrays = inputs
-            self._run_step(state)
-        slots = {x.name: BufferRef(n, "first") for n, x in enumerate(self._graph.buffers) if x.role == "output"}
-        return [state.read(slots[array.name], slice(None)) for array in self._kernel.arrays[len(inputs) :]]
+        (entry,), tables = self._kernel.entry_points, [range(pages)] * len(self._kernel.states)
+        spans, each = (1, rows) if entry.kind == "prefill" else (rows, 1)
+        span = Span(token_ids=range(first_position + each), start=first_position, rows=each, outputs=0, tables=tables)
+        memory = self._run_step(entry, [span] * spans, inputs)
+        refs = {x.name: BufferRef(n, "first") for n, x in enumerate(self._graph.buffers) if x.role == "output"}
+        return [memory.copy_of(refs[array.name], 0)[0] for array in self._kernel.arrays[len(inputs) :]]
 
     def close(self) -> None:
-        self._memories = []
+        self._residents = []
 
-    @contextmanager
-    def _launch(self, kind: EntryKind, rows: Sequence[Row]) -> Iterator[State]:
+    def _run_step(self, entry: EntryPoint, spans: Sequence[Span], arrays: Sequence[Floats] = ()) -> RankMemory:
         """Gives rank 0, which has the results."""
-        schedule = self._machine(kind).schedule
-        states = [State(schedule, memory, rows, self.exact, rank) for rank, memory in enumerate(self._memories)]
-        for state in states:
-            state.peers = states
+        machine, table = self._machine(entry.kind), StepTable(spans)
+        ranks = [RankMemory(machine.schedule, x, table, self.exact, rank) for rank, x in enumerate(self._residents)]
+        leader, graph = ranks[0], machine.schedule.graph
+        for memory in ranks:
+            memory.peers, memory.arrays = ranks, arrays
         try:
-            yield states[0]
+            with np.errstate(all="ignore"):
+                if waits := machine.run_step(ranks):
+                    raise explain(waits, entry, spans[0].start)
         finally:
-            states.clear()  # The cycle would keep all activations until the next full collection.
+            ranks.clear()  # The cycle would keep all activations until the next full collection.
+        self._routes = [
+            np.hsplit(leader.copy_of(routes, iteration)[0], 2)[0]
+            for stage in graph.stages
+            if (routes := stage.chosen_experts)
+            for iteration in filter(stage.runs_in, range(graph.iterations[stage.segment]))
+        ]
+        return leader
 
-    def _steps(self, rows: Sequence[Row], steps: int) -> Iterator[tuple[Floats, list[Choice | None]]]:
-        tokens = [list(row.token_ids) for row in rows]
-        with self._launch("single" if len(rows) == 1 else "batch", rows) as state:
-            for _ in range(steps):
-                self._run_step(state)
-                logits = np.stack([state.logits[n] for n in range(len(rows))])
-                if (failed := np.flatnonzero(~np.isfinite(logits.max(axis=1)))).size:
-                    raise self._fault([FaultRecord(0, Fault.LOGITS, state.step, 0, 0, int(failed[0]))], state)
-                choices: list[Choice | None] = [None] * len(rows)
-                for n, (row, known) in enumerate(zip(rows, tokens, strict=True)):
-                    if state.position[n] + 1 == len(known):
-                        prompt = len(row.token_ids) - row.generated
-                        with np.errstate(all="ignore"):
-                            choices[n] = choice = choose(logits[n], row.sampling, known[:prompt], known[prompt:])
-                        known.append(choice.token)
-                    state.token[n] = known[state.position[n] + 1]
-                yield logits, choices
-                for peer in state.peers:
-                    peer.step, peer.position, peer.token = peer.step + 1, peer.position + 1, state.token
-
-    def _run_step(self, state: State) -> None:
+    def _outcome(self, span: Span, logits: list[Floats], keeps_logits: bool) -> Outcome:
+        tokens, prompt = [*span.token_ids, *span.drafts], len(span.token_ids) - span.generated
+        results: list[Choice | None] = []
         with np.errstate(all="ignore"):
-            if waits := self._machine(state.schedule.graph.rows.kind).run_step(state.peers):
-                raise self._fault(waits, state)
-        self._routes = state.routes
-
-    def _fault(self, records: list[FaultRecord], state: State) -> Exception:
-        entry = self._kernel.entry_point(state.schedule.graph.rows.kind)
-        return explain(records, entry, [row.cached for row in state.rows])
+            for seen, row in enumerate(logits, span.stop - span.outputs + 1):
+                if not np.isfinite(row.max()):
+                    results.append(None)
+                elif seen < len(span.token_ids):
+                    results.append(score(row, tokens[seen], span.sampling))
+                else:
+                    results.append(choose(row, span.sampling, tokens[:prompt], tokens[prompt:seen]))
+        kept = np.array(logits, np.float32).reshape(len(logits), self._vocab_size) if keeps_logits else None
+        return span.outcome(results, kept)

@@ -23,15 +23,15 @@ class EmulatedLauncher:
         self.emulator.load_weights(checkpoint)
 
     def launch(self, launches: Sequence[Launch], stream: int | None) -> None:
-        specs, is_sequence = self._kernel.arrays, self._kernel.page_bytes > 0
+        specs, states = self._kernel.arrays, self._kernel.states
         tokens = max((launch.first_position + launch.rows for launch in launches), default=0)
-        pages = ceil_div(tokens, self._kernel.page_tokens) * is_sequence
-        self.emulator.resize_cache(pages)
+        pages = ceil_div(tokens, self._kernel.page_tokens) if states else 0
+        self.emulator.resize_states([pages] * len(states))
         for launch in launches:
             views = [_view(spec, pointer, launch) for spec, pointer in zip(specs, launch.pointers, strict=True)]
             inputs = [view.astype(np.float32) for spec, view in zip(specs, views, strict=True) if spec.role != "output"]
-            positions = [launch.first_position + row * is_sequence for row in range(launch.rows)]
-            for view, values in zip(views[len(inputs) :], self.emulator.call(inputs, positions, pages), strict=True):
+            outputs = self.emulator.call(inputs, launch.first_position, launch.rows, pages)
+            for view, values in zip(views[len(inputs) :], outputs, strict=True):
                 with np.errstate(over="ignore"):
                     view[:] = values.reshape(view.shape)
 

@@ -6,9 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from mpkc.emulator.state import State
+from mpkc.emulator.memory import RankMemory
 from mpkc.evaluation.tasks import Runner, reference
 from mpkc.ir.index import Integers
+from mpkc.ir.rows import Rows
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.storage import Access, BufferRef, elements_of
 from mpkc.ir.tables import Opcode, Tables
@@ -29,25 +30,24 @@ class _Read:
 class _Task:
     run: Runner
     rows: tuple[int, int]
+    on_outputs: bool
     reads: list[_Read]
 
 
 class Machine:
     def __init__(self, schedule: Schedule, tables: Tables) -> None:
-        self.schedule, self._lists = schedule, tables.tolist()
-        self._runner = cache(lambda stage, *units: reference(schedule.graph.stages[stage], *units))
+        self.schedule, self._stages, self._lists = schedule, schedule.graph.stages, tables.tolist()
+        self._runner = cache(lambda stage, *units: reference(self._stages[stage], *units))
         self._task, self._read = cache(self._prepare), cache(self._describe_read)
 
-    def run_step(self, ranks: Sequence[State]) -> list[FaultRecord]:
+    def run_step(self, ranks: Sequence[RankMemory]) -> list[FaultRecord]:
         """Returns what each SM waits for, if the step cannot end."""
-        # The rows of a batch differ; the shortest reads no more than any other.
-        stages, position = self.schedule.graph.stages, int(ranks[0].position.min())
-        self._variant = cache(lambda stage, iteration: stages[stage].variant_at(position, iteration))
+        # Rows differ in their variants. The lowest reads no more than any other, and is that of some span's last row.
+        stages, spans = self._stages, [span.positions for span in ranks[0].spans]
+        self._variant = cache(lambda n, iteration: min(stages[n].variant_at(x[-1], iteration, x[0]) for x in spans))
         self._commands_done = 0
         self._seen_written: set[tuple[int, int, int]] = set()
-        for state in ranks:
-            state.begin_step()
-        running = [self._walk(sm, state) for state in ranks for sm in range(len(self._lists))]
+        running = [self._walk(sm, memory) for memory in ranks for sm in range(len(self._lists))]
         while running:
             before = self._commands_done
             waiting = [(sm, wait) for sm in running if (wait := next(sm, None))]
@@ -58,56 +58,68 @@ class Machine:
 
     def _prepare(self, number: int, first: int, count: int, variant: int) -> _Task | None:
         """None if the task has nothing to do at this position."""
-        stage = self.schedule.graph.stages[number]
+        stage = self._stages[number]
         accesses = stage.accesses(first, count, variant)
         if not accesses and stage.rows.count == 1:
             return None
-        reads = [self._read(access) for access in accesses if not access.writes]
-        return _Task(self._runner(number, first, count), stage.rows_of(first, count), reads)
+        reads = [self._read(access, stage.rows) for access in accesses if not access.writes]
+        on_outputs = stage.rows != self.schedule.graph.rows
+        return _Task(self._runner(number, first, count), stage.rows_of(first, count), on_outputs, reads)
 
-    def _describe_read(self, access: Access) -> _Read:
+    def _describe_read(self, access: Access, reader: Rows) -> _Read:
         tagged = self.schedule.memory.placements[access.ref.buffer].handoff == "tagged"
-        return _Read(access.ref, (slice(*access.rows), elements_of(access.region)), tagged)
+        written = self.schedule.graph.buffers[access.ref.buffer].rows
+        rows = access.rows if written == reader else written.all  # Any row may be an output.
+        return _Read(access.ref, (slice(*rows), elements_of(access.region)), tagged)
 
-    def _walk(self, sm: int, state: State) -> Iterator[FaultRecord]:
+    def _walk(self, sm: int, memory: RankMemory) -> Iterator[FaultRecord]:
         commands, at, segment_start, iteration = self._lists[sm], 0, 0, 0
         while at < len(commands):
             opcode, a, b, c = commands[at]
             at += 1
-            if opcode == Opcode.RUN:
-                if task := self._task(a, b, c, self._variant(a, iteration)):
-                    yield from self._run(task, sm, a, state, iteration)
-            elif opcode == Opcode.END_SEGMENT:
+            stage = a & 0xFFFF
+            if opcode == Opcode.END_SEGMENT:
                 iteration = (iteration + 1) % b
                 at = segment_start = segment_start if iteration else at
+            elif not self._stages[stage].runs_in(iteration):
+                pass
+            elif opcode == Opcode.RUN:
+                if task := self._task(stage, b, c, self._variant(stage, iteration)):
+                    yield from self._run(task, sm, stage, memory, iteration)
             elif opcode == Opcode.SIGNAL:
-                state.counters[b + iteration] += 1
-                if state.counters[b + iteration] == (state.step + 1) * c:
-                    for peer in state.peers:
+                memory.counters[b + iteration] += 1
+                if memory.counters[b + iteration] == c:
+                    for peer in memory.peers:
                         peer.flags[b + iteration] += 1
-            elif opcode != Opcode.SKIP and (opcode != Opcode.WAIT_PREVIOUS or iteration > 0):
-                counter = b if opcode == Opcode.WAIT_LAST else b + iteration - (opcode == Opcode.WAIT_PREVIOUS)
-                counts, arrivals = (state.counters, c) if c else (state.flags, len(state.peers))
-                while counts[counter] < (state.step + 1) * arrivals:
-                    yield FaultRecord(sm, Fault.EVENT, state.step, iteration, a, counter, state.rank)
+            elif (counter := self._awaited(opcode, a >> 16, b, iteration)) is not None:
+                counts, arrivals = (memory.counters, c) if c else (memory.flags, len(memory.peers))
+                while counts[counter] < arrivals:
+                    yield FaultRecord(sm, Fault.EVENT, 0, iteration, stage, counter, memory.rank)
             self._commands_done += 1
 
-    def _run(self, task: _Task, sm: int, stage: int, state: State, iteration: int) -> Iterator[FaultRecord]:
-        rows = slice(task.rows[0], min(task.rows[1], len(state.rows)))
+    def _awaited(self, opcode: int, signalling_stage: int, counter: int, iteration: int) -> int | None:
+        """The counter that a command waits for in this iteration, if any."""
+        if opcode == Opcode.WAIT_PREVIOUS:
+            has_run = iteration > 0 and self._stages[signalling_stage].runs_in(iteration - 1)
+            return counter + iteration - 1 if has_run else None
+        return None if opcode == Opcode.SKIP else counter if opcode == Opcode.WAIT_LAST else counter + iteration
+
+    def _run(self, task: _Task, sm: int, stage: int, memory: RankMemory, iteration: int) -> Iterator[FaultRecord]:
+        rows = slice(task.rows[0], min(task.rows[1], memory.count_rows(task.on_outputs)))
         if rows.start >= rows.stop:
             return
         for read in task.reads:
             # A counted buffer may be overwritten within a step, so only tags are remembered.
-            if read.tagged and (id(read), iteration, state.rank) in self._seen_written:
+            if read.tagged and (id(read), iteration, memory.rank) in self._seen_written:
                 continue
-            _, epochs, epoch = state.copy_of(read.ref, iteration)
-            while np.count_nonzero(epochs[read.elements] != epoch):
+            _, versions, version = memory.copy_of(read.ref, iteration)
+            while np.count_nonzero(versions[read.elements] != version):
                 if not read.tagged:
                     raise KernelError(
-                        f"Rank {state.rank}, SM {sm}, task {self.schedule.graph.stages[stage].name!r} read {read.ref} "
-                        "before it was written: its list lacks a wait. Check the artifact with `mpkc verify`."
+                        f"Rank {memory.rank}, SM {sm}, task {self._stages[stage].name!r} read {read.ref} before it "
+                        "was written: its list lacks a wait. Check the artifact with `mpkc verify`."
                     )
-                yield FaultRecord(sm, Fault.TAGS, state.step, iteration, stage, 0, state.rank)
-            self._seen_written.add((id(read), iteration, state.rank))
-        state.iteration = iteration
-        task.run(state, rows)
+                yield FaultRecord(sm, Fault.TAGS, 0, iteration, stage, 0, memory.rank)
+            self._seen_written.add((id(read), iteration, memory.rank))
+        memory.iteration, memory.on_outputs = iteration, task.on_outputs
+        task.run(memory, rows)

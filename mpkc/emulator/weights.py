@@ -9,9 +9,9 @@ from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.scheduling.backend import Floats
 
 
-def convert(weight: PackedWeight, copy: int, expert: int, checkpoint: Checkpoint | None, ranks: int) -> list[Floats]:
+def convert(weight: PackedWeight, layer: int, expert: int, checkpoint: Checkpoint | None, ranks: int) -> list[Floats]:
     """What each rank holds."""
-    tensors = [(part, part.origin.at(copy, expert).values(checkpoint)) for part in weight.parts]
+    tensors = [(part, part.origin.at(layer, expert).values(checkpoint)) for part in weight.parts]
     return [_laid_out(weight, [_shard(part, tensor, rank) for part, tensor in tensors]) for rank in range(ranks)]
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import singledispatch
-from itertools import groupby
 from typing import Protocol
 
 import numpy as np
@@ -34,6 +33,9 @@ class Row(Protocol):
     def history(self, value: Value, iteration: int, entry: np.ndarray) -> np.ndarray:
         """The entries that `value` has kept at the earlier positions, and then this one, along a new first axis."""
 
+    def state(self, value: Value, iteration: int, shape: ops.Shape) -> np.ndarray:
+        """The recurrent state of `value`, which the op updates in place. It starts as zeros."""
+
 
 @dataclass(frozen=True)
 class Site:
@@ -47,13 +49,24 @@ class Site:
 def evaluate_graph(graph: Graph, row: Row, most_iterations: int | None = None) -> dict[str, np.ndarray]:
     """The outputs, flat. A sample stands for its logits."""
     results: dict[Value, np.ndarray] = {}
-    ends = {value.inputs[0]: value.inputs[1] for value in graph.values if isinstance(value.op, ops.Final)}
-    for loop, group in groupby(graph.values, key=lambda value: value.loop):
-        values = list(group)
-        for iteration in range(loop.iterations if loop else 1)[:most_iterations]:
-            for value in values:
-                sources = [ends[value]] if iteration and value in ends else value.inputs
-                results[value] = meaning(value.op, Site(row, value, iteration), *(results[x] for x in sources))
+
+    def compute(value: Value, iteration: int) -> np.ndarray:
+        return meaning(value.op, Site(row, value, iteration), *(results[x] for x in value.inputs))
+
+    def run_loop(final: Value) -> np.ndarray:
+        bodies = zip(final.inputs[::2], final.inputs[1::2], strict=True)
+        turns = {iteration: (carried, result) for carried, result in bodies for iteration in carried.layers}
+        current = results[final.inputs[0].inputs[0]]
+        for iteration in sorted(turns)[:most_iterations]:
+            carried, result = turns[iteration]
+            for value in (value for value in graph.values if value.loop is carried.loop):
+                results[value] = current if value is carried else compute(value, iteration)
+            current = results[result]
+        return current
+
+    for value in graph.values:
+        if value.loop is None:
+            results[value] = run_loop(value) if isinstance(value.op, ops.Final) else compute(value, 0)
     return {name: results[value].ravel() for name, value in graph.outputs.items()}
 
 
@@ -105,18 +118,16 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             vectors, matrices = map(numbers.to_bf16, operands)
             groups = zip(np.split(vectors, len(matrices)), matrices, strict=True)
             return np.concatenate([(numbers.mix if inputs_first else numbers.scores)(*group) for group in groups])
-        case ops.CacheWrite():  # The value of a cache is [position, head, key or value, element].
-            return row.history(site.value, iteration, numbers.to_bf16(np.stack(operands, axis=1)))
+        case ops.CacheWrite():  # The value of a cache is [position, key or value, head, element].
+            return row.history(site.value, iteration, numbers.to_bf16(np.stack(operands)))
         case ops.CacheRead():
-            own = [numbers.to_bf16(np.stack(operands[2:], axis=1))[None]] if operands[2:] else []
-            return np.concatenate([np.stack(operands[:2], axis=2).swapaxes(0, 1), *own])
+            own = [numbers.to_bf16(np.stack(operands[2:]))[None]] if operands[2:] else []
+            return np.concatenate([np.moveaxis(np.stack(operands[:2]), 2, 0), *own])
         case ops.Attention(scale, window, cap):
-            heads = operands[1][window.first_visible(row.scalar("position"), iteration) :].swapaxes(0, 1)
+            heads = np.moveaxis(operands[1][window.first_visible(row.scalar("position"), iteration) :], 2, 0)
             groups = zip(np.split(operands[0], len(heads)), heads, strict=True)
             sums = (attend(numbers, queries, entries, scale, cap) for queries, entries in groups)
             return np.concatenate([numbers.apply("div", weighted, weight) for weighted, _, weight in sums])
-        case ops.Carried() | ops.Sample():
+        case ops.Sample():
             return operands[0]
-        case ops.Final():
-            return operands[1]
     raise AssertionError(f"{type(op).__name__} has no meaning")

@@ -1,7 +1,8 @@
 """The contract of a task's numpy reference, which the emulator and the search's test of equivalence both run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any, TypeVar
 
@@ -9,18 +10,34 @@ import numpy as np
 
 from mpkc.evaluation.numbers import Numbers
 from mpkc.ir.index import Integers
-from mpkc.ir.ops import Shape, StepScalar
+from mpkc.ir.ops import StepScalar
 from mpkc.ir.stages import Stage
+from mpkc.ir.state import StatePart
 from mpkc.ir.storage import BufferRef, WeightRef
 
 _Result = TypeVar("_Result")
+Within = tuple[slice | int, ...]
+"""A numpy index into the shape that a state declares."""
+
+
+@dataclass(frozen=True)
+class SpanRows:
+    """The rows of one span in its step, and their positions in its sequence."""
+
+    rows: range
+    positions: range
+
+    def rows_at(self, start: int, stop: int) -> slice:
+        """The rows that have a position in this range."""
+        shift = self.rows.start - self.positions.start
+        return slice(max(start + shift, self.rows.start), stop + shift)
 
 
 class Memory(ABC):
-    """What a task sees of one rank in one step. Arrays have the rows first."""
+    """What a task sees of one rank in one step. Arrays have the rows first, numbered as the task's stage has them."""
 
-    def __init__(self, numbers: Numbers, rank: int = 0) -> None:
-        self.numbers, self.rank = numbers, rank
+    def __init__(self, numbers: Numbers, spans: Sequence[SpanRows], rank: int = 0) -> None:
+        self.numbers, self.spans, self.rank = numbers, spans, rank
         self.iteration = 0
         """The iteration of the task that is running."""
         self._shared: dict[Hashable, Any] = {}
@@ -59,20 +76,24 @@ class Memory(ABC):
         """Some outputs of a matmul, as [interleaved matrix, output, row]."""
 
     @abstractmethod
-    def load_entries(self, place: int, shape: Shape, row: int, head: int, positions: Integers) -> np.ndarray:
-        """One head of a paged state at some positions of the row's sequence. A whole entry has `shape`, heads first."""
+    def load_entries(self, part: StatePart, row: int, positions: Integers, within: Within) -> np.ndarray:
+        """What a paged or windowed state holds for some positions of the row's sequence."""
 
     @abstractmethod
-    def store_entries(self, place: int, shape: Shape, first_row: int, first_head: int, entries: np.ndarray) -> None:
-        """Stores some heads of each row's entry at its position."""
+    def store_entries(self, part: StatePart, first_row: int, within: Within, entries: np.ndarray) -> None:
+        """Stores each row's entry at its position."""
 
     @abstractmethod
-    def report_logits(self, first_row: int, logits: np.ndarray) -> None:
+    def load_state(self, part: StatePart, row: int) -> np.ndarray:
+        """A recurrent state as it was before the row's span. It is zero at position 0."""
+
+    @abstractmethod
+    def store_state(self, part: StatePart, row: int, within: Within, values: np.ndarray) -> None:
+        """Takes a recurrent state as it is after a row, and keeps it if a later step may start from there."""
+
+    @abstractmethod
+    def report_logits(self, rows: slice, logits: np.ndarray) -> None:
         """Hands over the logits from which the rows' tokens are chosen."""
-
-    @abstractmethod
-    def report_routes(self, ref: BufferRef, first_row: int, experts: Integers) -> None:
-        """Hands over the experts that the router which writes `ref` has chosen."""
 
 
 Runner = Callable[[Memory, slice], None]
@@ -83,7 +104,3 @@ Runner = Callable[[Memory, slice], None]
 def reference(stage: Stage, first: int, count: int) -> Runner:
     """Prepares a task once for all iterations and steps. Each kind of stage adds itself with `@reference.register`."""
     raise AssertionError(f"{stage.kind} has no numpy reference")
-
-
-def each_row(rows: slice) -> list[slice]:
-    return [slice(row, row + 1) for row in range(rows.start, rows.stop)]

@@ -180,8 +180,8 @@ class Stage(ABC):
         """All that the regions need to know of the row's position."""
         return 0
 
-    def variant_at(self, position: int, iteration: int) -> int:
-        """The variant that a row really has. It is that of this position or an earlier one."""
+    def variant_at(self, position: int, iteration: int, past: int | None = None) -> int:
+        """The variant of a row whose span starts at `past`. It is that of this position or an earlier one."""
         return self.variant(position)
 
     def telling_positions(self) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.tasks import TaskGraph
 from mpkc.search.fields import Fields, first_field
 from mpkc.search.floats import RandomFloats
-from mpkc.search.random_row import ITERATIONS, RandomRow, evaluate_tasks
+from mpkc.search.random_row import RandomNumbers, RandomRow, evaluate_tasks
 
 _SHORT_POSITION = 5
 _ALLOWANCE, _FP32_NOISE = 4, 1e-5
@@ -18,10 +18,12 @@ _EXTREME_MAGNITUDES = 2.0**-10, 2.0**7
 
 class Checker:
     def __init__(self, original: Graph, seed: int = 0) -> None:
-        """Its caches must have their places. A checker remembers its matmuls, which later candidates mostly share."""
+        """The graph's states must have their places. A checker remembers its matmuls, which candidates mostly share."""
         self._fields, self._precise = Fields(seed), RandomFloats(1, rounds=False)
         self._rounding = [RandomFloats(magnitude, rounds=True) for magnitude in (1, *_EXTREME_MAGNITUDES)]
-        self._expected = cache(lambda numbers, at: evaluate_graph(original, RandomRow(numbers, at), ITERATIONS))
+        self._original, self._expected = original, cache(self._evaluate_original)
+        # Each body of a loop is the same in all its iterations, and a second iteration shows what is handed on.
+        self._iterations = max(2, *(value.layers[0] + 1 for value in original.values))
 
     def objection(self, tasks: TaskGraph) -> str | None:
         with np.errstate(all="ignore"):
@@ -29,9 +31,16 @@ class Checker:
             differences = (self._difference(tasks, position) for position in positions)
             return next(filter(None, differences), None) or self._instability(tasks, positions[-1])
 
+    def _evaluate_original(self, numbers: RandomNumbers, position: int) -> dict[str, np.ndarray]:
+        row = RandomRow(numbers, position)
+        return evaluate_graph(self._original, row, self._iterations) | row.left_state()
+
+    def _evaluate(self, tasks: TaskGraph, numbers: RandomNumbers, position: int) -> dict[str, np.ndarray]:
+        row = RandomRow(numbers, position)
+        return evaluate_tasks(tasks, row, self._iterations) | row.left_state()
+
     def _difference(self, tasks: TaskGraph, position: int) -> str | None:
-        found = evaluate_tasks(tasks, RandomRow(self._fields, position))
-        expected = self._expected(self._fields, position)
+        found, expected = self._evaluate(tasks, self._fields, position), self._expected(self._fields, position)
         for name in sorted(found.keys() | expected.keys()):
             one, other = (first_field(outputs.get(name, np.empty(0, np.uint64))) for outputs in (found, expected))
             if not np.array_equal(one, other):
@@ -41,7 +50,7 @@ class Checker:
     def _instability(self, tasks: TaskGraph, position: int) -> str | None:
         """The original, rounded as a kernel would round it, is the measure."""
         for numbers in self._rounding:
-            found, expected = evaluate_tasks(tasks, RandomRow(numbers, position)), self._expected(numbers, position)
+            found, expected = self._evaluate(tasks, numbers, position), self._expected(numbers, position)
             for name, values in found.items():
                 is_finite = np.isfinite(expected[name])
                 if not np.isfinite(values[is_finite]).all():

@@ -6,17 +6,15 @@ from typing import Protocol
 import numpy as np
 
 from mpkc.evaluation.numbers import Numbers
-from mpkc.evaluation.tasks import Memory, reference
+from mpkc.evaluation.tasks import Memory, SpanRows, Within, reference
 from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.index import Integers
 from mpkc.ir.stages import StageGraph
+from mpkc.ir.state import StatePart, part_at
 from mpkc.ir.storage import BufferRef, WeightRef
 from mpkc.ir.tasks import TaskGraph
 from runtime_loader.weights.origins import Origin
-
-ITERATIONS = 2
-"""How many iterations of a loop are evaluated. Its body is the same in all, and the second shows what is handed on."""
 
 
 class RandomNumbers(Numbers, Protocol):
@@ -32,6 +30,7 @@ class RandomNumbers(Numbers, Protocol):
 class RandomRow:
     def __init__(self, numbers: RandomNumbers, position: int) -> None:
         self.numbers, self.position, self._random = numbers, position, cache(numbers.random)
+        self._pools: dict[tuple[StatePart, int], np.ndarray] = {}
 
     def scalar(self, name: ops.StepScalar) -> int:
         return {"token": 1, "position": self.position, "length": self.position + 1}[name]
@@ -49,29 +48,44 @@ class RandomRow:
         return self.numbers.linear(origin, outputs, x)
 
     def history(self, value: Value, iteration: int, entry: np.ndarray) -> np.ndarray:
-        assert isinstance(value.op, ops.CacheWrite)
-        entries = self.entries(value.op.offset, iteration, entry.shape)
+        entries = self.state(value, iteration, entry.shape)
         entries[-1] = entry
         return entries
 
-    def entries(self, place: int, iteration: int, shape: ops.Shape) -> np.ndarray:
-        """What a paged state holds before the row's own entry, the last, is written."""
-        return self.numbers.random(f"entries {place} {iteration}", (self.position + 1, *shape)).copy()
+    def state(self, value: Value, iteration: int, shape: ops.Shape) -> np.ndarray:
+        assert isinstance(value.op, ops.StatefulOp)
+        return self.pool(part_at(value.op.parts, iteration), iteration)
+
+    def pool(self, part: StatePart, iteration: int) -> np.ndarray:
+        """A recurrent state, or else the entries of all positions up to the row's. All start random."""
+        if (part, iteration) not in self._pools:
+            shape = (*([] if part.declared.kind == "recurrent" else [self.position + 1]), *part.declared.shape)
+            self._pools[part, iteration] = self.numbers.random(f"{part} {iteration}", shape).copy()
+        return self._pools[part, iteration]
+
+    def left_state(self) -> dict[str, np.ndarray]:
+        """What the row has left for later steps."""
+        return {
+            f"{part} in layer {iteration}": (pool if part.declared.kind == "recurrent" else pool[-1]).ravel()
+            for (part, iteration), pool in self._pools.items()
+        }
 
 
-def evaluate_tasks(tasks: TaskGraph, row: RandomRow) -> dict[str, np.ndarray]:
+def evaluate_tasks(tasks: TaskGraph, row: RandomRow, most_iterations: int | None = None) -> dict[str, np.ndarray]:
     """The outputs, as `evaluate_graph` gives them. The row is the last, as the first has the simplest splits."""
-    graph, memory = tasks.graph, _OneRow(tasks.graph, row)
+    graph = tasks.graph
+    memory = _OneRow(graph, row, [min(count, most_iterations or count) for count in graph.iterations])
     for segment, iterations in enumerate(memory.iterations):
         runners = [
-            (reference(stage, task.first, task.count), slice(stage.rows.count - 1, stage.rows.count))
+            (stage, reference(stage, task.first, task.count))
             for task in tasks.tasks
             if (stage := graph.stages[task.stage]).segment == segment
             and stage.rows.count - 1 in range(*stage.rows_of(task.first, task.count))
         ]
         for memory.iteration in range(iterations):
-            for run, rows in runners:
-                run(memory, rows)
+            for stage, run in runners:
+                if stage.runs_in(memory.iteration):
+                    run(memory, slice(stage.rows.count - 1, stage.rows.count))
     outputs = {x.name: BufferRef(n, "first") for n, x in enumerate(graph.buffers) if x.role == "output"}
     return memory.sampled | {name: memory.read(ref, slice(1))[0] for name, ref in outputs.items()}
 
@@ -79,10 +93,10 @@ def evaluate_tasks(tasks: TaskGraph, row: RandomRow) -> dict[str, np.ndarray]:
 class _OneRow(Memory):
     """It holds a single row, whatever its number."""
 
-    def __init__(self, graph: StageGraph, row: RandomRow) -> None:
-        super().__init__(row.numbers)
-        self._graph, self._row, self._entries = graph, row, cache(row.entries)
-        self.iterations = [min(iterations, ITERATIONS) for iterations in graph.iterations]
+    def __init__(self, graph: StageGraph, row: RandomRow, iterations: list[int]) -> None:
+        span = SpanRows(range(graph.rows.count - 1, graph.rows.count), range(row.position, row.position + 1))
+        super().__init__(row.numbers, [span])
+        self._graph, self._row, self.iterations = graph, row, iterations
         self.sampled: dict[str, np.ndarray] = {}
         self._buffers: dict[tuple[int, int], np.ndarray] = {}
 
@@ -120,14 +134,17 @@ class _OneRow(Memory):
 
         return self.once((ref, expert, operands.tobytes()), whole)[:, outputs, None]
 
-    def load_entries(self, place: int, shape: ops.Shape, row: int, head: int, positions: Integers) -> np.ndarray:
-        return self._entries(place, self.iteration, shape)[:, head].take(positions, axis=0)
+    def load_entries(self, part: StatePart, row: int, positions: Integers, within: Within) -> np.ndarray:
+        return self._row.pool(part, self.iteration)[:, *within].take(positions, axis=0)
 
-    def store_entries(self, place: int, shape: ops.Shape, first_row: int, first_head: int, entries: np.ndarray) -> None:
-        self._entries(place, self.iteration, shape)[-1:, first_head : first_head + entries.shape[1]] = entries
+    def store_entries(self, part: StatePart, first_row: int, within: Within, entries: np.ndarray) -> None:
+        self._row.pool(part, self.iteration)[-1:, *within] = entries
 
-    def report_logits(self, first_row: int, logits: np.ndarray) -> None:
+    def load_state(self, part: StatePart, row: int) -> np.ndarray:
+        return self._row.pool(part, self.iteration)
+
+    def store_state(self, part: StatePart, row: int, within: Within, values: np.ndarray) -> None:
+        self._row.pool(part, self.iteration)[within] = values
+
+    def report_logits(self, rows: slice, logits: np.ndarray) -> None:
         self.sampled = {"next_token": logits[0]}
-
-    def report_routes(self, ref: BufferRef, first_row: int, experts: Integers) -> None:
-        """The outputs depend on the routes, so these need no comparison of their own."""

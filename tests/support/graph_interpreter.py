@@ -43,6 +43,7 @@ class _Row:
             for name, tensor in tensors.items()
         }
         self._histories = defaultdict(list)
+        self._states = {}
 
     def parameter(self, origin, shape):
         return self._read(origin).reshape(shape)
@@ -56,6 +57,9 @@ class _Row:
     def history(self, value, iteration, entry):
         self._histories[value, iteration].append(entry)
         return np.stack(self._histories[value, iteration])
+
+    def state(self, value, iteration, shape):
+        return self._states.setdefault((value, iteration), np.zeros(shape, np.float32))
 
     def _read(self, origin):
         view = origin.view_in(self._tensors)

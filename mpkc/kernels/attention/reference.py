@@ -1,13 +1,14 @@
-"""The attention tasks in numpy. A position's entry in a cache is [head, key or value, element]."""
+"""The attention tasks in numpy. A position's entry in a cache is [key or value, head, element]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from mpkc.evaluation.formulas import Evaluator
 from mpkc.evaluation.numbers import attend, exponentials
-from mpkc.evaluation.tasks import Memory, Runner, each_row, reference
+from mpkc.evaluation.tasks import Memory, Runner, SpanRows, reference
 from mpkc.ir.index import Integers
+from mpkc.ir.state import part_at
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Cache, Merge
 
@@ -17,11 +18,13 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
     (head, cache_head), size = stage.heads_of(unit), stage.cache.head_size
     queries, append = Evaluator(stage.queries, head, stage.group_heads), _appender(stage, cache_head, 1)
 
-    def run_row(memory: Memory, row: slice, position: int, split: int, splits: int) -> None:
-        positions = stage.cached_positions(split, position, memory.iteration)
+    def run_row(memory: Memory, span: SpanRows, position: int, split: int, splits: int) -> None:
+        row = span.rows_at(position, position + 1)
+        positions = stage.cached_positions(split, position, memory.iteration, span.positions.start)
         entries = _cached(memory, stage.cache, row.start, cache_head, positions)
         if stage.keys and split == splits - 1:
-            entries = np.concatenate([entries, append(memory, row)[:, 0]])
+            visible = span.rows_at(stage.window.first_visible(position, memory.iteration), position + 1)
+            entries = np.concatenate([entries, append(memory, visible)[:, :, 0]])
         weighted, largest, weight = attend(memory.numbers, queries(memory, row)[0], entries, stage.scale, stage.cap)
         if splits == 1 or stage.records is None:
             memory.write(stage.output, row.start, head * size, memory.numbers.apply("div", weighted, weight)[None])
@@ -32,9 +35,9 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
             memory.write(stage.records, row.start, stage.record(head + n, split), record[None])
 
     def run(memory: Memory, rows: slice) -> None:
-        for row, position in zip(each_row(rows), memory.scalar("position", rows).tolist(), strict=True):
-            if (split := stage.split_of(unit, row.start)) < (splits := stage.variant_at(position, memory.iteration)):
-                run_row(memory, row, position, split, splits)
+        for span, row, position, splits in _split_rows(memory, stage):
+            if (split := stage.split_of(unit, row)) < splits:
+                run_row(memory, span, position, split, splits)
 
     return run
 
@@ -46,15 +49,15 @@ def _merge(stage: Merge, first: int, count: int) -> Runner:
 
     def run(memory: Memory, rows: slice) -> None:
         numbers = memory.numbers
-        for row, position in zip(each_row(rows), memory.scalar("position", rows).tolist(), strict=True):
-            if (splits := stage.variant_at(position, memory.iteration)) == 1:
+        for _, row, _, splits in _split_rows(memory, stage):
+            if splits == 1:
                 continue
-            (words,) = memory.read(stage.records, row)
+            (words,) = memory.read(stage.records, slice(row, row + 1))
             records = (heads * stage.splits + np.arange(splits)) * stage.record_size
             largest, weight = (words[records + 4 * stage.quads + n] for n in range(2))
             factors = exponentials(numbers, largest, numbers.reduce("max", largest))
             sums = numbers.reduce("sum", numbers.apply("mul", factors, np.stack([words[records + elements], weight])))
-            memory.write(stage.output, row.start, start, numbers.apply("div", *sums)[None])
+            memory.write(stage.output, row, start, numbers.apply("div", *sums)[None])
 
     return run
 
@@ -71,20 +74,32 @@ def _append(stage: Append, first: int, count: int) -> Runner:
 
 
 @reference.register
-def _prefill_attend(stage: PrefillAttend, unit: int, count: int) -> Runner:
-    (head, start, stop), size = stage.locate(unit), stage.cache.head_size
+def _prefill_attend(stage: PrefillAttend, task: int, count: int) -> Runner:
+    size = stage.cache.head_size
+
+    def run_item(memory: Memory, span: SpanRows, block: range, head: int, values: range) -> None:
+        rows = span.rows_at(block.start, block.stop)
+        positions = np.arange(stage.window.first_visible(block.start, memory.iteration), block.stop)
+        entries = _cached(memory, stage.cache, rows.start, head * stage.cache.heads // stage.heads, positions)
+        ages = np.array(block)[:, None] - positions
+        hidden = (ages < 0) | (ages >= (stage.window.size_at(memory.iteration) or len(positions)))
+        queries = memory.read(stage.queries, rows)[:, head * size : (head + 1) * size]
+        weighted, _, weight = attend(memory.numbers, queries, entries, stage.scale, stage.cap, hidden)
+        output = memory.numbers.apply("div", weighted[:, values.start : values.stop], weight)
+        memory.write(stage.output, rows.start, head * size + values.start, output)
 
     def run(memory: Memory, rows: slice) -> None:
-        own = memory.scalar("position", rows)
-        positions = np.arange(stage.window.first_visible(own[0], memory.iteration), own[-1] + 1)
-        entries = _cached(memory, stage.cache, rows.start, head * stage.cache.heads // stage.heads, positions)
-        queries, ages = memory.read(stage.queries, rows)[:, head * size : (head + 1) * size], own[:, None] - positions
-        hidden = (ages < 0) | (ages >= (stage.window.size_at(memory.iteration) or len(positions)))
-        weighted, _, weight = attend(memory.numbers, queries, entries, stage.scale, stage.cap, hidden)
-        output = memory.numbers.apply("div", weighted[:, start:stop], weight)
-        memory.write(stage.output, rows.start, head * size + start, output)
+        for number, block, head, values in stage.items(task, [span.positions for span in memory.spans]):
+            run_item(memory, memory.spans[number], block, head, values)
 
     return run
+
+
+def _split_rows(memory: Memory, stage: Attend | Merge) -> Iterator[tuple[SpanRows, int, int, int]]:
+    """For each row of the step: its span, its number, its position, and how many splits it has."""
+    for span in memory.spans:
+        for row, position in zip(span.rows, span.positions, strict=True):
+            yield span, row, position, stage.variant_at(position, memory.iteration, span.positions.start)
 
 
 def _appender(stage: Attend | Append, first_head: int, heads: int) -> Callable[[Memory, slice], np.ndarray]:
@@ -92,16 +107,17 @@ def _appender(stage: Attend | Append, first_head: int, heads: int) -> Callable[[
     cache, evaluators = stage.cache, [Evaluator(x, first_head, heads) for x in (stage.keys, stage.values) if x]
 
     def append(memory: Memory, rows: slice) -> np.ndarray:
-        entries = memory.numbers.to_bf16(np.stack([evaluate(memory, rows) for evaluate in evaluators], axis=2))
-        if not cache.given:
-            memory.store_entries(cache.offset, (cache.heads, 2, cache.head_size), rows.start, first_head, entries)
+        entries = memory.numbers.to_bf16(np.stack([evaluate(memory, rows) for evaluate in evaluators], axis=1))
+        if not cache.callers:
+            within = np.s_[:, first_head : first_head + heads]
+            memory.store_entries(part_at(cache.parts, memory.iteration), rows.start, within, entries)
         return entries
 
     return append
 
 
 def _cached(memory: Memory, cache: Cache, row: int, head: int, positions: Integers) -> np.ndarray:
-    if given := cache.given:
-        arrays = (memory.array(number, slice(row, row + 1)) for number in (given.keys, given.values))
+    if callers := cache.callers:
+        arrays = (memory.array(number, slice(row, row + 1)) for number in (callers.keys, callers.values))
         return np.stack([array[0, head, positions] for array in arrays], axis=1)
-    return memory.load_entries(cache.offset, (cache.heads, 2, cache.head_size), row, head, positions)
+    return memory.load_entries(part_at(cache.parts, memory.iteration), row, positions, np.s_[:, head])

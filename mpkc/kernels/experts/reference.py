@@ -17,7 +17,6 @@ def _top_k_routing(stage: TopKRouting, first: int, count: int) -> Runner:
     def run(memory: Memory, rows: slice) -> None:
         routes = route(memory.numbers, memory.read(stage.scores, rows), stage.choices, stage.renormalize)
         memory.write(stage.routes, rows.start, 0, routes)
-        memory.report_routes(stage.routes, rows.start, memory.numbers.integers(routes[:, : stage.choices]))
 
     return run
 

@@ -23,7 +23,7 @@ def _final_sampling(stage: FinalSampling, first: int, count: int) -> Runner:
 
     def run(memory: Memory, rows: slice) -> None:
         if memory.rank == 0:
-            memory.report_logits(rows.start, memory.read(stage.logits, rows)[:, : stage.vocabulary])
+            memory.report_logits(rows, memory.read(stage.logits, rows)[:, : stage.vocabulary])
             memory.mark(stage.decisions, rows, count=DECISION_WORDS)
 
     return run
@@ -41,7 +41,11 @@ def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Se
         scores = scores.astype(np.float64) / sampling.temperature
         race = scores + noise(sampling.seed or 0, len(prompt) + len(output) - 1, len(logits))
         scores = np.where(scores >= _lowest_kept(scores, sampling), race, -np.inf)
-    token = int(scores.argmax())
+    return score(logits, int(scores.argmax()), sampling)
+
+
+def score(logits: Floats, token: int, sampling: Sampling) -> Choice:
+    """The token, with the log-probabilities that were asked for."""
     if sampling.logprobs is None:
         return Choice(token)
     logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
