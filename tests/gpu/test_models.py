@@ -28,6 +28,7 @@ from tests.support.matching import (
 from tests.support.other_toys import write_other_toy
 from tests.support.quantized.toys import quantize_toy
 from tests.support.ranks import delay_rank
+from tests.support.steps import assert_step_matches, mixed_step
 from tests.support.toys import FAMILIES, toy_tokens, write_toy
 
 pytestmark = pytest.mark.gpu
@@ -137,3 +138,13 @@ def test_smollm2_matches_in_prefills_and_batches(smollm2):
     tokens = engine.tokenizer.encode_raw(diary)[:2200]
     assert len(tokens) - 8 > has_prefill_kernel(engine)
     assert_prefills_and_batches_match(engine, folder, tokens)
+
+
+@pytest.mark.hub
+def test_smollm2_matches_in_every_row_of_a_mixed_step(smollm2):
+    engine, folder = smollm2
+    lines = ("Train {0} leaves platform {1}. ", "On day {0} the keeper counted {1} ships. ")
+    stories = ("".join(line.format(n, n * 37 % 101) for n in range(30)) for line in lines)
+    texts = [Text(folder, engine.tokenizer.encode_raw(story)[:180], "cuda") for story in stories]
+    for long_prompts in (True, False):
+        assert_step_matches(engine, mixed_step(texts, long_prompts))
