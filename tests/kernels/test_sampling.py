@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.numpy import save_file
 
-from mpkc.emulator.sampling import choose
+from mpkc.kernels.sampling.reference import choose
 from runtime_loader.scheduling.sampling import MAX_TOP_LOGPROBS, Sampling
 from tests.support.launches import (
     Row,
