@@ -12,6 +12,7 @@ from mpkc.ir import builder as b
 from mpkc.ir.builder import Weight
 from mpkc.ir.rows import Rows
 from mpkc.kernels.attention.tasks import Attend, Merge
+from mpkc.kernels.recurrent.tasks import Convolve
 from mpkc.passes import lower, run_passes
 from mpkc.passes.dependencies import derive_dependencies
 from mpkc.passes.fusion import fuse
@@ -22,6 +23,7 @@ from mpkc.search import Checker
 from mpkc.search.fields import Fields, P, Q, first_field
 from tests.graph.test_graphs import STATELESS, unusual_decoder
 from tests.support.devices import EARLY_SPLIT, EMULATOR
+from tests.support.hybrid import Hybrid
 from tests.support.other_toys import MIXTURES, OTHER_FAMILIES
 from tests.support.programs import side_by_side, trace
 from tests.support.toys import toy_config
@@ -182,6 +184,26 @@ CONFIGS = OTHER_FAMILIES | MIXTURES | {"qwen3": toy_config("qwen3")}
 def test_the_usual_tasks_of_a_model_are_accepted(family):
     graph, target = lower_model(CONFIGS[family]).graph, TARGET.model_copy(update={"gpus": 1 + len(family) % 2})
     assert Checker(run_passes(graph, target, shard, rewrite)).objection(lower(graph, target).tasks) is None
+
+
+@pytest.mark.parametrize("rows", [Rows(), Rows("batch", 3), Rows("prefill", 256, 3)], ids=lambda rows: rows.kind)
+@pytest.mark.parametrize("graph", [Hybrid("cca").graph(), lower_model(CONFIGS["mixtral"]).graph], ids=["conv", "moe"])
+def test_the_tasks_of_every_entry_point_are_accepted(graph, rows):
+    graph = replace(graph, rows=rows)
+    assert Checker(run_passes(graph, TARGET, shard, rewrite)).objection(lower(graph, TARGET).tasks) is None
+
+
+@pytest.mark.parametrize(("kind", "change"), [(Convolve, {"layers": (0,)}), (Attend, {"scale": 1.0})])
+def test_a_fault_in_any_body_of_a_loop_is_rejected(kind, change):
+    graph = Hybrid("ccca").graph()
+    checker, tasks = Checker(run_passes(graph, TARGET, shard, rewrite)), lower(graph, TARGET).tasks
+    assert "finite fields" in checker.objection(with_stage(tasks, kind, **change))
+
+
+def test_tasks_that_give_the_right_logits_and_keep_no_state_are_rejected(monkeypatch):
+    graph = Hybrid("cc").graph()
+    monkeypatch.setattr("mpkc.search.random_row._OneRow.store_state", lambda *arguments: None)
+    assert "'state0" in Checker(run_passes(graph, TARGET, shard, rewrite)).objection(lower(graph, TARGET).tasks)
 
 
 @pytest.mark.parametrize("rows", [Rows(), Rows("batch", 3), Rows("prefill", 256)], ids=lambda rows: rows.kind)
