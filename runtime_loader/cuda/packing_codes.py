@@ -10,9 +10,9 @@ from runtime_loader.cuda.device import argument
 from runtime_loader.cuda.rank import Rank
 from runtime_loader.cuda.staging import THREADS, Staging, pieces_of
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.layout import Span, ceil_div, round_up
+from runtime_loader.weights.codes import Codes, Offsets
+from runtime_loader.weights.layout import Shard, ceil_div, round_up
 from runtime_loader.weights.origins import Origin
-from runtime_loader.weights.quantized.codes import Codes, Offsets
 
 _NONE = 0xFFFFFFFF
 """In a table of `mpkc_pack_codes`: padding."""
@@ -62,7 +62,7 @@ class CodePacker:
             )
         self._rank.device.upload(address, np.argsort(order).astype(np.uint32))
 
-    def _stage(self, codes: Codes, rows: range, columns: Span) -> _Staged:
+    def _stage(self, codes: Codes, rows: range, columns: Shard) -> _Staged:
         piece, of_rows, of_columns = codes.packing.piece(codes.tensor, rows, range(columns.start, columns.stop))
         put, part = self._staging.put, slice(rows.start, rows.stop)
         return _Staged(
@@ -76,11 +76,11 @@ class CodePacker:
             groups=codes.groups[columns.start : columns.stop],
         )
 
-    def _quantize(self, origin: Origin, rows: range, columns: Span) -> _Staged:
+    def _quantize(self, origin: Origin, rows: range, columns: Shard) -> _Staged:
         """Takes whole groups, so that a shard has the same codes as the whole matrix."""
         assert origin.scheme is not None
         staging, group = self._staging, origin.scheme.for_floats.group
-        whole = Span(columns.start // group * group, min(round_up(columns.stop, group), origin.shape[1]))
+        whole = Shard(columns.start // group * group, min(round_up(columns.stop, group), origin.shape[1]))
         tensor = origin.read_floats(self._checkpoint) if self._checkpoint else None
         source, source_type = staging.put_floats(origin, tensor, rows, whole)
         width, own = whole.stop - whole.start, np.arange(columns.start, columns.stop, dtype=np.uint32) - whole.start

@@ -6,7 +6,7 @@ import numpy as np
 
 from runtime_loader.artifact.manifest import PackStep
 from runtime_loader.cuda.device import Device, argument
-from runtime_loader.weights.layout import Span, ceil_div
+from runtime_loader.weights.layout import Shard, ceil_div
 from runtime_loader.weights.origins import Origin
 from runtime_loader.weights.random import seed_of
 
@@ -38,7 +38,7 @@ class Staging:
         self.device.upload(address := self.reserve(name, contents.nbytes), np.ascontiguousarray(contents))
         return address
 
-    def put_floats(self, origin: Origin, tensor: np.ndarray | None, rows: range, columns: Span) -> tuple[int, int]:
+    def put_floats(self, origin: Origin, tensor: np.ndarray | None, rows: range, columns: Shard) -> tuple[int, int]:
         """With `columns.at` zeros before each row, and random if there is no tensor. Gives the address and the type."""
         if tensor is not None:
             piece = tensor[rows.start : rows.stop, columns.start : columns.stop]
@@ -65,10 +65,10 @@ def fill_random(device: Device, address: int, count: int, seed: int, mean: float
     device.launch("mpkc_random", ceil_div(count, _RANDOM_PER_BLOCK), THREADS, argument(address, count, seed, mean))
 
 
-def pieces_of(step: PackStep, rank: int) -> tuple[list[range], Span]:
+def pieces_of(step: PackStep, rank: int) -> tuple[list[range], Shard]:
     """The rows that a rank holds of the weight seen as a matrix, cut so that each piece fits, and its columns."""
     shape = step.origin.shape
-    rows, columns = range(prod(shape[:-1])), Span(0, shape[-1])
+    rows, columns = range(prod(shape[:-1])), Shard(0, shape[-1])
     if step.shards and step.shards.axis == len(shape) - 1:
         columns = step.shards.spans[rank]
     elif step.shards:

@@ -8,8 +8,8 @@ import numpy as np
 
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
 from runtime_loader.errors import MpkcError
+from runtime_loader.weights.containers import FLOATS, Expected
 from runtime_loader.weights.origins import Origin
-from runtime_loader.weights.quantized.containers import FLOATS, Expected
 
 logger = logging.getLogger("mpkc")
 

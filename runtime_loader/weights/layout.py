@@ -59,7 +59,7 @@ BF16 = Encoding()
 
 
 @dataclass(frozen=True)
-class Span:
+class Shard:
     """A rank holds `start` to `stop` of a tensor's axis, from its own position `at` on. All else it has is zeros."""
 
     start: int
@@ -74,7 +74,7 @@ class Shards:
     axis: int
     extent: int
     """Of that axis, in the checkpoint."""
-    spans: tuple[Span, ...]
+    spans: tuple[Shard, ...]
     """One for each rank. Two may overlap, and one may be empty."""
 
 

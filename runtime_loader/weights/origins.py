@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
-from runtime_loader.weights.quantized.codes import Codes
-from runtime_loader.weights.quantized.containers import Expected, codes_name, expected_tensors, read_codes
+from runtime_loader.weights.codes import Codes
+from runtime_loader.weights.containers import Expected, codes_name, expected_tensors, read_codes
 from runtime_loader.weights.quantized.rounding import quantize
 from runtime_loader.weights.quantized.scheme import Scheme
 from runtime_loader.weights.random import random_tensor

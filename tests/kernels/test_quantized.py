@@ -16,8 +16,8 @@ from mpkc.targets.plan import Plan, StagePlan
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
+from runtime_loader.weights.containers import read_codes
 from runtime_loader.weights.origins import Origin, View
-from runtime_loader.weights.quantized.containers import read_codes
 from runtime_loader.weights.quantized.rounding import quantize
 from runtime_loader.weights.quantized.scheme import Scheme
 from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_graph_artifact

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime_loader.weights.layout import TILE_ROWS, Shards, Span, ceil_div, round_up
+from runtime_loader.weights.layout import TILE_ROWS, Shard, Shards, ceil_div, round_up
 
 
 class UnsplittableError(Exception):
@@ -62,17 +62,17 @@ class Split:
         return Split(cache_heads, 1, tuple(start // group for start in self.starts))
 
     def outputs(self) -> Shards:
-        return Shards(0, self.extent, tuple(Span(start, start + self.size) for start in self.starts))
+        return Shards(0, self.extent, tuple(Shard(start, start + self.size) for start in self.starts))
 
     def inputs(self) -> Shards:
         """The columns of a matmul. One that two ranks have is zero on the later, so that the sum counts it once."""
         stops = [start + self.size for start in self.starts]
         spans = zip(self.starts, [0, *stops], stops, strict=False)
-        return Shards(1, self.extent, tuple(Span(taken, stop, taken - start) for start, taken, stop in spans))
+        return Shards(1, self.extent, tuple(Shard(taken, stop, taken - start) for start, taken, stop in spans))
 
 
 def consecutive_rows(rows: int, ranks: int) -> tuple[int, Shards]:
     """The rows of each rank, such that joining all ranks gives the whole and then padding."""
     size = round_up(ceil_div(rows, ranks), TILE_ROWS)
-    spans = (Span(min(rank * size, rows), min((rank + 1) * size, rows)) for rank in range(ranks))
+    spans = (Shard(min(rank * size, rows), min((rank + 1) * size, rows)) for rank in range(ranks))
     return size, Shards(0, rows, tuple(spans))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from runtime_loader.weights.codes import Codes, Packing
 from runtime_loader.weights.layout import ceil_div
-from runtime_loader.weights.quantized.codes import Codes, Packing
 from runtime_loader.weights.quantized.scheme import Scheme
 
 _LARGEST_FP8, _LARGEST_INT4 = np.float32(448), np.float32(15)

@@ -9,7 +9,7 @@ from runtime_loader.checkpoint import TensorInfo, open_checkpoint
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights import binding
 from runtime_loader.weights.binding import check_ties
-from runtime_loader.weights.quantized.containers import Expected
+from runtime_loader.weights.containers import Expected
 from tests.support.graph_interpreter import read_tensors
 from tests.support.toys import write_toy
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
 from runtime_loader.errors import MpkcError
+from runtime_loader.weights.codes import Codes, Packing
 from runtime_loader.weights.layout import ceil_div
-from runtime_loader.weights.quantized.codes import Codes, Packing
 from runtime_loader.weights.quantized.scheme import Scheme
 
 FLOATS = ("BF16", "F16", "F32")
