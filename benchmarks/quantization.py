@@ -13,6 +13,7 @@ from mpkc.frontend import lower_model
 from mpkc.oracle import run_reference
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.text import Tokenizer
+from runtime_loader.weights.formats import quantized_formats
 
 TOKENS = 2048
 TOPICS = ("objects", "execmodel", "exceptions", "import")
@@ -30,7 +31,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     text = " ".join(" ".join(topics[name] for name in TOPICS).split())
     tokens = Tokenizer.from_checkpoint(checkpoint).encode_raw(text)[: TOKENS + 1]
     print("Weights  Perplexity  KL divergence  Same likeliest token")
-    for code in (None, "fp8", "int4"):
+    for code in (None, *quantized_formats()):
         origins = lower_model(checkpoint.config(), code).graph.origins
         actual = log_probabilities(run_reference(folder, tokens[:-1], origins=origins).logits)
         if code is None:

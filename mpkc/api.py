@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.cuda.driver import find_gpus
@@ -34,7 +33,7 @@ def build(
     revision: str | None = None,
     config_only: bool = False,
     bundle_weights: bool = False,
-    quantize: Literal["fp8", "int4"] | None = None,
+    quantize: str | None = None,
     tuning: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     no_cache: bool = False,

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from mpkc import api
+from runtime_loader.weights.formats import quantized_formats
 
 
 @click.command()
@@ -20,7 +21,7 @@ from mpkc import api
 @click.option("--max-seq-len", type=int, help="The most tokens in a sequence.  [default: the model's maximum]")
 @click.option("--max-batch", type=int, default=8, show_default=True, help="The most sequences in a step, up to 16.")
 @click.option(
-    "--quantize", type=click.Choice(["fp8", "int4"]), help="Quantize the layers' matrices as they are loaded."
+    "--quantize", type=click.Choice([*quantized_formats()]), help="Quantize the layers' matrices as they are loaded."
 )
 @click.option(
     "--tuning",

@@ -18,7 +18,7 @@ from mpkc.ir.stages import PAGE_TOKENS, SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import BufferRef, WeightRef
 from mpkc.kernels.attention.tasks import Cache, CallerCache
 from mpkc.kernels.matmul.tasks import Matmul, SingleMatmulBase
-from runtime_loader.cuda.packing import PACK_STRUCTS
+from runtime_loader.cuda.packing import pack_declarations
 from runtime_loader.weights.layout import Encoding
 
 _GEOMETRY = {
@@ -44,11 +44,10 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
         defines={
             "RANKS": schedules[0].graph.ranks,
             "ARRAYS": len(schedules[0].graph.arrays),
-            "QUANTIZED": any(weight.encoding.code != "bf16" for weight in schedules[0].graph.weights),
             "BULK_COPIES": schedules[0].features.bulk_copies,
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
         },
-        structs=[struct.declaration for struct in PACK_STRUCTS],
+        structs=pack_declarations(weight.encoding for weight in schedules[0].graph.weights),
         headers=sorted({stage.header for schedule in schedules for stage in schedule.graph.stages})
         + sorted({weight.encoding.header for weight in schedules[0].graph.weights}),
         geometry=" && ".join(f"{name} == {value}" for name, value in _GEOMETRY.items()),

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import Any, Literal
+from typing import Any
 
 from mpkc.frontend import families
 from mpkc.frontend.config import ConfigReader, key
@@ -47,7 +47,7 @@ def model_types() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
 
-def lower_model(config: dict[str, Any], quantize: Literal["fp8", "int4"] | None = None) -> Model:
+def lower_model(config: dict[str, Any], quantize: str | None = None) -> Model:
     reader = ConfigReader(config)
     wanted = key("model_type").resolve(config)
     if isinstance(wanted, str) and wanted not in (*model_types(), *REGISTERED):

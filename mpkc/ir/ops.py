@@ -5,9 +5,9 @@ from math import gcd
 from typing import Literal
 
 from runtime_loader.artifact.manifest import DType
+from runtime_loader.weights.containers import Scheme
 from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards, round_up
 from runtime_loader.weights.origins import Origin, Recipe, View
-from runtime_loader.weights.quantized.scheme import Scheme
 
 Shape = tuple[int, ...]
 StepScalar = Literal["token", "position", "length"]

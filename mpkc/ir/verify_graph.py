@@ -7,7 +7,7 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS, MAX_HEAD_SIZE, padded_head_size
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
+from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS
 
 _CACHES = ops.CacheWrite | ops.CacheRead
 _MAX_ARRAYS = 128
@@ -115,10 +115,8 @@ def _operand_problem(value: Value) -> str | None:
             return f"has more than {MAX_EXPERTS} experts"
         case ops.MatMul(weights) if any(len(w.shape) != 2 or w.shape[1:] != shapes[0] for w in weights):
             return f"needs a vector that fits its weights {[list(w.shape) for w in weights]}"
-        case ops.MatMul(weights) if (
-            len({w.encoding for w in weights}) > 1 or weights[0].encoding.group < SMALLEST_GROUP
-        ):
-            return f"needs weights of one encoding, with groups of a multiple of {SMALLEST_GROUP}"
+        case ops.MatMul(weights) if len({w.encoding for w in weights}) > 1 or not weights[0].encoding.has_valid_groups:
+            return f"needs weights of one encoding, in groups of at least {weights[0].encoding.format.smallest_group}"
         case ops.Gather(weight) | ops.Parameter(weight) if weight.scheme:
             return "cannot read a quantized weight"
         case ops.Reshape() if value.size != value.inputs[0].size:

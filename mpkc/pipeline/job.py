@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Literal
 
 from mpkc.frontend import Model, lower_model
 from mpkc.ir.rows import BATCH_ROWS
@@ -22,6 +21,7 @@ from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json
 from runtime_loader.weights.binding import check_origins, check_ties
+from runtime_loader.weights.formats import quantized_formats
 
 logger = logging.getLogger("mpkc")
 
@@ -36,7 +36,7 @@ class Options:
     revision: str | None = None
     config_only: bool = False
     bundle_weights: bool = False
-    quantize: Literal["fp8", "int4"] | None = None
+    quantize: str | None = None
     tuning: TuningArgument | Sequence[TuningArgument] | None = None
 
     def __post_init__(self) -> None:
@@ -50,8 +50,9 @@ class Options:
                 f"{option('config_only')} reads no weights, so {option('bundle_weights')} has none to copy. "
                 "Drop one of them."
             )
-        if self.quantize not in (None, "fp8", "int4"):
-            raise UsageError(f"{option('quantize')} must be fp8 or int4, not {self.quantize!r}.")
+        if self.quantize not in (None, *quantized_formats()):
+            names = " or ".join(quantized_formats())
+            raise UsageError(f"{option('quantize')} must be {names}, not {self.quantize!r}.")
         if not 1 <= self.gpus <= MAX_GPUS:
             raise UsageError(f"{option('gpus')} must be from 1 to {MAX_GPUS}, not {self.gpus}.")
         if not 1 <= self.max_batch <= BATCH_ROWS:

@@ -1,59 +1,226 @@
-"""Follows the manifest's pack steps."""
+"""Follows the manifest's pack steps: stages each weight on the GPU, where a kernel of the cubin lays it out.
 
-from collections.abc import Sequence
+Artifacts carry their own pack kernels, so the names of those and the byte layouts of their arguments cannot change.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from math import prod
+
+import numpy as np
 
 from runtime_loader.artifact.manifest import Kernel, PackStep
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.cuda.device import argument
-from runtime_loader.cuda.packing_codes import CodePacker
 from runtime_loader.cuda.rank import Rank
-from runtime_loader.cuda.staging import STAGING_BYTES, THREADS, Staging, pieces_of
+from runtime_loader.cuda.staging import RANDOM_COLUMNS_JOB, RANDOM_JOB, STAGING_BYTES, THREADS, Staging
 from runtime_loader.cuda.structs import Struct
+from runtime_loader.errors import MpkcError
 from runtime_loader.support.progress import byte_progress
-from runtime_loader.weights.layout import CODE_BITS
+from runtime_loader.weights.codes import Codes, Offsets
+from runtime_loader.weights.formats import QuantizedFormat, quantized_formats
+from runtime_loader.weights.layout import STRIP_COLUMNS, Encoding, Shard, ceil_div, round_up
 from runtime_loader.weights.origins import Origin
+
+PACK_JOB = Struct(
+    "PackJob",
+    source="const void*",  # [row, column], with a row for each block.
+    target="char*",
+    source_type="u64",
+    columns="u64",
+    first_row="u64",  # The target's row for the first block.
+    tile_stride="u64",  # In bytes, or 0 for the vector layout.
+)
+QUANTIZE_JOB = Struct(
+    "QuantizeJob",
+    source="const void*",  # [row, column], with a row for each block.
+    codes="unsigned char*",  # [row, column], each in whole bytes.
+    scales="float*",  # [row, group]
+    zeros="unsigned char*",  # [row, group], or null for a format without zero points.
+    source_type="u32",
+    packer="u32",  # An index into MPKC_PACKERS.
+    columns="u64",
+    group="u64",
+)
+CODES_JOB = Struct(
+    "CodesJob",
+    codes="const unsigned char*",
+    scales="const float*",  # [row, scales_in_row]
+    zeros="const unsigned char*",  # [row, scales_in_row], or null for a format without zero points.
+    # Three tables let one kernel read every container. In them, ~0 marks padding.
+    row_offsets="const u32*",  # One for each block.
+    column_offsets="const u32*",  # One for each column of the target. With a row's offset, it gives a code's place.
+    scale_columns="const u32*",  # For each group of the target, its column in `scales`.
+    target="char*",
+    tile_stride="u64",
+    source_bits="u32",  # The size of a code in `codes`.
+    packer="u32",  # An index into MPKC_PACKERS.
+    scales_in_row="u64",
+    groups="u64",
+    group="u64",
+    strip_bytes="u64",
+    first_row="u64",  # The target's row for the first block.
+)
+READ_JOB = Struct("ReadJob", source="const char*", sink="u32*")
+PACK_STRUCTS = [PACK_JOB, QUANTIZE_JOB, CODES_JOB, RANDOM_JOB, RANDOM_COLUMNS_JOB, READ_JOB]
+
+_PADDING = 0xFFFFFFFF
+
+
+def pack_declarations(encodings: Iterable[Encoding]) -> list[str]:
+    """The C++ that the pack kernels need in a cubin whose weights have these encodings."""
+    packers = ", ".join(each.packer_type for each in _quantized_among(encodings))
+    return [*(struct.declaration for struct in PACK_STRUCTS), f"#define MPKC_PACKERS {packers}"]
+
+
+def _quantized_among(encodings: Iterable[Encoding]) -> list[QuantizedFormat]:
+    """The compiler and the loader both number a cubin's packers by this list, which is sorted by name."""
+    names = {encoding.code for encoding in encodings}
+    return [each for name, each in quantized_formats().items() if name in names]
 
 
 def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint | None) -> None:
-    """The ranks' weights are zeros, which stay as padding. With no checkpoint, the weights are random."""
-    largest = max((4 * prod(step.origin.shape) for step in kernel.pack_steps), default=0)
-    widest = max((4 * step.origin.shape[-1] for step in kernel.pack_steps), default=0)
-    stagings = [Staging(rank.device) for rank in ranks]
-    for staging in stagings:
-        staging.reserve("floats", max(widest, min(largest, STAGING_BYTES)))
-    code_packers = [CodePacker(rank, staging, checkpoint) for rank, staging in zip(ranks, stagings, strict=True)]
-    with byte_progress(
-        "Loading weights", sum(_bytes_of(step) * step.copies * step.experts for step in kernel.pack_steps)
-    ) as advance:
+    """The ranks' weight buffers must hold zeros, which stay as padding. With no checkpoint, the weights are random."""
+    packers = [_RankPacker(rank, kernel.pack_steps, checkpoint) for rank in ranks]
+    total = sum(_bytes_of(step) * step.copies * step.experts for step in kernel.pack_steps)
+    with byte_progress("Loading weights", total) as advance:
         for step in kernel.pack_steps:
             for origin, offset in step.placements():
-                # Rank by rank within a tensor, whose pages the system then still has at hand.
-                for rank in ranks:
-                    if origin.scheme:
-                        code_packers[rank.number].pack(step, origin, offset)
-                    else:
-                        _pack_floats(rank, stagings[rank.number], step, origin, checkpoint, offset)
+                # All ranks take a tensor in turn, while the system still has its pages cached.
+                for packer in packers:
+                    (packer.pack_codes if origin.scheme else packer.pack_floats)(step, origin, offset)
                 advance(_bytes_of(step))
-    for staging in stagings:
-        staging.close()
+    for packer in packers:
+        packer.staging.close()
 
 
 def _bytes_of(step: PackStep) -> int:
-    return prod(step.origin.shape) * CODE_BITS[step.encoding.code] // 8
+    return prod(step.origin.shape) * step.encoding.bits // 8
 
 
-def _pack_floats(
-    rank: Rank, staging: Staging, step: PackStep, origin: Origin, checkpoint: Checkpoint | None, offset: int
-) -> None:
-    tensor = origin.read_floats(checkpoint).reshape(-1, origin.shape[-1]) if checkpoint else None
-    pieces, columns = pieces_of(step, rank.number)
-    for rows in pieces:
-        source, source_type = staging.put_floats(origin, tensor, rows, columns)
-        width, first_row = columns.at + columns.stop - columns.start, step.first_row + rows.start - pieces[0].start
-        job = argument(source, rank.bound["weights"] + offset, source_type, width, first_row, step.tile_stride)
-        rank.device.launch("mpkc_pack", len(rows), THREADS, job)
+@dataclass(frozen=True)
+class _StagedCodes:
+    """Some rows of a quantized matrix on the GPU, and the tables that say where their codes and scales are."""
+
+    fields: dict[str, int]
+    """The fields of `CODES_JOB` that describe the staged buffers."""
+    row_offsets: Offsets
+    column_offsets: Offsets
+    column_groups: np.ndarray
 
 
-PACK_STRUCTS: list[Struct] = []
-"""The arguments of the kernels that pack weights."""
+class _RankPacker:
+    def __init__(self, rank: Rank, steps: Sequence[PackStep], checkpoint: Checkpoint | None) -> None:
+        self._rank, self._checkpoint, self.staging = rank, checkpoint, Staging(rank.device)
+        self._packers = _quantized_among(step.encoding for step in steps)
+        self._orders: dict[int, np.ndarray] = {}
+        largest = max((4 * prod(step.origin.shape) for step in steps), default=0)
+        widest = max((4 * step.origin.shape[-1] for step in steps), default=0)
+        self.staging.reserve("floats", max(widest, min(largest, STAGING_BYTES)))
+
+    def pack_floats(self, step: PackStep, origin: Origin, offset: int) -> None:
+        tensor = origin.read_floats(self._checkpoint).reshape(-1, origin.shape[-1]) if self._checkpoint else None
+        pieces, columns = _pieces_of(step, self._rank.number)
+        for rows in pieces:
+            job = PACK_JOB.pack(
+                **self.staging.put_floats(origin, tensor, rows, columns),
+                target=self._rank.bound["weights"] + offset,
+                columns=columns.at + columns.stop - columns.start,
+                first_row=step.first_row + rows.start - pieces[0].start,
+                tile_stride=step.tile_stride,
+            )
+            self._rank.device.launch("mpkc_pack", len(rows), THREADS, job)
+
+    def pack_codes(self, step: PackStep, origin: Origin, offset: int) -> None:
+        """A checkpoint's codes go to the GPU as they are stored. Floats go there too, and are quantized there."""
+        pieces, columns = _pieces_of(step, self._rank.number)
+        checkpoint, target = self._checkpoint, self._rank.bound["weights"] + offset
+        stored = origin.read_codes(checkpoint) if checkpoint and origin.stored_scheme else None
+        order = np.arange(columns.stop - columns.start)
+        if step.encoding.reordered:
+            order = np.argsort(stored[0].groups, kind="stable") if stored else order
+            self._put_order(order, target - step.offset + step.order_offset, origin)
+        for rows in pieces:
+            if stored:
+                staged = self._stage(stored[0], stored[1][rows.start : rows.stop], columns)
+            else:
+                staged = self._quantize(origin, rows, columns)
+            self._lay_out(staged, step, order, columns.at, target, step.first_row + rows.start - pieces[0].start)
+
+    def _put_order(self, order: np.ndarray, address: int, origin: Origin) -> None:
+        if not np.array_equal(self._orders.setdefault(address, order), order):
+            raise MpkcError(
+                f"The g_idx of {origin.name!r} differs from that of a matrix with the same input, which is not "
+                "supported. Use a checkpoint without desc_act."
+            )
+        self._rank.device.upload(address, np.argsort(order).astype(np.uint32))
+
+    def _stage(self, codes: Codes, rows: range, columns: Shard) -> _StagedCodes:
+        piece, row_offsets, column_offsets = codes.packing.piece(codes.tensor, rows, range(columns.start, columns.stop))
+        put, part = self.staging.put, slice(rows.start, rows.stop)
+        fields = {
+            "codes": put("codes", piece),
+            "scales": put("scales", codes.scales[part]),
+            "zeros": 0 if codes.zeros is None else put("zeros", codes.zeros[part]),
+            "packer": self._packers.index(codes.format),
+            "source_bits": 4 if codes.packing.words_along else 8 * piece.itemsize,
+            "scales_in_row": codes.scales.shape[1],
+        }
+        return _StagedCodes(fields, row_offsets, column_offsets, codes.groups[columns.start : columns.stop])
+
+    def _quantize(self, origin: Origin, rows: range, columns: Shard) -> _StagedCodes:
+        """Quantizes whole groups, so that a shard gets the same codes as the whole matrix would."""
+        assert origin.scheme is not None
+        format, group, reserve = origin.scheme.format, origin.scheme.group_at_load, self.staging.reserve
+        whole = Shard(columns.start // group * group, min(round_up(columns.stop, group), origin.shape[1]))
+        tensor = origin.read_floats(self._checkpoint) if self._checkpoint else None
+        source, width = self.staging.put_floats(origin, tensor, rows, whole), whole.stop - whole.start
+        groups, code_bytes = ceil_div(width, group), ceil_div(format.bits, 8)
+        fields = {
+            "codes": reserve("codes", len(rows) * width * code_bytes),
+            "scales": reserve("scales", 4 * len(rows) * groups),
+            "zeros": reserve("zeros", len(rows) * groups) if format.has_zero_points else 0,
+            "packer": self._packers.index(format),
+            "source_bits": 8 * code_bytes,
+            "scales_in_row": groups,
+        }
+        job = QUANTIZE_JOB.pack(**source, **fields, columns=width, group=group)
+        self._rank.device.launch("mpkc_quantize", len(rows), THREADS, job)
+        own = np.arange(columns.start, columns.stop, dtype=np.uint32) - whole.start
+        return _StagedCodes(fields, np.arange(len(rows), dtype=np.uint32) * width, own, own // group)
+
+    def _lay_out(
+        self, staged: _StagedCodes, step: PackStep, order: np.ndarray, at: int, target: int, first_row: int
+    ) -> None:
+        """The target's columns are `at` of padding, the staged ones in `order`, and padding to a whole strip."""
+        rows, group, padding = len(staged.row_offsets), step.encoding.group, (at, -(at + len(order)) % STRIP_COLUMNS)
+        column_offsets = np.pad(staged.column_offsets[order], padding, constant_values=_PADDING)
+        groups = np.pad(staged.column_groups[order].astype(np.uint32), padding, constant_values=_PADDING)[::group]
+        tables = self.staging.put("tables", np.concatenate([staged.row_offsets, column_offsets, groups]))
+        job = CODES_JOB.pack(
+            **staged.fields,
+            row_offsets=tables,
+            column_offsets=tables + 4 * rows,
+            scale_columns=tables + 4 * (rows + len(column_offsets)),
+            target=target,
+            tile_stride=step.tile_stride,
+            groups=len(groups),
+            group=group,
+            strip_bytes=step.encoding.strip_bytes,
+            first_row=first_row,
+        )
+        self._rank.device.launch("mpkc_pack_codes", rows, THREADS, job)
+
+
+def _pieces_of(step: PackStep, rank: int) -> tuple[list[range], Shard]:
+    """A rank's rows of the weight seen as a matrix, cut into pieces that fit the staging buffer, and its columns."""
+    shape = step.origin.shape
+    rows, columns = range(prod(shape[:-1])), Shard(0, shape[-1])
+    if step.shards and step.shards.axis == len(shape) - 1:
+        columns = step.shards.spans[rank]
+    elif step.shards:
+        shard, rows_in_each = step.shards.spans[rank], len(rows) // shape[0]
+        rows = rows[shard.start * rows_in_each : shard.stop * rows_in_each]
+    if columns.start == columns.stop:
+        return [], columns
+    at_once = max(1, STAGING_BYTES // (4 * (columns.at + columns.stop - columns.start)))
+    return [rows[start : start + at_once] for start in range(0, len(rows), at_once)], columns

@@ -66,7 +66,7 @@ def refuse_foreign_quantization(checkpoint: Checkpoint) -> None:
     places = [(f"{key} in config.json", tool) for key, tool in _QUANTIZATION_KEYS.items() if config.get(key)]
     for name, tool in _QUANTIZATION_FILES.items():
         match checkpoint.read_json(name):
-            case None | {"quantization": {"quant_algo": None}}:  # ModelOpt then quantized only the KV cache.
+            case None | {"quantization": {"quant_algo": None}}:  # ModelOpt, with only the KV cache quantized.
                 pass
             case _:
                 places.append((name, tool))

@@ -1,4 +1,4 @@
-"""A quantized matrix, whatever its container, and its values."""
+"""A quantized matrix on the host, whatever its format and its container."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,23 +6,27 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime_loader.weights.formats import Floats, QuantizedFormat, ZeroPoints, to_bf16
+
 Offsets = NDArray[np.uint32]
 
-IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 _ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class Packing:
-    """How codes lie in a tensor: one in each byte, or eight in each 32-bit word."""
+    """How codes lie in a tensor: one in each element, or eight in each 32-bit word."""
 
     inputs_first: bool = False
     words_along: Literal["outputs", "inputs"] | None = None
-    nibbles: tuple[int, ...] = IN_ORDER
+    nibbles: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 6, 7)
     """The place of each of a word's eight codes, from the lowest bits."""
 
-    def piece(self, tensor: np.ndarray, rows: range, columns: range) -> tuple[NDArray[np.uint8], Offsets, Offsets]:
-        """The bytes that hold those codes. The offsets of a row and of a column add up to a code's place in them."""
+    def piece(self, tensor: np.ndarray, rows: range, columns: range) -> tuple[np.ndarray, Offsets, Offsets]:
+        """The part of `tensor` with those rows and columns, flat, and an offset for each row and for each column.
+
+        The two offsets of a code add up to its place in that part, counted in codes.
+        """
         axes = [("outputs", rows), ("inputs", columns)][:: -1 if self.inputs_first else 1]
         per_item = [8 if name == self.words_along else 1 for name, _ in axes]
         cuts = tuple(slice(part.start // n, -(-part.stop // n)) for (_, part), n in zip(axes, per_item, strict=True))
@@ -30,43 +34,44 @@ class Packing:
         offsets = {}
         for (name, part), n, cut, stride in zip(axes, per_item, cuts, (piece.shape[1], 1), strict=True):
             items, within = divmod(np.arange(part.start, part.stop), n)
-            offsets[name] = ((items - cut.start) * stride * item_codes + np.take(self.nibbles, within)).astype(
-                np.uint32
-            )
-        return piece.view(np.uint8).ravel(), offsets["outputs"], offsets["inputs"]
+            places = (items - cut.start) * stride * item_codes + np.take(self.nibbles, within)
+            offsets[name] = places.astype(np.uint32)
+        unsigned = "u1" if self.words_along else f"u{piece.itemsize}"
+        return piece.view(unsigned).ravel(), offsets["outputs"], offsets["inputs"]
 
-    def unpack(self, tensor: np.ndarray, rows: range, columns: range) -> NDArray[np.uint8]:
-        piece, of_rows, of_columns = self.piece(tensor, rows, columns)
+    def unpack(self, tensor: np.ndarray, rows: range, columns: range) -> np.ndarray:
+        piece, row_offsets, column_offsets = self.piece(tensor, rows, columns)
         codes = np.stack([piece & 15, piece >> 4], axis=1).ravel() if self.words_along else piece
-        return np.asarray(codes[of_rows[:, None] + of_columns])
+        return np.asarray(codes[row_offsets[:, None] + column_offsets])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Codes:
-    """A weight is its code, less the zero point if there are any, times the scale of its row and group."""
-
+    format: QuantizedFormat
     tensor: np.ndarray
     packing: Packing
-    scales: NDArray[np.float32]
-    zeros: NDArray[np.uint8] | None
-    """Both [row, group]. Without zero points, the codes are FP8 E4M3."""
+    scales: Floats
+    zeros: ZeroPoints
+    """The scales and the zero points have the shape [row, group]."""
     groups: NDArray[np.intp]
-    """Of each column."""
+    """The group of each column."""
 
-    def values(self, rows: range, scales: np.ndarray | None = None) -> NDArray[np.float32]:
-        import ml_dtypes  # Slow to import, and a GPU needs none of this.
-
+    def values(self, rows: range, scales: Floats | None = None) -> Floats:
         codes, part = self.packing.unpack(self.tensor, rows, range(len(self.groups))), slice(rows.start, rows.stop)
-        if self.zeros is None:
-            numbers = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-        else:
-            numbers = codes.astype(np.float32) - self.zeros[part][:, self.groups]
-        return np.asarray(numbers * (self.scales if scales is None else scales)[part][:, self.groups], np.float32)
+        zeros = None if self.zeros is None else self.zeros[part][:, self.groups]
+        return self.format.dequantize(codes, (self.scales if scales is None else scales)[part][:, self.groups], zeros)
 
     def as_the_kernel_decodes(self, rows: range) -> np.ndarray:
-        """It rounds the scale to BF16, and then the product."""
-        import ml_dtypes
-
-        scales = self.scales.astype(ml_dtypes.bfloat16).astype(np.float32)
+        """The kernel has the scales as a strip stores them, and rounds each weight to BF16."""
+        scales = self.format.stored_scales(self.scales)
         parts = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
-        return np.concatenate([self.values(part, scales).astype(ml_dtypes.bfloat16) for part in parts])
+        return np.concatenate([to_bf16(self.values(part, scales)) for part in parts])
+
+
+def quantize(matrix: np.ndarray, format: QuantizedFormat, group: int) -> Codes:
+    """Rounds each weight to the nearest code. `mpkc_quantize` gives the same bits."""
+    rows, columns = matrix.shape
+    padded = np.pad(matrix.astype(np.float32), ((0, 0), (0, -columns % group)))
+    with np.errstate(invalid="ignore"):
+        codes, scales, zeros = format.quantize(padded.reshape(rows, -1, group))
+    return Codes(format, codes.reshape(rows, -1), Packing(), scales, zeros, np.arange(columns) // group)

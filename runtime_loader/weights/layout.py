@@ -1,40 +1,39 @@
-"""How weights lie in device memory. The compiler, the pack kernel and the emulator all follow this.
+"""How weights lie in device memory. The compiler, the pack kernels and the emulator all follow this.
 
 `vector`: FP32, in order.
-`tiles`: a tile is 8 rows, stored as strips of 128 columns from left to right. Columns are padded with zeros to a strip.
-A strip of BF16 is 16 blocks of 8x8, each row by row: one `ldmatrix` operand, and one `wgmma` core matrix.
-A strip of codes is laid out as `codegen/device/encodings.cuh` says, with its scales at its end.
+`tiles`: a tile is 8 rows, stored as strips of 128 columns from left to right. Columns are padded with zeros to a whole
+strip. What is within a strip depends on the matrix's format.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+
+from runtime_loader.weights.formats import Format, FormatName, formats
 
 TILE_ROWS = 8
 STRIP_COLUMNS = 128
-SMALLEST_GROUP = 32
-
-Code = Literal["bf16", "fp8", "int4"]
-CODE_BITS: dict[Code, int] = {"bf16": 16, "fp8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Of a matrix on the device."""
+    """How one matrix is stored on the device: a format, and the choices that the format leaves open."""
 
-    code: Code = "bf16"
+    code: FormatName = "bf16"
     group: int = STRIP_COLUMNS
-    """The columns of a row that share a scale: 32, 64 or 128."""
+    """How many columns of a row share a scale. It divides a strip."""
     reordered: bool = False
-    """Whether its columns are shuffled. A table after the tiles then gives each input's column, in 32 bits."""
+    """Whether the columns are permuted, as for act-order. A table of 32-bit columns then follows the tiles."""
 
     @property
-    def strip_bytes(self) -> int:
-        scales = 0 if self.code == "bf16" else 4 * STRIP_COLUMNS // self.group
-        return TILE_ROWS * (STRIP_COLUMNS * CODE_BITS[self.code] // 8 + scales)
+    def format(self) -> Format:
+        return formats()[self.code]
 
     @property
     def bits(self) -> int:
-        return CODE_BITS[self.code]
+        return self.format.bits
+
+    @property
+    def strip_bytes(self) -> int:
+        return TILE_ROWS * self.format.row_bytes(STRIP_COLUMNS, self.group)
 
     @property
     def slot_strips(self) -> int:
@@ -42,14 +41,18 @@ class Encoding:
         return 16 // self.bits
 
     @property
+    def has_valid_groups(self) -> bool:
+        return self.group >= self.format.smallest_group
+
+    @property
     def device_type(self) -> str:
         """The C++ type that decodes a strip."""
-        return self.code.title() + ("" if self.code == "bf16" else f"<{self.group}>")
+        return self.format.strip_type(self.group)
 
     @property
     def header(self) -> str:
-        """The header that defines `device_type` and the kernels that pack it."""
-        return "quantized_weights.cuh"
+        """The header that defines `device_type` and packs it."""
+        return f"formats/{self.code}.cuh"
 
     def tile_bytes(self, columns: int) -> int:
         return ceil_div(columns, STRIP_COLUMNS) * self.strip_bytes
@@ -69,13 +72,13 @@ class Shard:
 
 @dataclass(frozen=True)
 class Shards:
-    """How a tensor is divided along its first or its last axis."""
+    """How a tensor is divided among the ranks, along its first or its last axis."""
 
     axis: int
     extent: int
-    """Of that axis, in the checkpoint."""
+    """The length of that axis in the checkpoint."""
     spans: tuple[Shard, ...]
-    """One for each rank. Two may overlap, and one may be empty."""
+    """Each rank's shard. Two may overlap, and one may be empty. Stored manifests fix this field's name."""
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

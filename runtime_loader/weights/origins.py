@@ -1,17 +1,18 @@
-"""Where in a checkpoint the values of a weight are."""
+"""Where the values of a weight come from: a checkpoint's tensors, or a seed."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Literal
 
 import numpy as np
 
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
-from runtime_loader.weights.codes import Codes
-from runtime_loader.weights.containers import Expected, codes_name, expected_tensors, read_codes
-from runtime_loader.weights.quantized.rounding import quantize
-from runtime_loader.weights.quantized.scheme import Scheme
-from runtime_loader.weights.random import random_tensor
+from runtime_loader.weights.codes import Codes, quantize
+from runtime_loader.weights.containers import CONTAINERS, Container, Expected, Scheme
+
+_RANDOM_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class View:
 
     tensor: str
     shape: tuple[int, ...]
-    """Of the whole tensor, with the outputs first even if it is transposed."""
+    """The shape of the whole tensor, with the outputs first even if it is transposed."""
     first_row: int = 0
     transposed: bool = False
     experts: int = 0
@@ -49,17 +50,17 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Origin:
-    """In a loop, `{}` in the names stands for the iteration, and `{e}` for the expert."""
+    """Where one weight is. In its names, `{}` stands for a loop's iteration, and `{e}` for the expert."""
 
     name: str
     shape: tuple[int, ...]
     views: tuple[View, ...]
-    """Alternatives: the first that the checkpoint has is taken."""
+    """The places where it may be. The first that the checkpoint has is taken."""
     random_mean: float
     scheme: Scheme | None = None
     expert: int = 0
     recipe: Recipe | None = None
-    """With one, the views mean nothing."""
+    """If there is a recipe, the views are ignored."""
 
     def at(self, iteration: int, expert: int = 0) -> "Origin":
         def filled(name: str) -> str:
@@ -71,28 +72,34 @@ class Origin:
 
     @property
     def stored_scheme(self) -> Scheme | None:
-        """Only if the checkpoint itself is quantized."""
+        """The scheme if the checkpoint itself is quantized, and None if it holds floats."""
         return self.scheme if self.scheme and self.scheme.container != "floats" else None
 
-    def view_in(self, infos: Mapping[str, object]) -> View:
-        names = (
-            codes_name(view.module, self.scheme) if self.scheme and self.stored_scheme else view.tensor
-            for view in self.views
-        )
-        return next((view for view, name in zip(self.views, names, strict=True) if name in infos), self.views[0])
+    def view_in(self, infos: Mapping[str, TensorInfo]) -> View:
+        def is_there(view: View) -> bool:
+            if not self.stored_scheme:
+                return view.tensor in infos
+            return f"{view.module}.{CONTAINERS[self.stored_scheme.container].codes_suffix}" in infos
+
+        return next(filter(is_there, self.views), self.views[0])
+
+    def _container(self, infos: Mapping[str, TensorInfo]) -> Container:
+        assert self.stored_scheme is not None
+        view = self.view_in(infos)
+        return CONTAINERS[self.stored_scheme.container](view.module, view.shape, self.stored_scheme, infos)
 
     def tensors(self, infos: Mapping[str, TensorInfo]) -> dict[str, Expected]:
-        """What it reads of a checkpoint with these headers."""
+        """The tensors that it reads from a checkpoint with these headers."""
         if self.recipe:
             return {name: each for part in self.recipe.parts for name, each in part.tensors(infos).items()}
-        view = self.view_in(infos)
         if self.stored_scheme:
-            return expected_tensors(view.module, view.shape, self.stored_scheme, infos)
+            return self._container(infos).tensors()
+        view = self.view_in(infos)
         shape = view.shape[::-1] if view.transposed else view.shape
         return {view.tensor: Expected((view.experts, *shape) if view.experts else shape)}
 
     def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
-        """Without a copy, unless it has a recipe."""
+        """The result shares the checkpoint's memory, unless a recipe computes it."""
         if self.recipe:
             return self.recipe.combine(*(part.read_floats(checkpoint).astype(np.float32) for part in self.recipe.parts))
         view = self.view_in(checkpoint.tensor_infos())
@@ -100,18 +107,40 @@ class Origin:
         return (tensor.T if view.transposed else tensor)[view.first_row :][: self.shape[0]]
 
     def read_codes(self, checkpoint: Checkpoint) -> tuple[Codes, range]:
-        """Those of the whole tensor, and which rows are this weight's."""
-        assert self.stored_scheme is not None
-        view = self.view_in(checkpoint.tensor_infos())
-        rows = range(view.first_row, view.first_row + self.shape[0])
-        return read_codes(checkpoint, view.module, view.shape, self.stored_scheme), rows
+        """The codes of the whole tensor, and which of its rows are this weight's."""
+        infos = checkpoint.tensor_infos()
+        first_row = self.view_in(infos).first_row
+        return self._container(infos).read(checkpoint), range(first_row, first_row + self.shape[0])
 
     def values(self, checkpoint: Checkpoint | None) -> np.ndarray:
-        """With quantization applied as the kernel does. With no checkpoint, they are random."""
+        """The weight, quantized as the kernel has it. With no checkpoint, it is random."""
         if checkpoint and self.stored_scheme:
             codes, rows = self.read_codes(checkpoint)
             return codes.as_the_kernel_decodes(rows)
         floats = self.read_floats(checkpoint) if checkpoint else random_tensor(self.name, self.shape, self.random_mean)
         if self.scheme is None:
             return floats
-        return quantize(floats, self.scheme.for_floats).as_the_kernel_decodes(range(len(floats)))
+        return quantize(floats, self.scheme.format, self.scheme.group_at_load).as_the_kernel_decodes(range(len(floats)))
+
+
+def seed_of(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:7], "little")
+
+
+def random_tensor(name: str, shape: tuple[int, ...], mean: float) -> np.ndarray:
+    """Seeded weights, the same on the GPU and in the emulator.
+
+    Element n is the sum of four bytes of SplitMix64 at the tensor's seed plus n: nearly normal, with a standard
+    deviation of 0.018. The arithmetic is exact up to the rounding to BF16, so every device gets the same bits.
+    """
+    import ml_dtypes  # It is slow to import, and loading onto a GPU needs only the seeds.
+
+    values, seed = np.empty(prod(shape), ml_dtypes.bfloat16), seed_of(name)
+    for start in range(0, values.size, _RANDOM_AT_ONCE):
+        block = values[start : start + _RANDOM_AT_ONCE]
+        mixed = np.arange(seed + start, seed + start + block.size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ mixed >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ mixed >> 27) * np.uint64(0x94D049BB133111EB)
+        total = sum((mixed >> shift & 255).astype(np.float32) for shift in (32, 40, 48, 56))
+        block[:] = np.float32(mean) + (total - np.float32(510)) / np.float32(8192)
+    return values.reshape(shape)

@@ -20,7 +20,7 @@ WeightsArgument = str | os.PathLike[str] | None
 @dataclass(frozen=True)
 class Weights:
     tensors: Checkpoint | None
-    """None for random weights, or if there are none."""
+    """None if the weights are random, or if the artifact needs none."""
     text: Checkpoint
     """Where the tokenizer, the chat template and the generation defaults are."""
 
@@ -75,7 +75,7 @@ def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
         check_origins(artifact.manifest.kernel.origins(), infos, model.tied if model else {})
     except MpkcError:
         if model:
-            refuse_foreign_quantization(checkpoint)  # It names the cause, of which a tensor's type is a symptom.
+            refuse_foreign_quantization(checkpoint)  # Its error names the cause of a tensor's wrong type.
         raise
     logger.info("Weights: %s", checkpoint.source)
     checkpoint.weight_files()

@@ -9,11 +9,19 @@ import pytest
 
 from mpkc.codegen.nvrtc import compile_cubin
 from runtime_loader.cuda.cupy_device import CupyDevice
-from runtime_loader.cuda.device import argument
 from runtime_loader.cuda.driver import find_gpus
+from runtime_loader.cuda.packing import PACK_JOB, PACK_STRUCTS
+from runtime_loader.cuda.structs import Struct
 from runtime_loader.weights.layout import BF16
 
 ROWS, COLUMNS = 80, 256
+PROBE = Struct("Probe", packed="const u32*", product="float*")
+
+
+def compile_probe():
+    declarations = (struct.declaration for struct in (*PACK_STRUCTS, PROBE))
+    probe = Path(__file__).with_name("wgmma_probe.cu").read_text()
+    return compile_cubin("\n".join(['#include "ptx.cuh"', *declarations, probe]), "sm_90a").data
 
 
 @pytest.mark.gpu
@@ -21,11 +29,12 @@ def test_wgmma_reads_what_the_pack_kernel_writes():
     matrix = np.random.default_rng(0).normal(size=(ROWS, COLUMNS)).astype(ml_dtypes.bfloat16)
     product = np.empty((64, 16), np.float32)
     with closing(CupyDevice(find_gpus()[0])) as device:
-        device.load_module(compile_cubin(Path(__file__).with_name("wgmma_probe.cu").read_text(), "sm_90a").data)
+        device.load_module(compile_probe())
         source, packed, result = (device.allocate(size) for size in (matrix.nbytes, matrix.nbytes, product.nbytes))
         device.upload(source, matrix)
-        device.launch("mpkc_pack", ROWS, 256, argument(source, packed, 0, COLUMNS, 0, BF16.tile_bytes(COLUMNS)))
-        device.launch("probe", 1, 128, argument(packed, result), shared_bytes=matrix.nbytes)
+        shape = {"columns": COLUMNS, "first_row": 0, "tile_stride": BF16.tile_bytes(COLUMNS)}
+        device.launch("mpkc_pack", ROWS, 256, PACK_JOB.pack(source=source, target=packed, source_type=0, **shape))
+        device.launch("probe", 1, 128, PROBE.pack(packed=packed, product=result), shared_bytes=matrix.nbytes)
         device.download(product, result)
     exact = matrix.astype(np.float64)
     np.testing.assert_allclose(product, exact[:64] @ exact[64:].T, atol=1e-3)

@@ -1,12 +1,7 @@
 // Multiplies two packed matrices with wgmma, straight from their bytes: 64 rows as operand A, 16 rows as operand B.
-#include "weights.cuh"
+#include "formats/bf16.cuh"
 
 constexpr u32 kColumns = 256, kTileBytes = 2 * kTileRows * kColumns;
-
-struct Probe {
-  const u32* packed;  // 10 tiles
-  float* matmul;     // [64, 16]
-};
 
 // K-major and unswizzled: core matrices lie a block apart along K, and a tile apart along the rows.
 MPKC_INLINE u64 descriptor(const char* start) {
@@ -30,6 +25,6 @@ MPKC_KERNEL(128) probe(const Probe job) {
         : "memory");
   }
   for (u32 n = 0; n < 8; ++n) {
-    job.matmul[(warp() * 16 + n / 2 % 2 * 8 + lane() / 4) * 16 + n / 4 * 8 + lane() % 4 * 2 + n % 2] = d[n];
+    job.product[(warp() * 16 + n / 2 % 2 * 8 + lane() / 4) * 16 + n / 4 * 8 + lane() % 4 * 2 + n % 2] = d[n];
   }
 }

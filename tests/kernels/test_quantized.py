@@ -1,5 +1,6 @@
 """Quantized checkpoints and `--quantize`: against each format's own library, and against transformers."""
 
+import re
 import shutil
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import mpkc
+from mpkc.codegen import nvrtc
 from mpkc.frontend import lower_model
 from mpkc.ir import builder, ops
 from mpkc.oracle import run_reference
@@ -16,11 +18,12 @@ from mpkc.targets.plan import Plan, StagePlan
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.containers import read_codes
+from runtime_loader.weights import formats
+from runtime_loader.weights.codes import quantize
+from runtime_loader.weights.containers import Scheme
+from runtime_loader.weights.formats import quantized_formats
 from runtime_loader.weights.origins import Origin, View
-from runtime_loader.weights.quantized.rounding import quantize
-from runtime_loader.weights.quantized.scheme import Scheme
-from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_graph_artifact
+from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_graph_artifact, write_model_artifact
 from tests.support.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.other_toys import write_other_toy
 from tests.support.quantized.toys import SAMPLES, VARIANTS, config_of, pack_int4, quantize_toy
@@ -60,7 +63,7 @@ def test_a_sample_unpacks_to_the_values_of_its_own_library(tmp_path, variant):
     for name, each in origin.tensors(infos).items():
         assert (infos[name].shape, infos[name].dtype in each.types) == (each.shape, True)
     expected, rows = sample.tensor("expected"), [0, 127, 128, shape[0] - 1] if "expected_rows" in infos else slice(None)
-    codes = read_codes(sample, "layer", shape, scheme)
+    codes, _ = origin.read_codes(sample)
     # Each library rounds the product to the type of its scales.
     rounded = codes.values(range(shape[0]))[rows].astype(
         ml_dtypes.bfloat16 if variant.startswith("ct-") else expected.dtype
@@ -140,10 +143,33 @@ def test_a_round_of_strips_may_lie_in_one_tile_or_span_several(tmp_path, device)
         assert np.linalg.norm(outputs[weight.name] - expected) < 1e-5 * np.linalg.norm(expected), weight.name
 
 
+@pytest.fixture
+def toy_format(monkeypatch):
+    """Acts as if the toy's two files lay beside those of the other formats."""
+    folder = SAMPLES / "toy_format"
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(folder)])
+    monkeypatch.setattr(nvrtc, "HEADER_FOLDERS", [*nvrtc.HEADER_FOLDERS, folder])
+    formats.formats.cache_clear()
+    yield "toy"
+    formats.formats.cache_clear()
+
+
+def test_a_new_format_is_one_module_and_one_header(tmp_path, device, toy_format):
+    twin = write_toy(tmp_path / "twin", "qwen3", **SIZES)
+    model = lower_model(open_checkpoint(twin).config(), toy_format)
+    out = write_model_artifact(twin, model, device.compile(model.graph, device.target(sms=2)))
+    assert re.findall(r"formats/(\w+)", open_artifact(out).read("ir/kernel.cu").decode()) == ["bf16", "toy"]
+    tokens = toy_tokens(8, 301)
+    with device.load(out) as engine:
+        logits = engine.logits(tokens)
+    assert run_reference(twin, tokens, origins=model.graph.origins).compare(logits).matches
+    assert not run_reference(twin, tokens).compare(logits).matches, "the weights were not quantized"
+
+
 @pytest.mark.parametrize(("code", "error"), [("fp8", 2**-4), ("int4", 1 / 15)])
 def test_quantizing_takes_the_nearest_code(code, error):
     matrix = np.random.default_rng(0).normal(0, 1, (16, 300)).astype(np.float32)
-    codes = quantize(matrix, Scheme(code, "floats"))
+    codes = quantize(matrix, quantized_formats()[code], 128)
     largest = np.maximum.reduceat(abs(matrix), [0, 128, 256], axis=1)[:, codes.groups]
     bound = 1.01 * error * (abs(matrix) + largest / 2**14 if code == "fp8" else largest * 1.1)
     assert (abs(codes.values(range(16)) - matrix) <= bound).all()

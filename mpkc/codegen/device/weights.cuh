@@ -1,48 +1,27 @@
 // The kernels that the loader runs before the first launch. They travel in the cubin so that it needs no compiler.
+// Their arguments are declared in runtime_loader/cuda/packing.py and staging.py.
 #pragma once
 #include "geometry.cuh"
 
-enum class SourceType : u32 { kBF16, kF16, kF32 };
-
-MPKC_INLINE float read_float(const void* source, SourceType type, u64 at) {
-  const u16* halves = static_cast<const u16*>(source);
-  return type == SourceType::kF32   ? static_cast<const float*>(source)[at]
-         : type == SourceType::kF16 ? ptx::from_f16(halves[at])
-                                    : ptx::as_float(u32(halves[at]) << 16);
+// MPKC_PACKERS lists the packers of the quantized formats whose headers were included, and a job names one of them.
+template <class... Packers, class Visit>
+MPKC_INLINE void with_packer(u32 index, Visit visit) {
+  ((index-- == 0 ? visit(Packers{}) : void()), ...);
 }
 
-struct PackJob {
-  const void* source;  // [one row for each block, columns]
-  char* target;
-  alignas(8) SourceType type;
-  alignas(8) u32 columns;
-  alignas(8) u32 first_row;  // in the target
-  u64 tile_stride;           // in bytes; 0 for the vector layout
-};
-
-MPKC_KERNEL(kThreads) mpkc_pack(const PackJob job) {
-  const u32 row = job.first_row + ptx::block();
-  for (u32 column = ptx::thread(); column < job.columns; column += kThreads) {
-    const float value = read_float(job.source, job.type, u64(ptx::block()) * job.columns + column);
-    if (job.tile_stride == 0) {
-      reinterpret_cast<float*>(job.target)[u64(row) * job.columns + column] = value;
-    } else {
-      u16* tile = reinterpret_cast<u16*>(job.target + row / kTileRows * job.tile_stride);
-      tile[blocked(row % kTileRows, column)] = u16(ptx::to_bf16x2(value, 0));
-    }
-  }
+// Rounds floats to codes and scales, which `mpkc_pack_codes` then takes.
+MPKC_KERNEL(kThreads) mpkc_quantize(const QuantizeJob job) {
+  with_packer<MPKC_PACKERS>(job.packer, [&](auto packer) { packer.quantize(job); });
 }
 
-struct RandomJob {
-  u16* target;
-  u64 count;
-  u64 first_counter;
-  alignas(8) float mean;
-};
+// Lays codes and scales out as strips.
+MPKC_KERNEL(kThreads) mpkc_pack_codes(const CodesJob job) {
+  with_packer<MPKC_PACKERS>(job.packer, [&](auto packer) { packer.pack(job); });
+}
 
 constexpr u32 kRandomPerThread = 16;
 
-// The same BF16 numbers as runtime_loader/weights/random.py, which explains them.
+// The same BF16 numbers as `random_tensor` in runtime_loader/weights/origins.py, which explains them.
 MPKC_INLINE u16 random_bf16(u64 counter, float mean) {
   u64 hash = counter * 0x9e3779b97f4a7c15;
   hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;
@@ -60,12 +39,7 @@ MPKC_KERNEL(kThreads) mpkc_random(const RandomJob job) {
 }
 
 #if MPKC_RANKS > 1
-// A rank's columns of a random tensor, one row for each block: `zeros`, and then `row.count` numbers.
-struct RandomColumnsJob {
-  RandomJob row;
-  u64 zeros, tensor_columns;
-};
-
+// Writes a rank's columns of a random tensor. A block takes one row: `zeros` zeros, and then `row.count` numbers.
 MPKC_KERNEL(kThreads) mpkc_random_columns(const RandomColumnsJob job) {
   const u64 width = job.zeros + job.row.count, first = job.row.first_counter + ptx::block() * job.tensor_columns;
   for (u64 at = ptx::thread(); at < width; at += kThreads) {
@@ -74,12 +48,7 @@ MPKC_KERNEL(kThreads) mpkc_random_columns(const RandomColumnsJob job) {
 }
 #endif
 
-struct ReadJob {
-  const char* source;
-  u32* sink;
-};
-
-// Reads 32 KiB for each block and nothing else: its rate is the bandwidth behind every floor.
+// Reads 32 KiB for each block and nothing else: its rate is the memory bandwidth that benchmarks compare with.
 MPKC_KERNEL(512) mpkc_read(const ReadJob job) {
   u32 digest = 0;
 #pragma unroll
@@ -88,6 +57,6 @@ MPKC_KERNEL(512) mpkc_read(const ReadJob job) {
     ptx::load_streaming(words, job.source + ((u64(ptx::block()) * 4 + round) * 512 + ptx::thread()) * 16);
     digest ^= words[0] ^ words[1] ^ words[2] ^ words[3];
   }
-  // The compiler cannot rule this out, so the loads stay.
+  // The compiler cannot rule this store out, so it keeps the loads.
   if (digest == 0x9e3779b9) *job.sink = digest;
 }

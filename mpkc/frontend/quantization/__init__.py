@@ -2,21 +2,22 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import Literal
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.quantization.methods import SECTION, Selection, read_quantization
 from mpkc.ir import ops
 from mpkc.ir.builder import Graph, Weight
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.quantized.scheme import Scheme
+from runtime_loader.weights.containers import Scheme
+from runtime_loader.weights.formats import quantized_formats
 
 __all__ = ["SECTION", "as_the_checkpoint_is_quantized", "quantized_at_load"]
 
 
-def quantized_at_load(graph: Graph, code: Literal["fp8", "int4"]) -> Graph:
-    """Leaves the head as it is, as quantized checkpoints do: it costs the most accuracy."""
-    return _apply(graph, Scheme(code, "floats"), lambda module, in_layer: in_layer)
+def quantized_at_load(graph: Graph, format: str) -> Graph:
+    """Leaves the output head in BF16, as quantized checkpoints do: quantizing it costs the most accuracy."""
+    scheme = Scheme(format, "floats", quantized_formats()[format].default_group)
+    return _apply(graph, scheme, lambda module, in_layer: in_layer)
 
 
 def as_the_checkpoint_is_quantized(graph: Graph, config: ConfigReader) -> Graph:

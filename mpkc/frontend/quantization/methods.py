@@ -9,8 +9,8 @@ from pydantic import JsonValue
 from mpkc.frontend.config import ConfigReader
 from runtime_loader.artifact.settings import Lookup, show
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.layout import SMALLEST_GROUP
-from runtime_loader.weights.quantized.scheme import Scheme
+from runtime_loader.weights.containers import Scheme
+from runtime_loader.weights.formats import formats
 
 SECTION = "quantization_config"
 
@@ -18,7 +18,7 @@ _FP8_LAYOUTS = ("float-quantized", "naive-quantized")
 _SCALE_TYPES = tuple(prefix + name for prefix in ("", "torch.") for name in ("bfloat16", "float16", "float32"))
 
 Selection = Callable[[str, bool], bool]
-"""Takes a module's name and whether it is in a layer."""
+"""Says whether a module is quantized, given its name and whether it is in a layer."""
 
 
 def read_quantization(config: ConfigReader) -> tuple[Scheme, Selection]:
@@ -34,7 +34,7 @@ def _awq(config: ConfigReader) -> tuple[Scheme, Selection]:
     if _key("backend").resolve(config.fields) == "llm-awq":
         config.expect_default(_key("backend"), "AutoAWQ's gemm layout")
     kept = _names(config, "modules_to_not_convert") or []
-    scheme = Scheme("int4", "awq", _group(config, _key("group_size", "q_group_size", default=128)))
+    scheme = Scheme("int4", "awq", _group(config, "int4", _key("group_size", "q_group_size", default=128)))
     return scheme, lambda module, in_layer: in_layer and not any(name in module for name in kept)
 
 
@@ -44,7 +44,7 @@ def _gptq(config: ConfigReader) -> tuple[Scheme, Selection]:
     for feature in ("is_marlin_format", "rotation", "adapter", "dynamic"):
         _refuse_if_set(config, feature)
     layout = config.choice(_key("checkpoint_format", "format", default="gptq"), ["gptq", "gptq_v2"])
-    group = _group(config, _key("group_size", "q_group_size", default=128))
+    group = _group(config, "int4", _key("group_size", "q_group_size", default=128))
     reordered = config.flag(_key("desc_act", default=False)) and not config.flag(_key("static_groups", default=False))
     has_head, chosen = config.flag(_key("lm_head", default=False)), _names(config, "modules_in_block_to_quantize")
     scheme = Scheme("int4", "gptq" if layout == "gptq" else "gptq_v2", group, reordered=reordered and group > 0)
@@ -100,7 +100,7 @@ def _compressed_int4(config: ConfigReader, weights: str) -> Scheme:
     config.choice(_key(f"{weights}.type", default="int"), ["int"])
     config.expect_default(_key(f"{weights}.num_bits", default=4), "4-bit integers or FP8")
     is_grouped = config.choice(_key(f"{weights}.strategy", default="group"), ["channel", "group"]) == "group"
-    group = _group(config, _key(f"{weights}.group_size", default=-1)) if is_grouped else 0
+    group = _group(config, "int4", _key(f"{weights}.group_size", default=-1)) if is_grouped else 0
     return Scheme(
         "int4", "compressed-tensors", group, symmetric=config.flag(_key(f"{weights}.symmetric", default=True))
     )
@@ -113,20 +113,21 @@ def _compressed_fp8(config: ConfigReader, weights: str) -> Scheme:
     strategy = config.choice(_key(f"{weights}.strategy", default="group"), ["block", "channel", "group", "tensor"])
     if strategy == "block":
         return _blocks(config, f"{weights}.block_structure")
-    return Scheme("fp8", "fp8", _group(config, _key(f"{weights}.group_size", default=-1)) if strategy == "group" else 0)
+    group = _group(config, "fp8", _key(f"{weights}.group_size", default=-1)) if strategy == "group" else 0
+    return Scheme("fp8", "fp8", group)
 
 
 def _blocks(config: ConfigReader, name: str) -> Scheme:
     rows = config.size(_key(f"{name}.0", default=128))
-    return Scheme("fp8", "fp8", _group(config, _key(f"{name}.1", default=128)), block_rows=rows)
+    return Scheme("fp8", "fp8", _group(config, "fp8", _key(f"{name}.1", default=128)), block_rows=rows)
 
 
-def _group(config: ConfigReader, lookup: Lookup) -> int:
-    size = config.integer(lookup, minimum=-1)
-    if size != -1 and (size == 0 or size % SMALLEST_GROUP):
+def _group(config: ConfigReader, format: str, lookup: Lookup) -> int:
+    size, smallest = config.integer(lookup, minimum=-1), formats()[format].smallest_group
+    if size != -1 and (size == 0 or size % smallest):
         raise MpkcError(
             f"config.json: {lookup.paths[0]} is {size}, which is not supported. "
-            f"Use a model with groups of a multiple of {SMALLEST_GROUP}, or of whole rows (-1)."
+            f"Use a model with groups of a multiple of {smallest}, or of whole rows (-1)."
         )
     return max(size, 0)
 

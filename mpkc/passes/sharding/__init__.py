@@ -13,7 +13,7 @@ from mpkc.ir.graph import Graph, Value, make_value
 from mpkc.passes.sharding.parts import Parts
 from mpkc.passes.sharding.splits import Split, UnsplittableError, consecutive_rows
 from mpkc.targets.target import Target
-from runtime_loader.weights.layout import SMALLEST_GROUP, STRIP_COLUMNS, TILE_ROWS
+from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS
 
 _WIDEST_STORE = 4
 """A thread's store must not span two ranks' parts of a scatter."""
@@ -80,7 +80,7 @@ class _Sharding:
         if not {user for value in divided for user in self._graph.users[value]} <= divided | {matmul}:
             return None
         columns = replace(weight, shape=(weight.shape[0], split.size), shards=split.inputs())
-        if columns.encoding.group < SMALLEST_GROUP or columns.encoding.reordered:
+        if not columns.encoding.has_valid_groups or columns.encoding.reordered:
             return None
         inputs = own_inputs, *(self._whole[value] for value in routes)
         return replace(matmul, op=ops.MatMul((columns,), choices), inputs=inputs)

@@ -14,7 +14,8 @@ static Argument argument_of(void (*)(Argument));
 #define KERNEL(name) {#name, sizeof argument_of(name), run<decltype(argument_of(name)), name>}
 
 // Weak, because not every artifact has them.
-[[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch);
+[[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch), mpkc_pack(PackJob),
+    mpkc_random_columns(RandomColumnsJob);
 
 const Kernel kKernels[] = {KERNEL(mpkc_single),
                            KERNEL(mpkc_batch),
@@ -22,11 +23,7 @@ const Kernel kKernels[] = {KERNEL(mpkc_single),
                            KERNEL(mpkc_pack),
                            KERNEL(mpkc_random),
                            KERNEL(mpkc_read),
-#if MPKC_QUANTIZED
                            KERNEL(mpkc_quantize),
                            KERNEL(mpkc_pack_codes),
-#endif
-#if MPKC_RANKS > 1
                            KERNEL(mpkc_random_columns),
-#endif
                            {}};
