@@ -17,7 +17,7 @@ from mpkc.ir.schedule import CONTROL_BYTES, MAX_RING_SLOTS, Schedule
 from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
 from mpkc.ir.state import PAGE_TOKENS, layers_type
 from mpkc.ir.storage import BufferRef, WeightRef
-from runtime_loader.cuda.packing import PACK_STRUCTS
+from runtime_loader.cuda.packing import pack_declarations
 from runtime_loader.cuda.structs import kernel_structs
 
 _GEOMETRY = {
@@ -45,18 +45,18 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
     number_tables: dict[tuple[float, ...], str] = {}
     entries, graph = [_entry_point(schedule, number_tables) for schedule in schedules], schedules[0].graph
     structs = kernel_structs(len(schedules[0].lists), graph.ranks, graph.states, len(graph.arrays))
+    encodings = [weight.encoding for weight in graph.weights]
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(Path(__file__).with_name("kernel.cu.j2").read_text(encoding="utf-8")).render(
         defines={
-            "RANKS": schedules[0].graph.ranks,
-            "ARRAYS": len(schedules[0].graph.arrays),
-            "QUANTIZED": any(weight.encoding.code != "bf16" for weight in schedules[0].graph.weights),
+            "RANKS": graph.ranks,
+            "ARRAYS": len(graph.arrays),
             "BULK_COPIES": schedules[0].features.bulk_copies,
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
         },
-        structs=[struct.declaration for struct in (*structs, *PACK_STRUCTS)],
+        structs=[struct.declaration for struct in structs] + pack_declarations(encodings),
         headers=sorted({stage.header for schedule in schedules for stage in schedule.graph.stages})
-        + sorted({weight.encoding.header for weight in schedules[0].graph.weights}),
+        + sorted({encoding.header for encoding in encodings}),
         geometry=" && ".join(f"{name} == {value}" for name, value in _GEOMETRY.items()),
         number_tables=[(name, ", ".join(map(float_literal, values))) for values, name in number_tables.items()],
         entries=entries,

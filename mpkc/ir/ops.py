@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from mpkc.ir.state import PAGE_TOKENS, Declaration, StatePart, layers_type
 from runtime_loader.artifact.manifest import DType, StateKind
+from runtime_loader.weights.containers import Scheme
 from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards, round_up
 from runtime_loader.weights.origins import Origin, Recipe, View
-from runtime_loader.weights.quantized.scheme import Scheme
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph, Value

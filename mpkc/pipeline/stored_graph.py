@@ -93,7 +93,7 @@ def in_current_format(artifact: Artifact) -> Artifact:
     if artifact.manifest.format_version == FORMAT_VERSION:
         return artifact
     logger.info("The artifact has format %d. Its schedules are compiled again.", artifact.manifest.format_version)
-    kernels, files = [], {}
+    kernels, files = [], dict[str, bytes]()
     for view in artifact.for_each_target():
         compiled, folder = (
             compile_cached(*read_graph(view), real_path(default_cache_dir())),

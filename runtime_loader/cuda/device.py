@@ -1,6 +1,5 @@
 """The few things that the backend asks of a GPU. All work goes to one stream, in order."""
 
-import struct
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -54,8 +53,3 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Frees all that was allocated."""
-
-
-def argument(*fields: int | float) -> bytes:
-    """A kernel's one argument: a struct whose fields each take eight bytes."""
-    return b"".join(struct.pack("<f4x" if isinstance(field, float) else "<Q", field) for field in fields)
