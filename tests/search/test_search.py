@@ -40,7 +40,7 @@ def test_it_defers_the_scale_of_a_norm():
 
 def test_it_merges_gate_and_up():
     naive, found = searched(search.gated_mlp)
-    assert len(naive) == 3 and [(stage.name, stage.lanes) for stage in found] == [("gate+up", 2), ("down", 1)]
+    assert len(naive) == 3 and [(stage.name, stage.ways) for stage in found] == [("gate+up", 2), ("down", 1)]
 
 
 def test_it_splits_attention_along_the_cache():
