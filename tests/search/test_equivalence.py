@@ -20,11 +20,11 @@ from mpkc.passes.rewriting.rule import derived
 from mpkc.passes.sharding import shard
 from mpkc.search import Checker
 from mpkc.search.fields import Fields, P, Q, first_field
-from tests.graph.test_graphs import STATELESS, unusual_decoder
 from tests.support.devices import EARLY_SPLIT, EMULATOR
 from tests.support.other_toys import MIXTURES, OTHER_FAMILIES
 from tests.support.programs import side_by_side, trace
 from tests.support.toys import toy_config
+from tests.support.unusual_graphs import STATELESS, unusual_decoder
 
 TARGET = EMULATOR.target(sms=7, **EARLY_SPLIT)
 X, Y = b.array_input("x", 32), b.array_input("y", 32)

@@ -11,6 +11,8 @@ from runtime_loader.text import Tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<unk>", "<s>", "</s>"]
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}[assistant]{% endif %}"
 
 
 def bpe(pieces, merges, **options):

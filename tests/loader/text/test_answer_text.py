@@ -8,8 +8,7 @@ from transformers import AutoTokenizer
 
 from runtime_loader import UsageError
 from runtime_loader.text import AnswerText, StopStrings
-from tests.loader.text.test_text import TEMPLATE
-from tests.support.toy_tokenizers import KINDS, byte_fallback, byte_level, load, metaspace, save
+from tests.support.toy_tokenizers import KINDS, TEMPLATE, byte_fallback, byte_level, load, metaspace, save
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 

@@ -11,6 +11,7 @@ from runtime_loader.text import collect_text_files, end_token_ids
 from tests.support.fake_hub import FakeHub
 from tests.support.toy_tokenizers import (
     SMOLLM2,
+    TEMPLATE,
     byte_fallback,
     byte_level,
     load,
@@ -22,8 +23,6 @@ from tests.support.toy_tokenizers import (
 )
 from tests.support.user import build, toy
 
-TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}[assistant]{% endif %}"
 TEXTS = ["", "a 🙂 龘 é", " a  12\n\n3. ", "<s>a</s> b<s> <x>c", "a , b n't �", "ab " * 50]
 CHAT = [
     {"role": "system", "content": " é< "},
