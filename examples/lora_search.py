@@ -1,4 +1,4 @@
-"""The search turns the three products of a LoRA layer into one."""
+"""The search turns the three matmuls of a LoRA layer into one."""
 
 import numpy as np
 

@@ -77,7 +77,7 @@ def _describe(error: Exception) -> str:
 
 
 def guard_standard_output() -> None:
-    """Every way to print then fails alike. A stream that a caller has put in place is left alone."""
+    """Makes every way to print report a failed write alike. A stream that a caller has put in place is left alone."""
     if sys.stdout is not sys.__stdout__:
         return
     if (old := sys.stdout) is None:
@@ -92,7 +92,7 @@ class _Descriptor(io.FileIO):
     _has_failed = False
 
     def write(self, data: Any, /) -> int:
-        """After one failure it drops the rest, or Python would report that again when it flushes at exit."""
+        """Output after a failure is dropped, or Python would report the failure again when it flushes at exit."""
         if self._has_failed:
             return len(data)
         try:

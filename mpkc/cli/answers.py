@@ -28,7 +28,7 @@ class Answerer:
         return Answer(self, prompt_ids, self._changed.put)
 
     def follow(self, answer: "Answer") -> Iterator[str]:
-        """Its text as it arrives. The other answers are read meanwhile, so that they too end at their stop strings."""
+        """An answer's text as it arrives. The others are read meanwhile, so that they too end at their stop strings."""
         shown = 0
         while True:
             yield from answer.chunks[shown:]
@@ -55,7 +55,7 @@ class Answer:
         return "".join(self.chunks)
 
     def read(self) -> None:
-        """Takes in what has arrived."""
+        """Turns the tokens that have arrived into text."""
         if self.finish_reason:
             return
         for choice in self._generation.poll():

@@ -16,7 +16,7 @@ from mpkc.cli.options import (
     template_options,
 )
 from mpkc.cli.prompt_files import read_standard_input
-from mpkc.cli.prompts import Prompting
+from mpkc.cli.prompts import PromptBuilder
 from runtime_loader.errors import MpkcError, as_flag
 from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS, GenerationConfig, with_options
 from runtime_loader.text.prompts import PromptTooLong
@@ -44,23 +44,23 @@ def chat(
 ) -> None:
     """Talk to the artifact in OUT, one message a line. Sampling follows the checkpoint unless you say otherwise."""
     # All that can be refused without the weights is refused before they load.
-    prompting = Prompting(
+    builder = PromptBuilder(
         options["out"], options["weights"], system, chat_template, chat_template_kwargs, allow_special_tokens
     )
-    config = GenerationConfig(prompting.text_files)
+    config = GenerationConfig(builder.text_files)
     sampling = with_options(config.sampling(), pop_sampling(options))
     stops += config.stop_strings()
-    prompting.encode_chat([{"role": "user", "content": "Hello"}])
+    builder.encode_chat([{"role": "user", "content": "Hello"}])
 
     if options["max_batch"] is None:
         options["max_batch"] = 1
     with api.load(**options) as engine:
         engine.reserve_for_serving()  # A pool that grew would lose the turns so far.
-        engine.generation_config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), prompting.model.max_seq_len)
-        _converse(prompting, Answerer(engine, prompting.tokenizer, False, max_new_tokens, sampling, stops))
+        engine.generation_config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), builder.model.max_seq_len)
+        _converse(builder, Answerer(engine, builder.tokenizer, False, max_new_tokens, sampling, stops))
 
 
-def _converse(prompting: Prompting, answerer: Answerer) -> None:
+def _converse(builder: PromptBuilder, answerer: Answerer) -> None:
     turns: list[Message] = []
     for line in _lines():
         if line == _CLEAR:
@@ -69,7 +69,7 @@ def _converse(prompting: Prompting, answerer: Answerer) -> None:
         question = {"role": "user", "content": line}
         prompt_ids = None
         try:
-            prompt_ids = prompting.encode_chat([*turns, question])
+            prompt_ids = builder.encode_chat([*turns, question])
             answer = answerer.ask(prompt_ids)
         except MpkcError as error:
             if prompt_ids is None and not isinstance(error, PromptTooLong):

@@ -26,7 +26,7 @@ def numbers(context: click.Context, parameter: click.Parameter, text: str | None
 
 
 def loading_options(command: Command) -> Command:
-    """They arrive as the keywords of `mpkc.load`."""
+    """The command gets these options as the keywords of `mpkc.load`."""
     return _decorate(
         command,
         click.argument("out"),
@@ -39,12 +39,12 @@ def loading_options(command: Command) -> Command:
 
 
 def without_fallback(loading: dict[str, Any]) -> dict[str, Any]:
-    """For measurements: nobody wants the emulator's figures by accident."""
+    """Makes `--device auto` mean the GPU: nobody wants to serve or measure with the emulator by accident."""
     return loading | {"device": "cuda"} if loading["device"] == "auto" else loading
 
 
 def scheduling_options(command: Command) -> Command:
-    """They arrive as the keywords of `mpkc.load`."""
+    """The command gets these options as the keywords of `mpkc.load`."""
     return _decorate(
         command,
         click.option("--max-batch", type=int, help="Requests that run at once.  [default: what OUT was built for]"),
@@ -57,7 +57,7 @@ def scheduling_options(command: Command) -> Command:
             "--no-prefix-reuse",
             "prefix_reuse",
             is_flag=True,
-            callback=lambda context, parameter, given: not given,
+            callback=lambda context, parameter, is_set: not is_set,
             help="Do not share KV pages among requests that begin alike.",
         ),
         click.option("--kv-cache-tokens", type=int, help="The size of the KV pool.  [default: chosen and printed]"),
@@ -65,7 +65,7 @@ def scheduling_options(command: Command) -> Command:
 
 
 def template_options(command: Command) -> Command:
-    """They arrive as `chat_template`, the file's text or None, and `chat_template_kwargs`, a dict."""
+    """The command gets `chat_template`, the file's text or None, and `chat_template_kwargs`, a dict."""
     return _decorate(
         command,
         click.option(
@@ -84,7 +84,7 @@ def template_options(command: Command) -> Command:
 
 
 def sampling_options(command: Command) -> Command:
-    """They arrive under the names of `Sampling`'s fields, and are None unless given. See `pop_sampling`."""
+    """The command gets these options under the names of `Sampling`'s fields, or None. `pop_sampling` collects them."""
     return _decorate(
         command,
         click.option("--temperature", type=float, help="0 is greedy."),
@@ -93,7 +93,7 @@ def sampling_options(command: Command) -> Command:
         click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest one's probability."),
         click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens of the prompt and output."),
         click.option("--presence-penalty", type=float, help="Subtracted from the logit of a token in the output."),
-        click.option("--frequency-penalty", type=float, help="Likewise, for each time that it occurs."),
+        click.option("--frequency-penalty", type=float, help="Subtracted for each time that a token is in the output."),
         click.option("--seed", type=int, help="Makes sampling repeat."),
     )
 

@@ -21,7 +21,7 @@ _JSON_FORMS = 'Each prompt is a JSON string, or an object with only a "prompt" s
 class Prompt:
     text: str
     where: str | None = None
-    """Its place in a file."""
+    """The prompt's file and its place there, for messages."""
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -34,7 +34,7 @@ class Prompt:
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """UTF-8, or what a byte-order mark says. Every line ending becomes a line feed."""
+    """Decodes UTF-8, or what a byte-order mark says. Every line ending becomes a line feed."""
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         text = data.decode(encoding)
@@ -46,7 +46,7 @@ def decode_text(data: bytes, where: str) -> str:
 
 
 def read_standard_input(read: Callable[[int], bytes]) -> str:
-    """One prompt. A pipe may never end, so it is read only up to a limit."""
+    """Reads one prompt. A pipe may never end, so it is read only up to a limit."""
     if len(data := read(MAX_PIPED_BYTES + 1)) > MAX_PIPED_BYTES:
         raise MpkcError(
             f"The prompt on standard input is longer than the limit of {MAX_PIPED_BYTES >> 20} MiB. Shorten it."
@@ -55,7 +55,7 @@ def read_standard_input(read: Callable[[int], bytes]) -> str:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """One a line, or JSON if the name says so. Blank lines are skipped."""
+    """A file has one prompt a line, or JSON if its name says so. Blank lines are skipped."""
     where = repr(str(path))
     text = decode_text(path.read_bytes(), where)
     if path.suffix.lower() in _JSON_SUFFIXES:
@@ -69,7 +69,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _json_prompts(text: str, where: str) -> list[Prompt]:
-    """Any number of JSON values, however they are laid out. An array stands for its items."""
+    """Reads any number of JSON values, however they are laid out. An array stands for its items."""
     values: list[object] = []
     decoder, position = json.JSONDecoder(), 0
     while (position := _skip_whitespace(text, position)) < len(text):

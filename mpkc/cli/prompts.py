@@ -22,12 +22,12 @@ logger = logging.getLogger("mpkc")
 class PromptEncoder(NamedTuple):
     encode: Callable[[str], list[int]]
     tokenizer: Tokenizer | None
-    """None for a shape that runs on random weights."""
+    """None if the artifact has no tokenizer and runs on random weights."""
     is_raw: bool
 
 
 @dataclass
-class Prompting:
+class PromptBuilder:
     out: str
     weights: str | None
     system: str | None

@@ -16,7 +16,7 @@ from mpkc.cli.options import (
     template_options,
 )
 from mpkc.cli.prompt_files import Prompt, read_prompts, read_standard_input
-from mpkc.cli.prompts import Prompting
+from mpkc.cli.prompts import PromptBuilder
 from runtime_loader.errors import UsageError
 from runtime_loader.text.generation_config import GREEDY, STOP_STRINGS, GenerationConfig, with_options
 from runtime_loader.text.prompts import check_prompt
@@ -56,21 +56,21 @@ def run(
     sampling = with_options(GREEDY, flags)
     if sampling.logprobs is not None and not as_json:
         raise UsageError("--logprobs are printed only with --json. Add it, or drop --logprobs.")
-    prompting = Prompting(
+    builder = PromptBuilder(
         options["out"], options["weights"], system, chat_template, chat_template_kwargs, allow_special_tokens
     )
-    encode, tokenizer, is_raw = prompting.for_single_prompts(raw)
-    config = GenerationConfig(prompting.text_files)
+    encode, tokenizer, is_raw = builder.for_single_prompts(raw)
+    config = GenerationConfig(builder.text_files)
     config.sampling()  # `run` takes none of it, but a malformed value is refused by every command.
     stops += config.stop_strings()
     prompts, encoded = _gather_prompts(prompt, prompts_file), []
     for each in prompts:
         with each.named_in_errors():
-            encoded.append(check_prompt(prompting.model, encode(each.text), new_tokens=1))
+            encoded.append(check_prompt(builder.model, encode(each.text), new_tokens=1))
 
     with api.load(**options) as engine:
         overridden = [name for name, value in {**flags, "do_sample": flags["temperature"]}.items() if value is not None]
-        engine.generation_config.warn_of_unapplied([*overridden, STOP_STRINGS], prompting.model.max_seq_len)
+        engine.generation_config.warn_of_unapplied([*overridden, STOP_STRINGS], builder.model.max_seq_len)
         answerer, answers = Answerer(engine, tokenizer, is_raw, max_new_tokens, sampling, stops), []
         with engine.exclusive(0):  # They start together, so the pool is sized once and the batches repeat.
             for each, prompt_ids in zip(prompts, encoded, strict=True):

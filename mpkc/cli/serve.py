@@ -15,13 +15,11 @@ _EXTRA_MODULES = ("fastapi", "prometheus_client", "uvicorn")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
 
 
-def _as_browsers_send(given: str) -> str:
+def _as_browsers_send(text: str) -> str:
     """Origins are compared as text, so another spelling would allow nobody, in silence."""
-    origin = given.lower().removesuffix("/")
+    origin = text.lower().removesuffix("/")
     if not _ORIGIN.fullmatch(origin):
-        raise click.BadParameter(
-            f"{given!r} is no origin. Give a scheme and an ASCII host, as in https://chat.example."
-        )
+        raise click.BadParameter(f"{text!r} is no origin. Give a scheme and an ASCII host, as in https://chat.example.")
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 

@@ -50,18 +50,16 @@ def tune(
     check_replaceable(path)
     if artifact.manifest.model:
         workload.check(artifact)
-    graph, card = read_graph(
-        artifact.for_target(target) if predict or device == "cpu" else _for_the_gpu(artifact, devices)
-    )
+    chosen = artifact.for_target(target) if predict or device == "cpu" else _for_the_gpu(artifact, devices)
+    graph, gpu_target = read_graph(chosen)
     with time_progress(seconds) as progress:
         if predict:
             progress("Searching")
-            tuning = predict_best(graph, card, context, seconds)
+            tuning = predict_best(graph, gpu_target, context, seconds)
         else:
-            trials = Trials(
-                graph, card, artifact.manifest.model, workload, "cpu" if device == "cpu" else "cuda", devices
-            )
-            tuning = time_best(graph, card, context, seconds, trials, progress)
+            device = "cuda" if device == "auto" else device
+            trials = Trials(graph, gpu_target, artifact.manifest.model, workload, device, devices)
+            tuning = time_best(graph, gpu_target, context, seconds, trials, progress)
     tuning.save(path)
     click.echo(tuning)
     click.echo(f"Wrote {click.format_filename(file)}. Use it with `mpkc build --tuning`.", err=True)

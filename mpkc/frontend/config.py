@@ -17,7 +17,7 @@ def key(name: str, default: JsonValue = None, *, if_null: JsonValue = None) -> L
 
 
 class ConfigReader:
-    """A default may be computed from values read earlier: `check_settings` compares those first."""
+    """Reads and records settings. A default may come from earlier values: `check_settings` compares those first."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config

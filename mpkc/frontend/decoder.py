@@ -20,7 +20,7 @@ LAYER = "model.layers.{}"
 
 @dataclass(frozen=True)
 class Decoder:
-    """The settings of one, and the parts that are built from them."""
+    """A decoder's settings, and the parts that are built from them."""
 
     config: ConfigReader
     sizes: Dimensions

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.layers import Heads
+from mpkc.ir.ops import MAX_HEAD_SIZE
 from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
 
 MAX_LAYERS = 1024
-MAX_HEAD_SIZE = 256
 MAX_WIDTH = 65536
 MAX_VOCABULARY = 2**21
 MAX_POSITIONS = 2**24

@@ -32,14 +32,14 @@ def linear(x: Value, name: str, outputs: int, *, bias: bool = False, transposed:
 
 
 def linears(x: Value, name: str, outputs: Mapping[str, int], *, bias: bool = False) -> list[Value]:
-    """Of several modules under `name`."""
+    """The outputs of several linear modules under `name`."""
     return [linear(x, f"{name}.{module}", size, bias=bias) for module, size in outputs.items()]
 
 
 def fused_linears(
     x: Value, name: str, outputs: Mapping[str, int], *, bias: bool = False, transposed: bool = False
 ) -> list[Value]:
-    """Of one module, whose tensors hold them one after another. Taken apart, they can be interleaved and sharded."""
+    """The outputs of one module whose tensors stack several linears. Apart, they can be interleaved and sharded."""
     results, rows = [], sum(outputs.values())
     for (part, size), start in zip(outputs.items(), accumulate([0, *outputs.values()]), strict=False):
         matrix, vector = View(f"{name}.weight", (rows, x.size), start, transposed), View(f"{name}.bias", (rows,), start)

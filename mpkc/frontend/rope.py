@@ -21,13 +21,13 @@ UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 @dataclass(frozen=True)
 class Rope:
     inverse_frequencies: frequencies.Floats
-    """One for each pair that is rotated."""
+    """One frequency for each pair that is rotated."""
     stretched_length: int = 0
     """The context that the scaling opens. A config may leave `max_position_embeddings` below it."""
     attention_factor: float = 1.0
     short_context: int | None = None
     long_frequencies: frequencies.Floats | None = None
-    """For all positions of a sequence that is longer than `short_context`."""
+    """The frequencies at all positions of a sequence that is longer than `short_context`."""
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,8 @@ class _RopeReader:
         named = Lookup(paths=(f"{section}.rope_type", f"{section}.type"), default="default")
         rope_type = named.model_copy(update={"synonyms": self._keys.type_synonyms}).resolve(self._config.fields)
         settings = key(section).resolve(self._config.fields).items()
-        return {name: value for name, value in settings if name not in (*UNSCALED_KEYS, "type")} | {
-            "rope_type": rope_type
-        }
+        scaling = {name: value for name, value in settings if name not in (*UNSCALED_KEYS, "type")}
+        return scaling | {"rope_type": rope_type}
 
     def _unscaled_paths(self, name: str) -> tuple[str, ...]:
         """transformers drops all of `rope_parameters` beside a `rope_scaling`, and then runs with the wrong theta."""
@@ -131,9 +130,8 @@ class _RopeReader:
         )
         factor = self._factor(trained_length, minimum=SMALLEST_FACTOR)
         default = math.sqrt(1 + math.log(max(1, factor)) / math.log(trained_length))
-        return Rope(
-            short, 0, config.number(self._optional(".attention_factor", default), minimum=0), trained_length, long
-        )
+        attention_factor = config.number(self._optional(".attention_factor", default), minimum=0)
+        return Rope(short, attention_factor=attention_factor, short_context=trained_length, long_frequencies=long)
 
     def _yarn(self) -> Rope:
         config, trained_length = self._config, self._trained_length(self._config)

@@ -16,7 +16,7 @@ _UNLISTED = Condition(lookup=key("layer_types"), relation="equals", operand=None
 
 @dataclass(frozen=True)
 class WindowRule:
-    """A family's way to say it."""
+    """How a family's config says which layers have a sliding window."""
 
     if_unlisted: Callable[[int], Conditions | None] = lambda layer: ()
     """When a layer slides without `layer_types`; None for never. If any layer does, the first or the last does."""
@@ -41,7 +41,7 @@ def in_upper_layers_if_enabled(config: ConfigReader) -> WindowRule:
 
 
 def read_window(config: ConfigReader, rule: WindowRule | None, layers: int, context_length: int) -> Window:
-    """One that no sequence of `context_length` can outgrow counts as none."""
+    """A window that no sequence of `context_length` can outgrow counts as none."""
     if rule is None:
         _expect_layer_types(config, _FULL)
         return Window()

@@ -44,7 +44,7 @@ def run_plugins(files: Iterable[str]) -> None:
 
 
 class _Config(Mapping[str, Any]):
-    """Records what is read of it, so that other weights can be held to the same values."""
+    """A config.json that records which keys are read, so that other weights can be held to the same values."""
 
     def __init__(self, reader: ConfigReader) -> None:
         self._reader = reader

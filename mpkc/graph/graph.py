@@ -74,9 +74,9 @@ class Graph(Operations):
         """
         if not isinstance(name, str) or not name or "{e}" in name:
             raise UsageError(f"A weight's name must be a string without {{e}} in it, not {name!r}.")
-        given = () if isinstance(values, tuple) else arguments.items(values) if "{}" in name else (values,)
+        tensors = () if isinstance(values, tuple) else arguments.items(values) if "{}" in name else (values,)
         try:
-            arrays = [np.asarray(array) if library_of(array) == "numpy" else array for array in given]
+            arrays = [np.asarray(array) if library_of(array) == "numpy" else array for array in tensors]
         except ValueError:
             raise UsageError(f"The values of {name!r} must be an array, and their rows differ in length.") from None
         shape, *others = sorted({_shape(name, tuple(array.shape)) for array in arrays}) or [_shape(name, values)]
@@ -164,7 +164,7 @@ class Graph(Operations):
 
 
 def _rows_for(function: graph.Graph, rows: int, target: Target) -> Rows:
-    """Only a prefill attends over its rows, and only the others stream a cache of the caller's."""
+    """Only a prefill attends over its rows, and only the other kernels stream a cache of the caller's."""
     kinds = {type(value.op) for value in function.values}
     if ops.CacheWrite in kinds or (rows > BATCH_ROWS and kinds.isdisjoint({ops.CacheRead, ops.Dot})):
         most = max(PREFILL_BLOCK_ROWS, min(target.prefill_rows, max(2 * PREFILL_BLOCK_ROWS, 16 * target.sms)))

@@ -40,14 +40,14 @@ class Operations:
         """An elementwise function, by its name."""
         if not isinstance(function, str) or _ARITY.get(function) != len(operands):
             raise UsageError(f"Cannot apply {function!r} to {len(operands)} operands. Each function takes: {_ARITY}.")
-        given = [operand("Each of operands", x) for x in operands]
-        values = [x if isinstance(x, Value) else builder.constant([x]) for x in given]
+        checked = [operand("Each of operands", x) for x in operands]
+        values = [x if isinstance(x, Value) else builder.constant([x]) for x in checked]
         return _COMPOSED[function](*values) if function in _COMPOSED else builder.elementwise(function, *values)
 
     def linear(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
         """`weight` is [outputs, inputs], and comes straight from `Graph.weight`."""
-        product = verify_operands(builder.matmul(graph_value("x", x), declared_weight("weight", weight)))
-        return product if bias is None else product + operand("bias", bias)
+        result = verify_operands(builder.matmul(graph_value("x", x), declared_weight("weight", weight)))
+        return result if bias is None else result + operand("bias", bias)
 
     def dot(self, vectors: Value, matrices: Value, *, inputs_first: bool = False) -> Value:
         """Multiplies [heads, inputs] by [matrices, outputs, inputs], or by [matrices, inputs, outputs].
@@ -70,17 +70,13 @@ class Operations:
         scale: float | None = None,
         window: int | None = None,
     ) -> Value:
-        """Of queries [heads, size]. What they see depends on the keys and values:
+        """Attention for queries [heads, size]. What they see depends on the keys and values:
 
         - Inputs [heads, length, size] are all that they see.
         - Values [heads, size] are the row's own, and come after the two inputs in `past`.
         - Without `past`, they come after those of the earlier rows, which makes the rows one sequence.
         """
-        queries, keys, values = (
-            graph_value("queries", queries),
-            graph_value("keys", keys),
-            graph_value("values", values),
-        )
+        queries, keys, values = map(graph_value, ("queries", "keys", "values"), (queries, keys, values))
         if past is None:
             cache = builder.cache_read(keys, values) if len(keys.shape) == 3 else builder.cache_write(keys, values)
         elif len(pair := arguments.items(past)) == 2:

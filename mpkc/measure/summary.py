@@ -9,16 +9,16 @@ from mpkc.measure.trace import Span, Trace
 
 @dataclass(frozen=True)
 class OpTime:
-    """In microseconds. `time` and `floor` are for the whole step, and the others are means for one task."""
+    """An op's times in microseconds. `time` and `floor` are for the whole step, the others means for one task."""
 
     stage: int
     name: str
     calls: int
     time: float
-    """From when the op before it has finished on all SMs to when it has. These add up to the step."""
+    """The time from the end of the previous op on all SMs to the end of this one. These times add up to the step."""
     floor: float
     handoff: float
-    """From when the op before it has finished to when its last task has its inputs."""
+    """The time from the end of the previous op until this op's last task has its inputs."""
     stream_wait: float
     input_wait: float
     run: float

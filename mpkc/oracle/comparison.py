@@ -1,4 +1,4 @@
-"""What it means to match."""
+"""When an engine's logits count as matching those of transformers."""
 
 from dataclasses import dataclass
 
@@ -51,7 +51,7 @@ class Comparison:
 @dataclass(frozen=True, eq=False)
 class Reference:
     logits: NDArray[np.float32]
-    """From transformers in FP32, with matrices rounded to BF16 as the engine rounds them."""
+    """The logits of transformers in FP32, with matrices rounded to BF16 as the engine rounds them."""
     bf16_errors: NDArray[np.float64]
     routing_gap: float = 0
 

@@ -17,7 +17,7 @@ from runtime_loader.scheduling.backend import Floats
 from runtime_loader.weights.origins import Origin
 
 Routes = NDArray[np.int64]
-"""[router, position, choice]"""
+"""The experts that an engine chose, as [router, position, choice]."""
 
 
 def run_reference(
@@ -35,7 +35,7 @@ def run_reference(
     with _quiet_and_without_tf32(), dequantized(folder, origins) if is_quantized else in_plain_utf8(folder) as plain:
         exact, scores = _run(plain, token_ids, torch.float32, device, routes)
         rounded, rounded_scores = _run(plain, token_ids, torch.bfloat16, device, routes)
-    gap = 0.0 if routes is None else routing_gap(scores, rounded_scores, routes)
+    gap = 0.0 if routes is None else _routing_gap(scores, rounded_scores, routes)
     return Reference(exact, position_errors(rounded, exact), gap)
 
 
@@ -45,7 +45,7 @@ def _run(
     """The logits, and with `routes` the scores of each router."""
     # Each type is loaded afresh, because casting a loaded model would round its RoPE frequencies too.
     model = _load(folder, dtype)
-    scores = [] if routes is None else impose_routes(model, routes)
+    scores = [] if routes is None else _impose_routes(model, routes)
     try:
         with torch.no_grad():
             for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
@@ -91,8 +91,8 @@ def _quiet_and_without_tf32() -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def impose_routes(model: torch.nn.Module, routes: Routes) -> list[Floats]:
-    """The list fills as the model runs."""
+def _impose_routes(model: torch.nn.Module, routes: Routes) -> list[Floats]:
+    """Makes the model's routers choose `routes`. The returned list fills with their own scores as the model runs."""
     scores: list[Floats] = []
 
     def impose(router: torch.nn.Module, inputs: object, output: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -110,7 +110,7 @@ def impose_routes(model: torch.nn.Module, routes: Routes) -> list[Floats]:
     return scores
 
 
-def routing_gap(scores: list[Floats], rounded_scores: list[Floats], routes: Routes) -> float:
+def _routing_gap(scores: list[Floats], rounded_scores: list[Floats], routes: Routes) -> float:
     def gap(exact: Floats, rounded: Floats, experts: Routes) -> float:
         others = exact.copy()
         np.put_along_axis(others, experts, -np.inf, axis=1)

@@ -30,7 +30,7 @@ class StagePlan(_Record):
 class Plan(_Record):
     steps: tuple[Step, ...] = ()
     stages: dict[str, StagePlan] = {}
-    """By `StageGraph.keys`."""
+    """The settings of stages, under their names in `StageGraph.keys`."""
     ring_slots: Annotated[int, Field(ge=2)] | None = None
     copies_in_flight: Annotated[tuple[Annotated[int, Field(ge=1, le=9)], ...], Field(min_length=1)] | None = None
     max_tagged_elements: NonNegativeInt | None = None

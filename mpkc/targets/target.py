@@ -19,7 +19,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 MAX_GPUS = 8
 MAX_SMS = 256
-"""As `FinalSampling` in final_sampling.cuh."""
+"""The most SMs whose partial results `FinalSampling`, in final_sampling.cuh, can take."""
 _MAX_FILE_BYTES = 1 << 20
 
 TargetArgument = str | os.PathLike[str]
@@ -83,7 +83,7 @@ class Target(_TargetFile):
         return self.model_copy(update={"sms": sms or self.sms})
 
     def as_file(self) -> str:
-        """JSON spells these values as TOML does."""
+        """The text of a target file. JSON spells its values as TOML does."""
         fields = self.model_dump(include=set(_TargetFile.model_fields))
         return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in fields.items())
 
@@ -97,14 +97,14 @@ def name_for(text: str) -> str:
     return re.sub(r"[^a-z0-9_-]", "_", text.lower())
 
 
-def load_target(given: TargetArgument) -> Target:
-    """By its name, or from a file."""
-    if isinstance(given, str) and given.lower() in target_names():
-        return _read_target(CONFIGS / "targets" / f"{given.lower()}.toml")
-    if not Path(given).is_file():
+def load_target(target: TargetArgument) -> Target:
+    """Loads a shipped target by its name, or any other from its file."""
+    if isinstance(target, str) and target.lower() in target_names():
+        return _read_target(CONFIGS / "targets" / f"{target.lower()}.toml")
+    if not Path(target).is_file():
         names = ", ".join(target_names())
-        raise UsageError(f"unknown {option('target')} {os.fspath(given)!r}: choose one of {names}, or a target file")
-    return _read_target(Path(given))
+        raise UsageError(f"unknown {option('target')} {os.fspath(target)!r}: choose one of {names}, or a target file")
+    return _read_target(Path(target))
 
 
 def _read_target(path: Path) -> Target:
@@ -123,7 +123,7 @@ def _read_target(path: Path) -> Target:
 
 
 def read_small_file(path: Path) -> bytes:
-    """A target or a tuning. The limit gives a quick answer to the name of, say, a file of weights."""
+    """Reads a target or a tuning. A large file that was named by mistake, such as weights, is refused unread."""
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise MpkcError(f"{str(path)!r} is larger than 1 MiB, which no target or tuning file is. Check its name.")

@@ -54,7 +54,7 @@ def _switches_autocast(graph: torch.fx.Graph) -> bool:
 
 
 def _trace(module: torch.fx.GraphModule, report: Report) -> torch.fx.GraphModule | None:
-    """Down to ATen's ops, which each have one spelling, but before linear, the norms and attention are taken apart."""
+    """Traces down to ATen's ops, which each have one spelling, but leaves linear, the norms and attention whole."""
     fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     had_gradients = torch.is_grad_enabled()
     try:
@@ -67,5 +67,5 @@ def _trace(module: torch.fx.GraphModule, report: Report) -> torch.fx.GraphModule
 
 
 def _is_parameter(example: object) -> bool:
-    """Dynamo marks a module's buffers."""
+    """A module's buffers count as parameters too. Dynamo marks them."""
     return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")

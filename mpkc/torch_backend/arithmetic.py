@@ -16,20 +16,20 @@ from mpkc.torch_backend.nodes import Layout, Op, Operand, UnsupportedError, argu
 
 _SAME_NAME = ("neg", "exp", "log", "rsqrt", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu", "abs")
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **{name: lambda g, given, x, name=name: g.apply(name, x) for name in _SAME_NAME},
+    **{name: lambda g, args, x, name=name: g.apply(name, x) for name in _SAME_NAME},
     **dict.fromkeys(
-        ["to", "_to_copy", "type_as", "clone", "contiguous", "dropout", "detach", "alias"], lambda g, given, x: x
+        ["to", "_to_copy", "type_as", "clone", "contiguous", "dropout", "detach", "alias"], lambda g, args, x: x
     ),
-    "add": lambda g, given, x, y: x + _times(y, given["alpha"]),
-    "sub": lambda g, given, x, y: x - _times(y, given["alpha"]),
-    "rsub": lambda g, given, x, y: y - _times(x, given["alpha"]),
-    "mul": lambda g, given, x, y: x * y,
-    "div": lambda g, given, x, y: x / y,
-    "maximum": lambda g, given, x, y: g.apply("max", x, y),
-    "reciprocal": lambda g, given, x: 1 / x,
-    "square": lambda g, given, x: x * x,
-    "gelu": lambda g, given, x: g.apply("gelu_tanh" if given["approximate"] == "tanh" else "gelu", x),
-    "pow": lambda g, given, x: _POWERS[given["exponent"]](g, x),
+    "add": lambda g, args, x, y: x + _times(y, args["alpha"]),
+    "sub": lambda g, args, x, y: x - _times(y, args["alpha"]),
+    "rsub": lambda g, args, x, y: y - _times(x, args["alpha"]),
+    "mul": lambda g, args, x, y: x * y,
+    "div": lambda g, args, x, y: x / y,
+    "maximum": lambda g, args, x, y: g.apply("max", x, y),
+    "reciprocal": lambda g, args, x: 1 / x,
+    "square": lambda g, args, x: x * x,
+    "gelu": lambda g, args, x: g.apply("gelu_tanh" if args["approximate"] == "tanh" else "gelu", x),
+    "pow": lambda g, args, x: _POWERS[args["exponent"]](g, x),
 }
 _BINARY = ("add", "sub", "rsub", "mul", "div", "maximum")
 _POWERS: dict[float, Callable[[Graph, Value], Value]] = {
@@ -47,13 +47,13 @@ REDUCTIONS: dict[str, Callable[[Graph, Value, int], Value]] = {
 
 
 def elementwise(node: Node, name: str) -> Op:
-    given, shape = arguments(node), shape_of(node)
-    terms = list(given.values())[: 1 + (name in _BINARY)]
-    if not all(tensor_of(term) is not None or is_number(term) for term in (*terms, given.get("alpha", 1))):
+    args, shape = arguments(node), shape_of(node)
+    terms = list(args.values())[: 1 + (name in _BINARY)]
+    if not all(tensor_of(term) is not None or is_number(term) for term in (*terms, args.get("alpha", 1))):
         raise UnsupportedError("it has a number that is not finite or that changes between calls")
-    if name == "pow" and (tensor_of(terms[0]) is None or given["exponent"] not in _POWERS):
+    if name == "pow" and (tensor_of(terms[0]) is None or args["exponent"] not in _POWERS):
         raise UnsupportedError(f"the exponents are {', '.join(map(str, _POWERS))}")
-    if given.get("rounding_mode") or given.get("train"):
+    if args.get("rounding_mode") or args.get("train"):
         raise UnsupportedError("it rounds or drops elements")
     operands = [Operand(term, _aligned(shape_of(term), shape)) for term in terms if isinstance(term, Node)]
 
@@ -63,32 +63,32 @@ def elementwise(node: Node, name: str) -> Op:
             return g.reshape(value, *([sizes[axis] for axis in layout.inner] or [1]))
 
         tensors = map(broadcastable, operands, values)
-        return ELEMENTWISE[name](g, given, *(next(tensors) if isinstance(x, Node) else float(x) for x in terms))
+        return ELEMENTWISE[name](g, args, *(next(tensors) if isinstance(x, Node) else float(x) for x in terms))
 
     return Op(operands, range(len(shape)), build)
 
 
 def reduction(node: Node, name: str) -> Op:
-    given = arguments(node)
-    rank, dims = len(shape_of(given["self"])), [dim] if isinstance(dim := given.get("dim"), int) else dim or []
+    args = arguments(node)
+    rank, dims = len(shape_of(args["self"])), [dim] if isinstance(dim := args.get("dim"), int) else dim or []
     if rank == 0 or len(dims) != 1:
         raise UnsupportedError("it does not reduce exactly one axis")
-    axis, keeps = dims[0] % rank, given.get("keepdim", True)
+    axis, keeps = dims[0] % rank, args.get("keepdim", True)
     axes = tuple(None if n == axis else n - (n > axis and not keeps) for n in range(rank))
 
     def build(g: Graph, layout: Layout, x: Value) -> Value:
         return REDUCTIONS[name](g, x, sum(inner < axis for inner in layout.inner))
 
-    return Op([Operand(given["self"], axes)], [n for n in axes if n is not None], build)
+    return Op([Operand(args["self"], axes)], [n for n in axes if n is not None], build)
 
 
 def norm(node: Node, name: str) -> Op:
-    given, last = arguments(node), len(shape_of(node)) - 1
+    args, last = arguments(node), len(shape_of(node)) - 1
     # Without an epsilon, rms_norm takes that of the type in which it computes.
-    epsilon = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
-    if len(given["normalized_shape"]) != 1 or not is_number(epsilon):
+    epsilon = torch.finfo(torch.float32).eps if args["eps"] is None else args["eps"]
+    if len(args["normalized_shape"]) != 1 or not is_number(epsilon):
         raise UnsupportedError("it is over several axes, or its epsilon changes between calls")
-    names = [key for key in ("weight", "bias") if given.get(key)]
+    names = [key for key in ("weight", "bias") if args.get(key)]
 
     def build(g: Graph, layout: Layout, x: Value, *others: Value) -> Value:
         named = dict(zip(names, others, strict=True))
@@ -96,12 +96,12 @@ def norm(node: Node, name: str) -> Op:
             return g.rms_norm(x, named.get("weight"), epsilon=epsilon)
         return g.layer_norm(x, named.get("weight"), named.get("bias"), epsilon=epsilon)
 
-    operands = [Operand(given["input"], (*range(last), None)), *(Operand(given[key], (None,)) for key in names)]
+    operands = [Operand(args["input"], (*range(last), None)), *(Operand(args[key], (None,)) for key in names)]
     return Op(operands, range(last), build)
 
 
-def product(node: Node, name: str, parameters: Set[Node]) -> Op:
-    """The kernel's matrix is [outputs, inputs], so the caller transposes that of a matmul."""
+def matmul(node: Node, name: str, parameters: Set[Node]) -> Op:
+    """The kernel's matrix is [outputs, inputs], as linear's is. `Kernel` transposes the matrix of the other ops."""
     x, matrix, *others = arguments(node).values()
     if len(shape_of(matrix)) != 2 or not is_view_of(matrix, parameters):
         raise UnsupportedError("its matrix is not a parameter or a buffer")

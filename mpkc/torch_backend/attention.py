@@ -28,7 +28,8 @@ from mpkc.torch_backend.nodes import (
 )
 from mpkc.torch_backend.shapes import PERMUTATIONS, RESHAPES, permutation_of
 
-_BATCH, _HEADS, _LENGTH = range(3)
+_BATCH, _LENGTH = 0, 2
+"""Axes of [batch, heads, length, size]."""
 
 
 @dataclass
@@ -45,7 +46,7 @@ class _Attention:
         return node
 
     def without_repeats(self, node: Node) -> Node:
-        """The kernel lets neighbouring queries share a head anyway."""
+        """Keys or values before their heads were repeated. The kernel lets neighbouring queries share a head."""
         node = self.without_copies(node)
         if is_aten(node, "repeat_interleave") and isinstance(node.args[1], int) and arguments(node)["dim"] in (1, -3):
             return self.take(node)["self"]
@@ -91,13 +92,13 @@ class _Attention:
             raise UnsupportedError("its scale is not a positive constant")
         axes = (_BATCH, None, _LENGTH, None)
 
-        def by_head(g: Graph, *given: Value) -> list[Value]:
-            return [g.reshape(x, -1, size) for x in given]
+        def by_head(g: Graph, *operands: Value) -> list[Value]:
+            return [g.reshape(x, -1, size) for x in operands]
 
-        def over_rows(g: Graph, layout: Layout, *given: Value) -> Value:
+        def over_rows(g: Graph, layout: Layout, *operands: Value) -> Value:
             if length != 1:
-                return g.attention(*by_head(g, *given), scale=scale)
-            return g.reshape(given[2], -1, 1, size) * g.reshape(g.constant([1] * (heads // cache_heads)), -1, 1)
+                return g.attention(*by_head(g, *operands), scale=scale)
+            return g.reshape(operands[2], -1, 1, size) * g.reshape(g.constant([1] * (heads // cache_heads)), -1, 1)
 
         def over_cache(g: Graph, layout: Layout, queries: Value, keys: Value, values: Value, *own: Value) -> Value:
             if own:
@@ -122,10 +123,10 @@ class _Attention:
 
 
 def fused_attention(node: Node) -> Op:
-    given = arguments(node)
-    if given["attn_mask"] is not None or given["dropout_p"]:
+    args = arguments(node)
+    if args["attn_mask"] is not None or args["dropout_p"]:
         raise UnsupportedError("it has a mask or dropout. mpkc takes is_causal, or a slice of the cache")
-    return _Attention().op(given["query"], given["key"], given["value"], given["scale"], given["is_causal"])
+    return _Attention().op(args["query"], args["key"], args["value"], args["scale"], args["is_causal"])
 
 
 def spelled_out_attention(node: Node) -> Op | None:

@@ -24,7 +24,7 @@ from runtime_loader.functions.launches import has_usable_layout
 logger = logging.getLogger("mpkc")
 
 _ROW_COUNTS = (1, 2, 4, 8, BATCH_ROWS, PREFILL_BLOCK_ROWS, 8 * PREFILL_BLOCK_ROWS)
-"""A kernel is built for the first that holds a call's rows."""
+"""A kernel is built for the first of these counts that holds a call's rows."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Kernel:
 
 
 def _matrix(node: Node, op: Op) -> tuple[Node, bool]:
-    """With whether it has its inputs first."""
+    """A matmul's matrix, and whether that is [inputs, outputs]."""
     return op.matrix, name_of(node) != "linear"
 
 
@@ -147,7 +147,7 @@ def _rows_first(layout: Layout) -> list[int]:
 
 
 def _as_tensor(array: torch.Tensor, node: Node, layout: Layout) -> torch.Tensor:
-    """With the order of axes in memory that PyTorch would have given it, on which a later view may rely."""
+    """A kernel's output, with its axes in memory as PyTorch would have ordered them. A later view may rely on that."""
     own = array[tuple(slice(None) if row in layout.axes else 0 for row in range(len(layout.rows)))]
     order, strides = _rows_first(layout), [_hint(stride) for stride in tensor_of(node).stride()]
     tensor = (own if layout.inner else own[..., 0]).permute(_inverse(order))

@@ -40,25 +40,25 @@ class Layout:
 class Operand:
     node: Node
     axes: Axes
-    """For each of its axes: that of the result which runs along it."""
+    """For each axis of the operand: the axis of the result that runs along it."""
     is_cache: bool = False
-    """If so, its last three axes are [heads, length, size], and it has to be in memory when the kernel starts."""
+    """A cache's last three axes are [heads, length, size], and it has to be in memory when the kernel starts."""
 
 
 @dataclass(frozen=True)
 class Op:
     operands: Sequence[Operand]
     free: Sequence[int]
-    """The axes of the result along which it does the same again and again, so that they may be rows."""
+    """The axes of the result along which the op does the same again and again, so that they may be rows."""
     build: Callable[..., Value]
-    """Gets the graph, the result's layout, and then the values of the operands and of the matrix."""
+    """Builds the op from the graph, the result's layout, and then the values of the operands and of the matrix."""
     anchors: bool = False
-    """Whether it is worth a kernel. All its free axes must then be rows."""
+    """Whether the op is worth a kernel. All its free axes must then be rows."""
     is_sequence: bool = False
-    """Whether it makes the last axis of the rows a sequence."""
+    """Whether the op makes the last axis of the rows a sequence."""
     matrix: Node | None = None
     absorbed: Sequence[Node] = ()
-    """The nodes between it and its operands."""
+    """The nodes between the op and its operands."""
 
 
 def name_of(node: Node) -> str:
@@ -70,10 +70,10 @@ def is_aten(node: object, *names: str) -> bool:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """By the names in its schema, with the defaults."""
+    """A node's arguments under the names in its schema, defaults included."""
     schema = node.target._schema.arguments
-    given = {each.name: each.default_value for each in schema} | dict(node.kwargs)
-    return given | {each.name: value for each, value in zip(schema, node.args, strict=False)}
+    args = {each.name: each.default_value for each in schema} | dict(node.kwargs)
+    return args | {each.name: value for each, value in zip(schema, node.args, strict=False)}
 
 
 def tensor_of(node: object) -> Any:
@@ -91,7 +91,7 @@ def inner_shape(node: Node, layout: Layout) -> tuple[Size, ...]:
 
 
 def base_of(node: Node) -> Node | None:
-    """The tensor of which it is a view."""
+    """The tensor of which the node is a view, if it is one."""
     source = node.args[0] if node.op == "call_function" and node.args else None
     if node.target is operator.getitem and isinstance(source, Node) and source.op == "call_function":
         source = source.args[0]
@@ -118,7 +118,7 @@ def _writes(node: Node) -> bool:
 
 
 def is_barrier(node: Node) -> bool:
-    """Whether nothing may move across it."""
+    """Whether nothing may move across the node."""
     if node.op != "call_function" or getattr(node.target, "__module__", "") == "_operator":
         return False
     if isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat | int):

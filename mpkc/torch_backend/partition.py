@@ -1,7 +1,7 @@
 """Cuts a graph into kernels, in its own order.
 
-A kernel stays open as long as it can. What PyTorch has to compute from its results waits until it is closed, and it is
-closed when one of its own would need such a result, or at a side effect.
+A kernel stays open as long as it can. What PyTorch has to compute from its results waits until it is closed. A kernel
+is closed at a side effect, or when its next node needs something that is waiting.
 """
 
 import operator
@@ -94,7 +94,7 @@ class _Cutter:
         return [operand.node for operand in self._placement.taken[node][0].operands]
 
     def _copy(self, node: Node) -> None:
-        """Leaves it to PyTorch, with all that it needs and that no kernel has stored."""
+        """Leaves a node to PyTorch, with all that it needs and that no kernel has stored."""
         for each in with_inputs(node, self._copies):
             self._copies[each] = self.graph.node_copy(each, self._copies.__getitem__)
             if each.op == "call_function" and tensor_of(each) is not None and not base_of(each):

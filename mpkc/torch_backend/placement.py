@@ -1,6 +1,6 @@
 """Decides which nodes a kernel can take, and which axes of each are its rows.
 
-A product or an attention knows its rows. They spread forward to what is computed from it, and then each node that is
+A matmul or an attention knows its rows. They spread forward to what is computed from it, and then each node that is
 taken asks its operands for the layout that it needs.
 """
 
@@ -26,7 +26,7 @@ from mpkc.torch_backend.nodes import (
 )
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-ALONE = "it is next to no product or attention that mpkc takes"
+ALONE = "it is next to no matmul or attention that mpkc takes"
 _COPY_OF_ITS_OWN = "attention does without it, but something else needs it"
 
 
@@ -34,7 +34,7 @@ _COPY_OF_ITS_OWN = "attention does without it, but something else needs it"
 class Placement:
     taken: dict[Node, tuple[Op, Layout]] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)
-    """Why the others are not."""
+    """Why each of the other nodes stays in PyTorch."""
     needed: set[Node] = field(default_factory=set)
 
 
@@ -98,7 +98,7 @@ def _translate(node: Node, parameters: Set[Node]) -> Op:
     elif name in ("rms_norm", "layer_norm"):
         op = arithmetic.norm(node, name)
     elif name in ("linear", "matmul", "mm"):
-        op = (name == "matmul" and attention.spelled_out_attention(node)) or arithmetic.product(node, name, parameters)
+        op = (name == "matmul" and attention.spelled_out_attention(node)) or arithmetic.matmul(node, name, parameters)
     elif name == "scaled_dot_product_attention":
         op = attention.fused_attention(node)
     elif name in shapes.RESHAPES and node.target is not torch.ops.aten.view.dtype:
@@ -137,7 +137,7 @@ def _natural_layout(node: Node, op: Op, natural: dict[Node, Layout]) -> Layout |
 
 def _misfit(node: Node, op: Op, layout: Layout) -> str:
     if any(row is not None and axis not in op.free for axis, row in enumerate(layout.axes)):
-        return "it mixes the rows of the products next to it"
+        return "it mixes the rows of the matmuls next to it"
     inner = [inner_shape(x.node, layout_of(x, layout)) for x in op.operands if not x.is_cache]
     is_static = all(isinstance(size, int) for shape in (inner_shape(node, layout), *inner) for size in shape)
     return "" if is_static else "a size within its rows changes between calls"

@@ -24,10 +24,10 @@ def reshape(node: Node) -> Op:
 
 
 def permutation_of(node: Node) -> list[int]:
-    given, rank = arguments(node), len(shape_of(node))
-    order = [axis % rank for axis in given.get("dims", range(rank))]
-    if "dims" not in given and rank > 1:
-        first, second = given.get("dim0", -2), given.get("dim1", -1)
+    args, rank = arguments(node), len(shape_of(node))
+    order = [axis % rank for axis in args.get("dims", range(rank))]
+    if "dims" not in args and rank > 1:
+        first, second = args.get("dim0", -2), args.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
     return order
 
@@ -49,11 +49,11 @@ def part(node: Node) -> Op:
     if node.target is operator.getitem and not is_aten(node.args[0], *_SPLITS):
         raise UnsupportedError("mpkc has no op for what it is a result of")
     source = node.args[0] if node.target is operator.getitem else node
-    given, before, after = arguments(source), shape_of(source.args[0]), shape_of(node)
-    axis, drops, step = given["dim"] % len(before), len(after) < len(before), given.get("step", 1)
+    args, before, after = arguments(source), shape_of(source.args[0]), shape_of(node)
+    axis, drops, step = args["dim"] % len(before), len(after) < len(before), args.get("step", 1)
     count = 1 if drops else after[axis]
     if source is node:
-        start = given["index"] if drops else given["start"] or 0
+        start = args["index"] if drops else args["start"] or 0
     else:
         start = sum(1 if drops else piece.shape[axis] for piece in source.meta["val"][: node.args[1]])
     if before == after and source is node:
@@ -81,8 +81,8 @@ def part(node: Node) -> Op:
 
 
 def join(node: Node) -> Op:
-    given, shape, stacks = arguments(node), shape_of(node), name_of(node) == "stack"
-    axis = given["dim"] % len(shape)
+    args, shape, stacks = arguments(node), shape_of(node), name_of(node) == "stack"
+    axis = args["dim"] % len(shape)
     if not isinstance(size := prod(shape[axis:]), int) or size > _LONGEST_JOIN:
         raise UnsupportedError("it copies more than a row")
     free = [n for n in range(len(shape)) if n != axis]
@@ -92,4 +92,4 @@ def join(node: Node) -> Op:
         sizes = [-1 if n == axis else shape[n] for n in layout.inner]
         return g.concat(*(g.reshape(x, *sizes) for x in parts), axis=layout.inner.index(axis))
 
-    return Op([Operand(x, axes) for x in given["tensors"]], free, build)
+    return Op([Operand(x, axes) for x in args["tensors"]], free, build)

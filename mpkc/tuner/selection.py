@@ -1,4 +1,4 @@
-"""Which candidate wins."""
+"""Picks the best of the search's candidates, by prediction or by timing."""
 
 import logging
 import time
@@ -59,7 +59,7 @@ def time_best(graph: Graph, target: Target, context: int, seconds: float, trials
     deadline, tried = start + seconds - 2 * _CONFIRMATIONS * timing, [Plan()]
 
     def run_round(plans: Sequence[Plan]) -> list[_Timed]:
-        """Gives those that beat the best so far, the fastest first."""
+        """Times the plans, and gives those that beat the best so far, the fastest first."""
         nonlocal longest_round
         began, new = time.monotonic(), [plan for n, plan in enumerate(plans) if plan not in (*tried, *plans[:n])]
         progress(f"{len(tried)} tried, best {1e3 * best.seconds:.4g} ms")
@@ -85,7 +85,7 @@ def time_best(graph: Graph, target: Target, context: int, seconds: float, trials
             taken, pending = pending[: trials.at_once], pending[trials.at_once :]
             plans = [vary(best.plan) for vary in taken]
             if winners := run_round(plans):
-                # The others that won may add to it.
+                # The other winning changes are tried again on top of the best.
                 best, pending = winners[0], [taken[plans.index(one.plan)] for one in winners[1:]] + pending
     except KeyboardInterrupt:
         logger.info("Interrupted. The best so far is kept; press Ctrl-C again to drop it.")
@@ -103,7 +103,7 @@ def time_best(graph: Graph, target: Target, context: int, seconds: float, trials
 
 
 def _confirm(untuned: _Timed, best: _Timed, trials: Trials) -> tuple[Plan, float, float]:
-    """The fastest of many timings is partly luck. So both are timed in turns, and it has to win every comparison."""
+    """The fastest of many timings is partly luck. So it is timed in turns with the untuned, and must always win."""
     if best is untuned:
         return untuned.plan, untuned.seconds, untuned.seconds
     turns = [(trials.seconds(untuned.compiled), trials.seconds(best.compiled)) for _ in range(_CONFIRMATIONS)]

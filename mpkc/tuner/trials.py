@@ -45,7 +45,7 @@ class Trials:
         return compile_graph(self._graph, self._target.model_copy(update={"plan": plan}))
 
     def build_all(self, plans: Sequence[Plan]) -> list[Compiled | None]:
-        """None for one that does not fit the GPU. NVRTC runs in other processes, so threads are enough."""
+        """A plan that does not fit the GPU gives None. NVRTC runs in other processes, so threads are enough."""
 
         def attempt(plan: Plan) -> Compiled | None:
             try:

@@ -26,7 +26,7 @@ _NOT_A_GIT_REVISION = re.compile(r"^$|^/|\.\.|[\s\\\0]")
 
 
 class Checkpoint:
-    """Made by `open_checkpoint`. Nothing is read or downloaded until it is asked for."""
+    """What `open_checkpoint` returns. Nothing is read or downloaded until it is asked for."""
 
     def __init__(self, store: Store, is_bundle: bool = False) -> None:
         self.source = store.source
@@ -35,13 +35,11 @@ class Checkpoint:
 
     def read_bytes(self, name: str) -> bytes | None:
         """A small file's contents, or None if the checkpoint has no such file."""
-        if not self._store.has(checked_relative_path(name, f"A request to {self.source}")):
-            return None
-        return read_whole(self._store, name)
+        return read_whole(self._store, name) if self._store.has(self._checked(name)) else None
 
     def list_folder(self, name: str) -> list[str]:
         """The files directly in a subfolder, if there is one. They are sorted, and named as `read_bytes` takes them."""
-        return sorted(self._store.list_folder(checked_relative_path(name, f"A request to {self.source}")))
+        return sorted(self._store.list_folder(self._checked(name)))
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         data = self.read_bytes(name)
@@ -98,6 +96,9 @@ class Checkpoint:
     @cached_property
     def _infos(self) -> dict[str, TensorInfo]:
         return {name: tensor.info for name, tensor in self._layout.tensors.items()}
+
+    def _checked(self, name: str) -> str:
+        return checked_relative_path(name, f"A request to {self.source}")
 
     def _map(self, name: str) -> np.ndarray:
         if name not in self._mapped_files:

@@ -119,7 +119,7 @@ def _recall_names(repo_id: str, commit: str) -> frozenset[str] | None:
 
 
 def _remember_names(repo_id: str, listing: Listing) -> None:
-    """A record that is cut short is no JSON, and so counts as none. A read-only cache goes without."""
+    """Keeps a commit's file list in the cache, if that is writable. A list cut short is no JSON, and counts as none."""
     if _recall_names(repo_id, listing.commit) != listing.names:
         path = _names_file(repo_id, listing.commit)
         with suppress(OSError):
@@ -128,7 +128,7 @@ def _remember_names(repo_id: str, listing: Listing) -> None:
 
 
 def _names_file(repo_id: str, commit: str) -> Path:
-    """The record lies in the model's folder of the cache, so that it is copied and deleted with the model."""
+    """The file list lies in the model's folder of the cache, so that it is copied and deleted with the model."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 

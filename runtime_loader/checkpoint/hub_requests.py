@@ -38,7 +38,7 @@ class Listing(NamedTuple):
 
 
 def download_listing(repo_id: str, revision: str, retries: int = RETRIES) -> Listing:
-    """Makes the request of `HfApi.model_info`, which itself never retries."""
+    """A revision's commit and files. `HfApi.model_info` makes the same request, but never retries it."""
     from huggingface_hub import constants, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
@@ -67,7 +67,7 @@ def download_file(repo_id: str, revision: str, name: str) -> Path:
 
 
 def download_start(repo_id: str, commit: str, name: str, length: int) -> FileStart:
-    """The answer is streamed, so that a server that ignores the range is cut off.
+    """The start of a file. The answer is streamed, so that a server that ignores the range can be cut off.
 
     `HfApi.parse_safetensors_file_metadata` would hold that server's whole file in memory. Nor does it give the size of
     the header or of the file, which place the tensors and show that a file is cut short.

@@ -40,7 +40,7 @@ def _usual_file(store: Store) -> str:
     for exists in (store.is_local, store.has):
         if file := next(filter(exists, _USUAL_FILES), None):
             return file
-    raise missing_weights(store)
+    raise _missing_weights(store)
 
 
 def _named_file(store: Store, named: object) -> str:
@@ -57,7 +57,10 @@ def _read_sharded_layout(store: Store, index: str) -> WeightLayout:
     shards = sorted(set(shard_of_tensor.values()))
     for shard in shards:
         if not store.has(checked_relative_path(shard, store.source.describe_file(index))):
-            raise missing_shard(store, shard)
+            raise MpkcError(
+                f"{store.source.describe_file(shard)} is missing, though the index names it. "
+                "Download or copy the model again."
+            )
     with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         headers = dict(zip(shards, pool.map(partial(read_header, store), shards), strict=True))
 
@@ -87,7 +90,7 @@ def missing_config(store: Store) -> MpkcError:
     )
 
 
-def missing_weights(store: Store) -> MpkcError:
+def _missing_weights(store: Store) -> MpkcError:
     if error := _other_format(store):
         return error
     if unindexed := _first_with_suffix(store, ".safetensors"):
@@ -103,12 +106,6 @@ def missing_weights(store: Store) -> MpkcError:
     return MpkcError(
         f"There are no weights in {store.source}: neither model.safetensors nor model.safetensors.index.json. "
         f"Give a checkpoint that has them, or build with {option('config_only', True)}."
-    )
-
-
-def missing_shard(store: Store, shard: str) -> MpkcError:
-    return MpkcError(
-        f"{store.source.describe_file(shard)} is missing, though the index names it. Download or copy the model again."
     )
 
 

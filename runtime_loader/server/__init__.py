@@ -19,7 +19,7 @@ class Settings:
     max_queue: int = 256
     max_body_bytes: int = 4 << 20
     idle_seconds: float = 75.0
-    """Longer than proxies keep an idle connection, so that none sends a request into one that is closing."""
+    """The default outlasts proxies' idle connections, so that no proxy sends a request into one that is closing."""
     cors_origins: Sequence[str] = ()
     drain_seconds: float = 60.0
     chat_template: str | None = None

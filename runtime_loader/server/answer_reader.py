@@ -23,7 +23,7 @@ class Piece(Parts):
 
 
 class Reader:
-    """Without `markup`, all text is content."""
+    """Turns a request's tokens into pieces of its answer. Without `markup`, all text is content."""
 
     def __init__(self, text: AnswerText, markup: MarkupParser | None) -> None:
         self._text, self._markup = text, markup
@@ -34,7 +34,7 @@ class Reader:
         return self._text.has_stopped or (self._markup is not None and self._markup.is_complete)
 
     def read(self, choices: Iterable[Choice], piece: Piece) -> None:
-        """Adds them to `piece`, up to the one that stops the answer."""
+        """Adds the tokens to `piece`, up to the one that stops the answer."""
         for choice in choices:
             text = self._text.push(choice.token)
             piece.choices.append(PlacedChoice(choice, self._text.offset))

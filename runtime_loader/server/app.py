@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes, with the checks of headers, origins and keys that come before them."""
 
 import os
 import secrets
@@ -24,7 +24,7 @@ def create_app(service: Service) -> ASGIApp:
     routes = _routes(service)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if len(scope["headers"]) > MAX_HEADERS:  # Each takes far more memory than its few bytes.
+        if len(scope["headers"]) > MAX_HEADERS:  # A header takes far more memory than its few bytes.
             scope["headers"].clear()
             error = ApiError(431, f"The request has more than {MAX_HEADERS} headers.", code="too_many_headers")
             service.note_refusal(error)
@@ -33,7 +33,7 @@ def create_app(service: Service) -> ASGIApp:
             await service.input_turns.wait()  # One read can bring hundreds of requests.
             await routes(scope, receive, send)
 
-    # Outermost, where `add_middleware` would not put it, so that a page can read every error too.
+    # CORS is the outermost layer, where `add_middleware` would not put it, so that a page can read every error too.
     return _Cors(app, service) if service.settings.cors_origins else app
 
 
@@ -116,6 +116,6 @@ def _api(service: Service) -> APIRouter:
 
 
 def _has_key(request: Request, api_key: str) -> bool:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    key = given.encode("latin-1").strip()
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    key = credentials.encode("latin-1").strip()
     return scheme.lower() == "bearer" and secrets.compare_digest(key, os.fsencode(api_key))

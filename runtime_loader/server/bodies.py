@@ -44,7 +44,7 @@ class Bodies:
         return await asyncio.get_running_loop().run_in_executor(workers, work, body)
 
     async def _read(self, request: Request, body: bytearray) -> None:
-        """Counts as it reads, because a chunked body declares no length."""
+        """Counts the bytes as they arrive, because a chunked body declares no length."""
         self._require_size(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(self._seconds):

@@ -11,9 +11,9 @@ from runtime_loader.server.errors import ApiError
 from runtime_loader.server.service import Service
 
 SPARE_CONNECTIONS = 1024
-"""How many may be open beyond `max_queue`: for the batch, for probes and for the idle pools of proxies."""
+"""How many connections may be open beyond `max_queue`: for the batch, for probes and for the idle pools of proxies."""
 _READ_BYTES = 16 << 10
-"""The most that is parsed in one turn. A body in chunks of one byte costs microseconds for each."""
+"""The most bytes that are parsed in one turn. A body in chunks of one byte costs microseconds for each."""
 _CHECKS_PER_DEADLINE = 25
 
 
@@ -51,7 +51,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._unparsed += self._buffer[:nbytes]
 
     def send_400_response(self, msg: str) -> None:
-        """uvicorn's own is plain text, and raises if the answer has begun."""
+        """uvicorn's own response is plain text, and raises if the answer has begun."""
         error = ApiError(400, "The request is not valid HTTP/1.1, or its headers are too long.", code="invalid_http")
         if self.conn.our_state is h11.IDLE:  # Otherwise the application has the request, and logs its end.
             self._service.note_refusal(error)
@@ -63,12 +63,12 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
     @property
     def _is_idle(self) -> bool:
-        """Whether the application has no request from it. A half-sent head counts as none."""
+        """Whether the application has no request from this connection. A half-sent head counts as none."""
         return self.cycle is None or self.cycle.response_complete
 
     @property
     def _is_unanswered(self) -> bool:
-        """Whether closing it would cut no answer short."""
+        """Whether closing this connection would cut no answer short."""
         return (self._is_idle or self.cycle.more_body) and not self.transport.get_write_buffer_size()
 
     async def _parse_in_turn(self) -> None:
@@ -94,6 +94,6 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._drop()
 
     def _drop(self) -> None:
-        """`close` would wait for the client to read what is buffered."""
+        """Aborts the connection, as `close` would wait for the client to read what is buffered."""
         self._by_last_read.pop(self, None)
         self.transport.abort()

@@ -67,5 +67,5 @@ def log_word(text: str) -> str:
 
 
 def _shorten(text: str, length: int) -> str:
-    """Keeps both ends, since a message's advice comes last."""
+    """Cuts the middle out of a long text, since a message's advice comes last."""
     return text if len(text) <= length else f"{text[: length // 2 - 3]}...{text[-length // 2 :]}"

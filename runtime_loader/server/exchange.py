@@ -27,7 +27,7 @@ _WRITE_BYTES = 64 << 10
 
 
 class Exchange(Response):
-    """The work happens while it is sent: only there is a disconnect seen, whether the answer streams or not."""
+    """A response that does its work while it is sent. Only then is a disconnect seen, whether it streams or not."""
 
     def __init__(self, service: Service, parameters_type: type[AnyParameters], format_type: type[Format]) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Exchange(Response):
         job, watcher, failure = None, None, None
         try:
             async with service.bodies.receive(Request(scope, receive)) as body:
-                # Only after the body: a client that is still sending may lose a refusal to a reset.
+                # Admission waits for the body: a client that is still sending may lose a refusal to a reset.
                 model, job = service.ready_model(), service.admit(self._format_type.id_prefix)
                 watcher = asyncio.create_task(_abort_on_disconnect(job, receive))
                 prepared = await service.bodies.process(partial(job.prepare, model, self._parameters_type), body)
@@ -74,7 +74,7 @@ async def _abort_on_disconnect(job: Job, receive: Receive) -> None:
 
 
 async def _stream(pieces: AsyncIterator[Piece], formatter: Format, send: Send) -> ApiError | None:
-    """One write a piece. The status line is gone by the time of a failure, so that is sent as an event."""
+    """Sends each piece in one write. A failure comes after the status line, so it is sent as an event."""
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     failure, ending = None, b"data: [DONE]\n\n"
     try:

@@ -33,7 +33,7 @@ class Format(ABC):
         return self._head | {"object": self.whole_object, "choices": [choice], "usage": self._usage()}
 
     def chunks(self, piece: Piece) -> list[Json]:
-        """The reason comes in a chunk of its own, since some clients ignore the text beside it."""
+        """The finish reason comes in a chunk of its own, since some clients ignore the text beside it."""
         parts = [piece]
         if piece.finish_reason:
             parts = [replace(piece, finish_reason=None), Piece(finish_reason=piece.finish_reason)]
@@ -121,9 +121,8 @@ class CompletionFormat(Format):
         """A token that starts past the text so far waits for it. One whose text a stop string took is at the end."""
         self._text_length += len(piece.content)
         waiting = self._waiting + piece.choices
-        due = (
-            len(waiting) if piece.finish_reason else bisect_right(waiting, self._text_length, key=lambda item: item[1])
-        )
+        reached = bisect_right(waiting, self._text_length, key=lambda placed: placed.text_offset)
+        due = len(waiting) if piece.finish_reason else reached
         placed, self._waiting = waiting[:due], waiting[due:]
         return {
             "tokens": [self._token_text(choice.token) for choice, _ in placed],
@@ -133,7 +132,7 @@ class CompletionFormat(Format):
         }
 
     def _top_logprobs(self, choice: Choice) -> dict[str, float]:
-        """The chosen token is among them. Tokens with the same text share a key, which keeps the likeliest's figure."""
+        """The alternatives and the chosen token, by their text. Of tokens with the same text, the likeliest counts."""
         by_text: dict[str, float] = {}
         for token, logprob in (*choice.top_logprobs, (choice.token, choice.logprob)):
             by_text.setdefault(self._token_text(token), _finite(logprob))
@@ -141,7 +140,7 @@ class CompletionFormat(Format):
 
 
 def _reasoning(piece: Piece) -> Json:
-    """OpenAI's API has no such field, and clients read one name or the other."""
+    """OpenAI's API has no field for reasoning, and clients read one name or the other."""
     return {"reasoning_content": piece.reasoning, "reasoning": piece.reasoning} if piece.reasoning else {}
 
 

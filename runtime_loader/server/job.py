@@ -75,7 +75,7 @@ class Job:
         return self._generation is not None and self._generation.finish_reason is None
 
     def prepare(self, model: ServedModel, parameters_type: type[AnyParameters], body: bytearray) -> Prepared:
-        """All work that grows with the body. Of the body, only the token ids remain."""
+        """Does all the work that grows with the body. Of the body, only the token ids remain."""
         self._raise_if_aborted()
         parameters = parameters_type.parse(body)
         model.require_name(parameters.model)
@@ -84,7 +84,7 @@ class Job:
         return Prepared(parameters.without_prompt(), sampling, prompt.token_ids, model.reader(parameters, prompt))
 
     def start(self, engine: Engine, prepared: Prepared, turns: Turns) -> AsyncIterator[Piece]:
-        """Raises for a request that can't run. A piece holds what arrived since the one before, up to a turn's work."""
+        """Submits the request, or refuses it. A piece holds the tokens since the last piece, up to a turn's work."""
         self._raise_if_aborted()
         parameters = prepared.parameters
         try:
@@ -106,7 +106,7 @@ class Job:
         self._wake()
 
     def release(self) -> None:
-        """Gives back its row and its pages."""
+        """Gives the request's row and pages back to the engine."""
         if self._generation:
             self._generation.cancel()
 
@@ -145,7 +145,7 @@ class Job:
         return piece
 
     def _next_choices(self) -> Iterator[Choice]:
-        """Ends early if the reader is slow over them, as long stop strings can make it."""
+        """The unread tokens for one piece. There are fewer if reading them is slow, as it is with long stop strings."""
         deadline = time.thread_time() + 5 * TURN_SECONDS
         for _ in range(min(len(self._unread), _MAX_PIECE_TOKENS)):
             yield self._unread.popleft()
@@ -157,7 +157,7 @@ class Job:
             raise self._error
 
     def _wake(self) -> None:
-        """The flag is lowered before each poll, so a change that finds it raised is still seen."""
+        """`_wake_is_pending` is cleared before each poll, so a change that finds it set is still seen."""
         if not self._wake_is_pending:
             self._wake_is_pending = True
             self._loop.call_soon_threadsafe(self._changed.set)

@@ -9,12 +9,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError
 from runtime_loader.server import Settings
-from runtime_loader.server.errors import ApiError, engine_failure, printable
+from runtime_loader.server.errors import ApiError, engine_failure
 from runtime_loader.server.listener import listening
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.service import Service
@@ -27,7 +26,7 @@ _SWITCH_SECONDS = 0.0005
 
 
 def serve(load_engine: Callable[[], Engine], settings: Settings) -> None:
-    """Returns after SIGTERM or SIGINT, and raises after a fault. It must run on the main thread."""
+    """Serves until SIGTERM or SIGINT, and raises after a fault. It must run on the main thread."""
     service = Service(settings)
     _allow_all_files()
     with _sigterm_interrupts(), suppress(KeyboardInterrupt), listening(service) as url:
@@ -45,9 +44,7 @@ def serve(load_engine: Callable[[], Engine], settings: Settings) -> None:
 def warm_up(engine: Engine, settings: Settings) -> ServedModel:
     """Takes the KV pool and runs the kernel once, so that a server that cannot answer never turns healthy."""
     engine.reserve_for_serving()
-    info = engine.artifact.manifest.model
-    assert info is not None, "only a model can generate"
-    model = ServedModel(engine, replace(settings, served_model_name=printable(settings.served_model_name or info.name)))
+    model = ServedModel(engine, settings)
     list(engine.submit([0], max_new_tokens=1, sampling=engine.default_sampling))
     return model
 

@@ -33,9 +33,9 @@ class _Server(uvicorn.Server):
 
 @contextmanager
 def listening(service: Service) -> Iterator[str]:
-    """Gives the server's URL."""
+    """Serves HTTP while the context is open, and yields the server's URL."""
     host, port = service.settings.host, service.settings.port
-    # Its warnings are all about a client's request, which gets a line of ours.
+    # uvicorn's warnings are all about a client's request, which gets a line of ours.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     options: dict[str, Any] = {
         "http": partial(Connection, service, OrderedDict()),
@@ -70,8 +70,8 @@ def _bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except (OSError, TypeError) as error:  # The second is for a name that can't be encoded.
+    except (OSError, TypeError) as error:  # TypeError is for a name that can't be encoded.
         raise MpkcError(f"Cannot listen on {host} port {port}: {error}. Give another --host or --port.") from None
-    # Connections inherit it. Without it, a token can wait 40 ms for the acknowledgement of the one before.
+    # Connections inherit this option. Without it, a token can wait 40 ms for the acknowledgement of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -57,11 +57,11 @@ class MarkupParser:
         return self._one_call and self.calls > 0
 
     def push(self, text: str) -> Parts:
-        """What this text settles."""
+        """The parts that this text settles."""
         return self._read(text, last=False)
 
     def finish(self, text: str, is_cut_off: bool) -> Parts:
-        """With the last text, nothing is held back.
+        """Reads the last text, and holds nothing back.
 
         Calls within reasoning are drafts, unless the model ends its turn there. What surrounds them is still reasoning.
         """

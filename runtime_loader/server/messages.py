@@ -9,14 +9,14 @@ from runtime_loader.server.errors import Json
 
 
 class Shape(BaseModel):
-    """A null is an absent key. Unknown keys are ignored, since clients send earlier answers back with all of theirs."""
+    """A client's JSON object. A null is an absent key. Unknown keys are ignored: clients send whole answers back."""
 
     model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
 class FunctionCall(Shape):
@@ -26,7 +26,7 @@ class FunctionCall(Shape):
     @field_validator("arguments")
     @classmethod
     def _decode(cls, arguments: Json | str, info: ValidationInfo) -> Json | str:
-        """The API carries them as a string, which a template's `tojson` would quote a second time."""
+        """The API carries arguments as a string, which a template's `tojson` would quote a second time."""
         if not isinstance(arguments, str):
             return arguments
         assert isinstance(info.context, BoundedJson), "the request's parser comes with it"
@@ -72,7 +72,7 @@ class Message(Shape):
 class Tool(Shape):
     type: Literal["function"]
     function: Json
-    """It stays as it came, because templates print its keys in their order."""
+    """The description stays as it came, because templates print its keys in their order."""
 
     @field_validator("function")
     @classmethod

@@ -17,7 +17,7 @@ _SECONDS = [float(f"{step}e{power}") for power in range(-4, 3) for step in (1, 2
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds. The first token's time includes tokenizing, the queue and prefill."""
+    """A request's times in seconds. The first token's includes tokenizing, the queue and prefill."""
 
     first_token: float | None
     per_token: float | None

@@ -8,7 +8,7 @@ from runtime_loader.engine import Engine
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.server import Settings
 from runtime_loader.server.answer_reader import Reader
-from runtime_loader.server.errors import ApiError, Json, unsupported
+from runtime_loader.server.errors import ApiError, Json, printable, unsupported
 from runtime_loader.server.markup import MarkupParser
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
 from runtime_loader.text import AnswerText, Tokenizer
@@ -30,7 +30,7 @@ class Prompt:
     """Whether the template wrote the opening tag, so that the model will write only the closing one."""
 
 
-def completion_prompt(parameters: CompletionParameters, tokenizer: Tokenizer | None) -> Prompt:
+def _completion_prompt(parameters: CompletionParameters, tokenizer: Tokenizer | None) -> Prompt:
     if isinstance(parameters.prompt, list):
         return Prompt(parameters.prompt)
     if tokenizer is None:
@@ -38,7 +38,7 @@ def completion_prompt(parameters: CompletionParameters, tokenizer: Tokenizer | N
     return Prompt(tokenizer.encode_raw(parameters.prompt))
 
 
-def chat_prompt(parameters: ChatParameters, tokenizer: Tokenizer | None) -> Prompt:
+def _chat_prompt(parameters: ChatParameters, tokenizer: Tokenizer | None) -> Prompt:
     if tokenizer is None or not tokenizer.has_chat_template:
         message = "The model has no chat template. Use /v1/completions, or start the server with --chat-template."
         raise ApiError(400, message, param="messages", code="no_chat_template")
@@ -61,7 +61,7 @@ class ServedModel:
         info = engine.artifact.manifest.model
         assert info is not None, "only a model can generate"
         self.engine, self._info = engine, info
-        self.name = settings.served_model_name or info.name
+        self.name = printable(settings.served_model_name or info.name)
         self.max_seq_len = info.max_seq_len
         self._created = int(time.time())
         self._tokenizer = _choose_tokenizer(engine, info.max_seq_len, settings)
@@ -83,12 +83,13 @@ class ServedModel:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def prompt(self, parameters: AnyParameters) -> Prompt:
-        param = "messages" if isinstance(parameters, ChatParameters) else "prompt"
+        """Encoding a prompt can take seconds, so this runs off the event loop."""
+        param = parameters.prompt_param
         try:
             if isinstance(parameters, ChatParameters):
-                prompt = chat_prompt(parameters, self._tokenizer)
+                prompt = _chat_prompt(parameters, self._tokenizer)
             else:
-                prompt = completion_prompt(parameters, self._tokenizer)
+                prompt = _completion_prompt(parameters, self._tokenizer)
             if len(prompt.token_ids) >= self.max_seq_len:
                 raise self._too_long(param, str(len(prompt.token_ids)))
             check_prompt(self._info, prompt.token_ids, new_tokens=1)

@@ -18,7 +18,7 @@ _IGNORED = frozenset(
     {"user", "metadata", "safety_identifier", "store", "service_tier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
-"""They label a request, or ask for a speed, a price or a record of it, so ignoring them changes no answer."""
+"""Parameters that label a request, or ask for a speed, a price or a record of it. Ignoring them changes no answer."""
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "echo": [False],
@@ -43,7 +43,7 @@ class StreamOptions(Shape):
 class Parameters(Shape):
     prompt_param: ClassVar[str]
     takes_token_ids: ClassVar[bool] = False
-    """If so, the context limits the length of arrays, and the limit on JSON values does not."""
+    """Whether a prompt may be token ids. The context then limits arrays, and the limit on JSON values does not."""
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -66,10 +66,10 @@ class Parameters(Shape):
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
         parser = BoundedJson(counts_array_items=not cls.takes_token_ids)
-        given = _json_object(parser, body)
-        cls._screen(given)
+        request = _json_object(parser, body)
+        cls._screen(request)
         try:
-            parameters = cls.model_validate(given, context=parser)
+            parameters = cls.model_validate(request, context=parser)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
@@ -79,9 +79,9 @@ class Parameters(Shape):
         return parameters
 
     @classmethod
-    def _screen(cls, given: Json) -> None:
+    def _screen(cls, request: Json) -> None:
         """The refusals that need no look inside a value, so that they come before validation."""
-        for name, value in given.items():
+        for name, value in request.items():
             if value is None or name in _IGNORED:
                 continue
             if name in _NEUTRAL_VALUES:
@@ -98,7 +98,7 @@ class Parameters(Shape):
                         raise _unknown(f"{name}.{key}")
 
     def refuse_unsupported(self) -> None:
-        """Checks the values that are valid by themselves."""
+        """Refuses values that are well formed, but that the server cannot honour."""
 
     def refusal(self, error: MpkcError) -> ApiError:
         """The engine's refusal of this request, in the API's words. A client can set only one of its options."""
@@ -119,9 +119,9 @@ class Parameters(Shape):
         raise NotImplementedError
 
     def sampling(self, defaults: Sampling) -> Sampling:
-        given = {field.name: getattr(self, field.name) for field in fields(Sampling)} | {"logprobs": self.alternatives}
+        asked = {field.name: getattr(self, field.name) for field in fields(Sampling)} | {"logprobs": self.alternatives}
         sampling = defaults
-        for name, value in given.items():
+        for name, value in asked.items():
             try:
                 sampling = sampling if value is None else replace(sampling, **{name: value})
             except UsageError as error:
@@ -159,12 +159,12 @@ class CompletionParameters(Parameters):
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _one_prompt(cls, given: Any) -> Any:
-        match given:
+    def _one_prompt(cls, prompt: Any) -> Any:
+        match prompt:
             case [str() | list() as only]:
-                given = only
-        if isinstance(given, str) or (isinstance(given, list) and all(type(token) is int for token in given)):
-            return given
+                prompt = only
+        if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
+            return prompt
         raise ValueError("give one text or one list of token ids, and a request of its own for each further prompt")
 
 

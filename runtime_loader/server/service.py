@@ -81,7 +81,7 @@ class Service:
         self._jobs.remove(job)
 
     def note_refusal(self, error: ApiError, **facts: str) -> None:
-        """For a request that never reached the engine. The message stays out of the log, as it may quote a prompt."""
+        """Counts and logs a request that never reached the engine. The message is left out: it may quote a prompt."""
         self.metrics.record(error.status)
         facts = {"code": error.code or "-", "param": error.param or "-"} | facts
         words = (f"{name}={log_word(text)}" for name, text in facts.items())

@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 
 
 def real_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, with `~` and links expanded. pathlib would raise for an unknown user or a loop of links."""
+    """The absolute path, with `~` and links expanded. pathlib would raise for an unknown user or a loop of links."""
     try:
         return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
     except ValueError:

@@ -30,7 +30,7 @@ def byte_progress(description: str, total: int) -> Iterator[Callable[[int], None
 
 @contextmanager
 def time_progress(seconds: float) -> Iterator[Callable[[str], None]]:
-    """Fills as a budget of time is spent. It gives a function that sets the text."""
+    """A bar that fills as a budget of time is spent. Yields a function that sets its text."""
     with _bar(_Clock(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)) as bar:
         task = bar.add_task("", total=seconds)
         yield lambda text: bar.update(task, description=text)
@@ -43,7 +43,7 @@ class _Clock(ProgressColumn):
 
 @contextmanager
 def _bar(*columns: ProgressColumn) -> Iterator[Progress]:
-    """One that opens within another stays hidden."""
+    """A bar that opens within another stays hidden."""
     is_hidden, outer = _is_showing.get() or not sys.stderr.isatty(), _is_showing.set(True)
     try:
         with Progress(*columns, console=Console(stderr=True), transient=True, disable=is_hidden) as bar:

@@ -9,7 +9,7 @@ _FIRST_SURROGATE = 0xD800
 
 
 class AnswerText:
-    """Without a tokenizer, the text of token 7 is `<7>`.
+    """Turns an answer's tokens into text as they arrive. Without a tokenizer, the text of token 7 is `<7>`.
 
     The text continues that of the tokens in `after`: a raw prompt, or none for an assistant's turn, which starts anew.
     It leaves out end tokens and all special tokens but `shown_tags`. Those that a stop string contains reach the
@@ -67,7 +67,7 @@ class AnswerText:
         return self._stream.push(token)
 
     def _place(self, token: int, decoded: str) -> None:
-        """The stream may hold back many characters, which are counted by their first bytes."""
+        """Sets `offset`. The characters that the stream holds back are counted by their first bytes."""
         spelling = self._spelling(token)
         starts = [byte & 0xC0 != 0x80 for byte in spelling]
         offset = self._decoded_characters + max(0, self._held_characters - (starts[:1] == [False]))

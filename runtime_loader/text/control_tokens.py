@@ -78,5 +78,5 @@ def without_marks(text: str) -> str:
 
 
 def any_of(strings: Iterable[str]) -> str:
-    """A pattern that matches the longest of them that fits, and nothing if there are none."""
+    """A pattern that matches the longest of `strings` that fits, and nothing if there are none."""
     return f"(?:{'|'.join(map(re.escape, sorted(strings, key=len, reverse=True))) or '(?!)'})"

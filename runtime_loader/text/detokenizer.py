@@ -19,7 +19,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n,
 
 
 class TextStream:
-    """Made by `Tokenizer.stream`.
+    """The incremental decoder that `Tokenizer.stream` returns.
 
     A token's text depends on those before it: it may complete a character, and a decoder may strip the first space.
     So new tokens are decoded behind a few earlier ones, and the chunk is what they add. Two things are held back:
@@ -86,12 +86,13 @@ class TextStream:
         return bool(FALLBACK_BYTE.fullmatch(self._visible_token(token_id) or ""))
 
     def _is_later_byte(self, token_id: int) -> bool:
-        """Whether it is a fallback byte that continues a character."""
+        """Whether the token is a fallback byte that continues a character."""
         match = FALLBACK_BYTE.fullmatch(self._visible_token(token_id) or "")
         return match is not None and int(match[1], 16) & 0xC0 == 0x80
 
 
 def piece_bytes(piece: str, byte_level: bool) -> bytes:
+    """The bytes behind a vocabulary entry, which need not be whole characters."""
     if byte_level:
         return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
     if fallback := FALLBACK_BYTE.fullmatch(piece):

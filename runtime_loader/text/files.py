@@ -53,7 +53,8 @@ class Convention:
     steps: Callable[[Json, Json], Json] | None = None
 
 
-def convention_for(model_config: Json, tokenizer_config: Json) -> Convention:
+def convention_for(checkpoint: Checkpoint, tokenizer_config: Json) -> Convention:
+    model_config = checkpoint.read_json(MODEL_CONFIG) or {}
     model_type = model_config.get("model_type")
     declared_class = tokenizer_config.get("tokenizer_class") or model_config.get("tokenizer_class")
     tokenizer_class = str(declared_class or _CLASS_OF_MODEL_TYPE.get(str(model_type)))

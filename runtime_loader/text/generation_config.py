@@ -50,7 +50,7 @@ _NEUTRAL_IN_BEAM_SEARCH: dict[str, tuple[object, ...]] = {
 
 
 class GenerationConfig:
-    """It is config.json if there is no generation config, as in transformers. A value is checked when it is used."""
+    """A checkpoint's generation_config.json, or else its config.json, as in transformers. Values are checked on use."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         name = MODEL_CONFIG if checkpoint.read_bytes(GENERATION_CONFIG) is None else GENERATION_CONFIG
@@ -59,7 +59,7 @@ class GenerationConfig:
         self._has_warned = False
 
     def sampling(self) -> Sampling:
-        """Greedy without `do_sample`."""
+        """The checkpoint's own sampling, which is greedy without `do_sample`."""
         if (do_sample := self._values.get("do_sample", False)) not in (True, False):
             raise self._refusal(f"do_sample must be true or false, without quotes, not {reprlib.repr(do_sample)}.")
         fallbacks = _ALWAYS | _WHEN_SAMPLING if do_sample else _ALWAYS
@@ -102,11 +102,11 @@ class GenerationConfig:
 
 
 def with_options(defaults: Sampling, options: Mapping[str, Any]) -> Sampling:
-    """None keeps the default. A filter that would have no effect is refused, but not a seed: greedy answers repeat."""
-    given = {name: value for name, value in options.items() if value is not None}
-    sampling = replace(defaults, **given)
+    """`defaults` with the options that are not None. A filter that greedy decoding would ignore is refused."""
+    chosen = {name: value for name, value in options.items() if value is not None}
+    sampling = replace(defaults, **chosen)
     for name in _IDLE_WHEN_GREEDY:
-        if sampling.is_greedy and name in given and given[name] != getattr(GREEDY, name):
+        if sampling.is_greedy and name in chosen and chosen[name] != getattr(GREEDY, name):
             raise UsageError(
                 f"{option(name, getattr(sampling, name))} has no effect at {option('temperature', 0)}, which is "
                 "greedy. Give a temperature above 0, or drop it."

@@ -24,7 +24,7 @@ _CUT_TOKENS = 1024
 class PromptTooLong(MpkcError):
     @classmethod
     def of(cls, tokens: int | None, positions: int) -> "PromptTooLong":
-        """`tokens` is None if they were not counted to the end."""
+        """`tokens` is None if the prompt was not counted to its end."""
         room = ", which leaves no room for a new one" if tokens == positions else ""
         return cls(
             f"The prompt has {tokens or f'more than {positions}'} tokens and the artifact is built for {positions} "
@@ -33,7 +33,7 @@ class PromptTooLong(MpkcError):
 
 
 def check_prompt(model: ModelInfo, prompt: Iterable[int], new_tokens: int) -> list[int]:
-    """Reads no further than the context reaches."""
+    """The prompt as a list of valid token ids. An iterator is read no further than the context reaches."""
     try:
         head = islice(prompt, model.max_seq_len + 1)
         tokens = None if isinstance(prompt, bytes) else [operator.index(token) for token in head]
@@ -52,7 +52,7 @@ def check_prompt(model: ModelInfo, prompt: Iterable[int], new_tokens: int) -> li
 
 
 class Encoder:
-    """Gives up on a text once a prefix of it is well past `max_tokens`. Its callers check the exact count."""
+    """Encodes text, but gives up once a prefix of it is well past `max_tokens`. Callers check the exact count."""
 
     def __init__(self, backend: "tokenizers.Tokenizer", max_tokens: int | None) -> None:
         self.backend, self.max_tokens = backend, max_tokens

@@ -18,11 +18,11 @@ from runtime_loader.text.control_tokens import Marker, first_word
 class Compiled(NamedTuple):
     template: Template
     words: frozenset[str]
-    """The first word of each of its literals."""
+    """The first word of each literal in the template."""
 
 
 def compile_template(source: str, marker: Marker) -> Compiled:
-    """With the control tokens in its text and in its string literals marked."""
+    """Compiles a template, after marking the control tokens in its text and its string literals."""
     environment = _chat_environment()
     tree = environment.parse(source)
     calls: Iterable[Any] = tree.find_all((nodes.Call, nodes.Filter, nodes.Test))

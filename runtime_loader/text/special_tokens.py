@@ -37,7 +37,7 @@ class DeclaredTokens:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.read_json(TOKENIZER_CONFIG) or {}
-        defaults = convention_for(checkpoint.read_json(MODEL_CONFIG) or {}, config).default_tokens
+        defaults = convention_for(checkpoint, config).default_tokens
         # transformers reads the older file only if the config doesn't list the added tokens itself.
         older = None if "added_tokens_decoder" in config else checkpoint.read_json(SPECIAL_TOKENS_MAP)
         try:
@@ -75,9 +75,9 @@ class DeclaredTokens:
 
 
 def end_token_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
-    """Those of the generation config, of the model's config, and the tokenizer's `eos_token`.
+    """The tokens that end an answer: those of the generation config and the model's config, and the `eos_token`.
 
-    A model that was tuned from a base model often names the token that ends its turn only in the last.
+    A model that was tuned from a base model often names the token that ends its turn only in its tokenizer.
     """
     ids = [*_end_tokens_in(checkpoint, GENERATION_CONFIG), *_end_tokens_in(checkpoint, MODEL_CONFIG)]
     return tuple(dict.fromkeys(ids + _tokenizer_end_tokens(checkpoint)))
@@ -97,7 +97,7 @@ def _end_tokens_in(checkpoint: Checkpoint, name: str) -> list[int]:
 
 
 def _tokenizer_end_tokens(checkpoint: Checkpoint) -> list[int]:
-    """Reads the id from the files, since building a large tokenizer would hold up the first request."""
+    """Reads the id of `eos_token` from the files, since building a large tokenizer would hold up the first request."""
     declared = DeclaredTokens.from_checkpoint(checkpoint)
     if (name := declared.template_variables().get("eos_token")) is None:
         return []

@@ -35,7 +35,7 @@ class TemplateError(MpkcError):
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """Compiles on first use, so that a broken template doesn't stand in the way of raw prompts."""
+    """A template is compiled on first use, so that a broken one doesn't stand in the way of raw prompts."""
 
     variants: Mapping[str, str]
     special_tokens: Mapping[str, str]
@@ -80,7 +80,7 @@ class ChatTemplate:
         return prepared
 
     def _join(self, parts: Iterable[str]) -> str:
-        """A template multiplies its input where it repeats a variable for each message."""
+        """Joins the output up to a limit: a template that repeats a variable for each message multiplies its input."""
         joined, length = [], 0
         for part in parts:
             joined.append(part)

@@ -6,22 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, option
 from runtime_loader.support.files import parse_json, refuse_lfs_pointer
 from runtime_loader.text.control_tokens import TAGS, ChatText, Marker
 from runtime_loader.text.detokenizer import TextStream, piece_bytes
-from runtime_loader.text.files import (
-    MODEL_CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    Convention,
-    Json,
-    convention_for,
-    has_byte_level,
-)
+from runtime_loader.text.files import TOKENIZER, TOKENIZER_CONFIG, Json, convention_for, has_byte_level
 from runtime_loader.text.prompts import ChatEncoder, Encoder
 from runtime_loader.text.special_tokens import DeclaredTokens
 from runtime_loader.text.template import ChatTemplate, Message, TemplateError, find_chat_template
@@ -45,7 +37,15 @@ class Tokenizer:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        return cls(*load_parts(checkpoint))
+        config = checkpoint.read_json(TOKENIZER_CONFIG) or {}
+        backend = _load_backend(checkpoint, config)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+
+        declared = DeclaredTokens.from_checkpoint(checkpoint)
+        declared.register(backend)
+        return cls(backend, find_chat_template(checkpoint, config, declared.template_variables()), declared)
 
     def with_chat_template(self, text: str) -> Self:
         """A tokenizer that renders conversations with this Jinja source."""
@@ -70,7 +70,7 @@ class Tokenizer:
         return {token_id: token.content for token_id, token in self._added_tokens.items() if token.special}
 
     def encode_raw(self, text: str) -> list[int]:
-        """With the tokens that the tokenizer adds by itself, such as a BOS. The text may spell special tokens."""
+        """The text's ids, and those that the tokenizer adds, such as a BOS. The text may spell special tokens."""
         return list(self._encoder.encode(text, add_special_tokens=True).ids)
 
     def render_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> ChatText:
@@ -97,7 +97,7 @@ class Tokenizer:
         return piece_bytes(self._visible_token(token_id) or "", self._is_byte_level)
 
     def stream(self, after: Sequence[int] = ()) -> TextStream:
-        """Its text continues that of the tokens in `after`."""
+        """An incremental decoder, whose text continues that of the tokens in `after`."""
         return TextStream(self.decode, self._visible_token, after)
 
     @cached_property
@@ -157,28 +157,10 @@ class Tokenizer:
         return token
 
 
-class TokenizerParts(NamedTuple):
-    backend: "tokenizers.Tokenizer"
-    template: ChatTemplate | None
-    declared: DeclaredTokens
-
-
-def load_parts(checkpoint: Checkpoint) -> TokenizerParts:
-    config = checkpoint.read_json(TOKENIZER_CONFIG) or {}
-    convention = convention_for(checkpoint.read_json(MODEL_CONFIG) or {}, config)
-    backend = _load_backend(checkpoint, convention, config)
-    backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-
-    declared = DeclaredTokens.from_checkpoint(checkpoint)
-    declared.register(backend)
-    return TokenizerParts(backend, find_chat_template(checkpoint, config, declared.template_variables()), declared)
-
-
-def _load_backend(checkpoint: Checkpoint, convention: Convention, config: Json) -> "tokenizers.Tokenizer":
+def _load_backend(checkpoint: Checkpoint, config: Json) -> "tokenizers.Tokenizer":
     import tokenizers
 
+    convention = convention_for(checkpoint, config)
     data = checkpoint.read_bytes(TOKENIZER)
     if data is None:
         raise MpkcError(

@@ -41,7 +41,7 @@ EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
 
 
 def assert_graph_matches(device, out, family, n, rows=1):
-    """Only the emulator can leave the operands of products unrounded, so the other devices get graphs without any."""
+    """Only the emulator can leave the operands of matmuls unrounded, so the other devices get graphs without any."""
     g = build(family, n, rows, sms=None if device.name == "gpu" else 2)
     with device.load(g.save(out)) as function:
         if device.name == "emulator":
@@ -151,9 +151,9 @@ def test_sites_past_the_single_trials_are_rewritten_too(monkeypatch):
 
 
 def test_too_many_stages_are_refused():
-    assert len(lower_to_stages(build(large_graphs.products, MAX_STAGES)._function(TARGET), TARGET).stages) == MAX_STAGES
+    assert len(lower_to_stages(build(large_graphs.matmuls, MAX_STAGES)._function(TARGET), TARGET).stages) == MAX_STAGES
     with pytest.raises(MpkcError, match=f"more than {MAX_STAGES} stages.*repeat"):
-        build(large_graphs.products, MAX_STAGES + 1).compile(device="cpu")
+        build(large_graphs.matmuls, MAX_STAGES + 1).compile(device="cpu")
 
 
 @pytest.mark.parametrize("family", [large_graphs.long_scale, large_graphs.sum_from_the_left, large_graphs.rotations])

@@ -184,7 +184,7 @@ def long_scale(g, n):
     return linear(g, chain(n, x * scale, lambda h, _: h * 1.001), "w")
 
 
-def products(g, n):
+def matmuls(g, n):
     return chain(n, vector(g), lambda x, k: x + g.apply("tanh", linear(g, x, f"w{k}")) / n)
 
 
@@ -228,7 +228,7 @@ FAMILIES = {
     dots: 24,
     long_epilogue: 200,
     long_scale: 400,
-    products: 30,
+    matmuls: 30,
     sibling_products: 60,
     blocks: 20,
     loops: 30,

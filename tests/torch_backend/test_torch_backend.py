@@ -197,7 +197,7 @@ def rearranged(m, x):
         (lambda m, x: ((h := m.a(x)).sort().values, m.b(h)), 1, "getitem, as"),
         (lambda m, x: m.b(m.a(x).view(3, 2, 64).sum(1)), 2, "sum"),
         (lambda m, x: m.a(x) @ x.T, 1, "matmul, as its matrix is not a parameter"),
-        (lambda m, x: x * m.a.bias, 0, "mul, as it is next to no product"),
+        (lambda m, x: x * m.a.bias, 0, "mul, as it is next to no matmul"),
         (in_place, 3, "as it has side effects"),
     ],
 )

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from mpkc.frontend.activations import read_activation
 from mpkc.frontend.config import ConfigReader, key
-from mpkc.frontend.dimensions import MAX_HEAD_SIZE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY, MAX_WIDTH
+from mpkc.frontend.dimensions import MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY, MAX_WIDTH
 from mpkc.frontend.layers import Heads, attend, fused_linears, layer_norm, linear
 from mpkc.frontend.model import Model
 from mpkc.ir import builder
 from mpkc.ir.builder import Graph, Value, Weight
+from mpkc.ir.ops import MAX_HEAD_SIZE
 from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
 
@@ -45,10 +46,8 @@ def lower(config: ConfigReader) -> Model:
     def project(x: Value, module: str, outputs: int) -> Value:
         return linear(x, f"{LAYER}.{module}", outputs, bias=True, transposed=True)
 
-    tokens, places = (
-        Weight("transformer.wte.weight", (vocabulary, hidden)),
-        Weight("transformer.wpe.weight", (positions, hidden)),
-    )
+    tokens = Weight("transformer.wte.weight", (vocabulary, hidden))
+    places = Weight("transformer.wpe.weight", (positions, hidden))
     embedded = builder.gather(tokens, builder.token()) + builder.gather(places, builder.position())
     last = layer_norm(builder.repeat(layers, embedded, layer), "transformer.ln_f", epsilon)
     logits = builder.matmul(last, tokens if is_tied else Weight("lm_head.weight", tokens.shape))

@@ -11,8 +11,6 @@ DEFAULTS = Defaults(vocab_size=32000, intermediate_size=11008, max_position_embe
 
 
 def lower(config: ConfigReader) -> Model:
-    bias, mlp = (
-        config.flag(key("attention_bias", False)),
-        partial(Decoder.gated_mlp, bias=config.flag(key("mlp_bias", False))),
-    )
+    bias = config.flag(key("attention_bias", False))
+    mlp = partial(Decoder.gated_mlp, bias=config.flag(key("mlp_bias", False)))
     return pre_norm_decoder(config, "llama", DEFAULTS, Variation(qkv_bias=bias, output_bias=bias, mlp=mlp))

@@ -18,7 +18,7 @@ _DEEPEST_RECIPE = 32
 
 
 def all_at_once(sites: Sites) -> dict[Value, Value]:
-    """For a rule whose sites replace different values."""
+    """Joins sites into one. They must replace different values."""
     return {value: equal for site in sites for value, equal in site.items()}
 
 
@@ -27,7 +27,7 @@ def is_function(value: Value, name: str) -> bool:
 
 
 def plain_weight(graph: Graph, value: Value) -> ops.Weight | None:
-    """That of a matmul with one user, if a recipe can take it in."""
+    """The weight of a matmul that has one user, if a recipe can derive another weight from it."""
     if not isinstance(value.op, ops.MatMul) or value.op.choices or len(graph.users[value]) != 1:
         return None
     weight, *others = value.op.weights
@@ -47,7 +47,7 @@ def derived(
 
 
 def matmul(x: Value, weight: ops.Weight, replaced: Value) -> Value:
-    """A weight that differs between iterations keeps it in the loop of the value that it helps to replace."""
+    """A new matmul. If its weight differs between iterations, it stays in the loop of the value that it replaces."""
     value = make_value(ops.MatMul((weight,)), (x,), weight.shape[:1])
     return replace(value, loop=replaced.loop) if weight.per_iteration else value
 

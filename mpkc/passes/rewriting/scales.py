@@ -45,16 +45,16 @@ def fold_scale(graph: Graph) -> Sites:
 
 
 def _is_linear(value: Value) -> bool:
-    """In its first input."""
+    """Whether the value is a linear function of its first input."""
     is_dense = isinstance(value.op, ops.MatMul) and not value.op.choices
     return is_dense or isinstance(value.op, ops.Dot) or value.op == ops.Reduce("sum")
 
 
 def _scaled(value: Value) -> list[tuple[Value, Value]]:
-    """The ways to see it as something times or over a scale."""
-    orders = (
-        [value.inputs, value.inputs[::-1]] if is_function(value, "mul") else [value.inputs] * is_function(value, "div")
-    )
+    """The ways to see the value as something times or over a scale."""
+    if not (is_function(value, "mul") or is_function(value, "div")):
+        return []
+    orders = [value.inputs, value.inputs[::-1]] if is_function(value, "mul") else [value.inputs]
     return [(x, scale) for x, scale in orders if scale.shape[-1] == 1]
 
 
@@ -62,16 +62,16 @@ def _move_out(graph: Graph, moves: Callable[[Value], bool]) -> Sites:
     factors: dict[Value, _Factors] = {}
 
     def split(value: Value) -> _Factors:
-        """What holds no scale stays the same value."""
+        """A value without a scale in it is its own rest."""
         if value.shape[-1] == 1:
             return (value, None, None) if moves(value) else (None, None, value)
         if is_function(value, "mul"):
             scales, divisors, rests = zip(*(factors[x] for x in value.inputs), strict=True)
             if any(scales + divisors):
-                return _matmul(*scales), _matmul(*divisors), _matmul(*rests)
+                return _product(*scales), _product(*divisors), _product(*rests)
         if is_function(value, "div") and value.inputs[1].shape[-1] == 1 and moves(value.inputs[1]):
             scale, divisor, rest = factors[value.inputs[0]]
-            return scale, _matmul(divisor, value.inputs[1]), rest
+            return scale, _product(divisor, value.inputs[1]), rest
         return None, None, value
 
     for value in graph.values:
@@ -85,6 +85,6 @@ def _move_out(graph: Graph, moves: Callable[[Value], bool]) -> Sites:
             yield {value: moved / divisor if divisor else moved}
 
 
-def _matmul(*factors: Value | None) -> Value | None:
+def _product(*factors: Value | None) -> Value | None:
     present = [factor for factor in factors if factor]
     return reduce(operator.mul, present) if present else None

@@ -1,6 +1,6 @@
-"""Reads the definition of an op that has an inner loop backwards, as a compiler selects an instruction.
+"""Instruction selection: replaces a run of general ops with the one op, such as attention, that has an inner loop.
 
-The rules lead to such a form, and know nothing of it.
+The rules lead to such runs without knowing of them.
 """
 
 from mpkc.ir import builder, ops
