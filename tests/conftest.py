@@ -5,9 +5,16 @@ import pytest
 
 from runtime_loader.cuda.driver import find_gpus
 from tests.support import sharing
-from tests.support.devices import MARKS, Device, emit_without_machine_code
+from tests.support.devices import HAS_HOST_HARNESS, MARKS, Device, emit_without_machine_code
 
 pytest.register_assert_rewrite("tests.support.matching", "tests.support.programs")
+
+
+_NOT_QUICK = {"gpu", "host", "hub", "install", "slow"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Run one case of each test that is not marked as costly.")
 
 
 def pytest_configure(config):
@@ -23,11 +30,27 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
 
 
-def pytest_collection_modifyitems(items):
-    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
-    if gpu_tests and not find_gpus():
-        for item in gpu_tests:
-            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+@pytest.hookimpl(trylast=True)  # `-k` and `-m` select first, so that `--quick` picks among the cases that they keep.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        _keep_quick_cases(config, items)
+    for marker, is_available, reason in (
+        ("gpu", find_gpus, "there is no GPU"),
+        ("host", lambda: HAS_HOST_HARNESS, "the host harness needs x86-64 and a C++ compiler"),
+    ):
+        marked = [item for item in items if item.get_closest_marker(marker)]
+        if marked and not is_available():
+            for item in marked:
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _keep_quick_cases(config, items):
+    first_cases = {}
+    for item in items:
+        if _NOT_QUICK.isdisjoint(marker.name for marker in item.iter_markers()):
+            first_cases.setdefault(item.nodeid.partition("[")[0], item)
+    config.hook.pytest_deselected(items=list(set(items) - set(first_cases.values())))
+    items[:] = first_cases.values()
 
 
 @pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in MARKS.items()])

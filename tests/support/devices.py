@@ -33,9 +33,9 @@ COUNTERS_ONLY = {"max_tagged_elements": 0}
 EARLY_SPLIT = {"max_unsplit_cache_bytes": 0}
 """Splits attention from the second piece of the cache on."""
 
-needs_host = pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which(host_gpu.COMPILER), reason="needs x86-64 and a C++ compiler"
-)
+HAS_HOST_HARNESS = platform.machine() == "x86_64" and bool(shutil.which(host_gpu.COMPILER))
+
+needs_host = pytest.mark.host
 MARKS = {"emulator": [], "host": [needs_host], "gpu": [pytest.mark.gpu]}
 
 
