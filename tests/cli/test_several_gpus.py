@@ -72,6 +72,7 @@ def test_a_model_that_is_too_large_names_the_gpus_that_would_do(tmp_path, target
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_70b_model_is_proved_for_eight_gpus(tmp_path, quick_builds):
     out = mpkc.build("llama-3.1-70b", tmp_path / "out", config_only=True, target="h100", gpus=8)
     kernel = open_artifact(out).manifest.kernel

@@ -9,6 +9,8 @@ from mpkc.frontend import lower_model
 from mpkc.pipeline.compiler import compile_graph
 from mpkc.targets.target import load_target, presets, target_names
 
+pytestmark = pytest.mark.slow
+
 
 def graph_of(preset, **changes):
     return lower_model(json.loads(presets()[preset].read_text()) | changes).graph

@@ -1,6 +1,7 @@
 """Seeded searches over graphs, shapes, head ratios, SM and GPU counts, and prompt lengths."""
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,8 @@ from tests.support.matching import EXACT_ERROR, Text, assert_batch_matches, asse
 from tests.support.programs import Trial, build_graph, stop_rounding
 from tests.support.random_programs import programs
 from tests.support.toys import FAMILIES, toy_tokens, write_toy
+
+pytestmark = pytest.mark.slow
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 UNSHRUNK = settings(SEEDED, phases=[Phase.generate])

@@ -95,6 +95,7 @@ def test_tasks_of_more_tiles_than_are_summed_at_once(tmp_path, device):
         assert_matches(engine, toy, toy_tokens(6, rows))
 
 
+@pytest.mark.slow
 def test_the_smallest_ring(tmp_path, device):
     toy = write_toy(tmp_path / "toy", "llama", **heads(1, 1, 128), **ONE_LAYER)
     options = {"sms": 1, "max_unsplit_cache_bytes": 1 << 30}

@@ -217,6 +217,7 @@ def test_every_rank_is_recorded_under_its_own_name(tmp_path, monkeypatch):
     assert events_of(path, "M")[-2]["args"]["name"] == "rank 2, SM 001"
 
 
+@pytest.mark.slow
 def test_the_release_cubin_holds_no_instrumentation(out, tmp_path, monkeypatch):
     artifact = open_artifact(out)
     schedule, architecture = read_schedule(artifact), artifact.manifest.kernel.requires.architecture

@@ -83,6 +83,7 @@ def copy_of_mpkc(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_bytes_from_any_folder(model, tmp_path):
     elsewhere = copy_of_mpkc(tmp_path / "else where")
     toy(elsewhere / "model")

@@ -34,6 +34,7 @@ def with_output(stdout, *arguments, before=None):
 
 
 @pytest.mark.parametrize("arguments", [RUN, ("targets",), ("inspect", ARTIFACT, "--show", "source"), ("--help",)])
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_a_closed_pipe_is_not(arguments):
     with Path("/dev/full").open("w") as full:
         ended = with_output(full, *arguments)

@@ -21,6 +21,8 @@ from tests.support.abused_server import CONTEXT, abused_server
 from tests.support.fake_backend import wait_until
 from tests.support.servers import HELLO, HOST
 
+pytestmark = pytest.mark.slow
+
 BODY = Settings.max_body_bytes
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: h\r\n"

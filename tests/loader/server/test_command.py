@@ -45,6 +45,7 @@ def test_the_official_client_gets_the_engines_answers(out, tmp_path):
         assert first.id in process.log and "Hello" not in process.log and "sesame" not in process.log
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_on_random_weights_with_no_tokenizer(tmp_path):
     out = build(toy(tmp_path / "model", tokenizer=False, max_position_embeddings=256), tmp_path / "out")
     outcome = finish(start_python("-m", "benchmarks.serving", out, "--device", "cpu", "--scale", 200))

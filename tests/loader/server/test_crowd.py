@@ -11,6 +11,8 @@ import mpkc
 from tests.support.servers import mpkc_serve
 from tests.support.user import build, toy
 
+pytestmark = pytest.mark.slow
+
 MARGIN = 0.2
 """In standard deviations of the logits. Batched and lone steps round differently, and so part at near-ties."""
 TOPICS = ("owls", "tides", "bread", "Peru", "chess", "rust", "violins", "comets", "glass", "bees", "maps", "tea")

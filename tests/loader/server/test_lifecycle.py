@@ -9,6 +9,8 @@ import pytest
 from tests.support.fake_backend import wait_until
 from tests.support.servers import python_process, streamed_text
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(tmp_path):

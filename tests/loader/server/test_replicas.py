@@ -63,6 +63,7 @@ class Conversation:
 
 
 @pytest.mark.skipif(not (shutil.which("nginx") or os.environ.get("CI")), reason="needs nginx")
+@pytest.mark.slow
 def test_nginx_keeps_a_conversation_on_one_replica_until_that_dies(tmp_path):
     out = build(toy(tmp_path / "model", max_position_embeddings=256), tmp_path / "out")
     with ExitStack() as stack:
