@@ -147,7 +147,7 @@ def test_sites_past_the_single_trials_are_rewritten_too(monkeypatch):
     one_by_one = lower_to_stages(graph, TARGET)
     monkeypatch.setattr("mpkc.passes.rewriting._SINGLE_TRIALS", 2)
     assert lower_to_stages(graph, TARGET) == one_by_one
-    assert sum(isinstance(stage, Matmul) and stage.lanes == 2 for stage in one_by_one.stages) == 6
+    assert sum(isinstance(stage, Matmul) and stage.ways == 2 for stage in one_by_one.stages) == 6
 
 
 def test_too_many_stages_are_refused():

@@ -154,7 +154,7 @@ def test_a_fleet_is_inspected_verified_and_replaced_as_a_whole(fleet, gpus, monk
     assert re.findall(r"Target +(\w+)", succeeds("inspect", fleet).out) == FLEET
     assert re.findall(r"Target +(\w+)", succeeds("inspect", fleet, "--target", "l4").out) == ["l4"]
     assert "MmaPrefillMatmul" in succeeds("inspect", fleet, "--target", "a100", "--show", "source").out
-    assert_refused(cli("inspect", fleet, "--target", "b200"), 2, "'b200'", "h100, a100")
+    assert_refused(cli("inspect", fleet, "--target", "b200"), 2, "--target b200", "h100, a100")
     assert "no deadlock" in succeeds("verify", fleet, "--no-logits").out
 
     gpus.append(replace(H100, compute_capability=(10, 3)))
