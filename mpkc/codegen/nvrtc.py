@@ -22,8 +22,9 @@ _OPTIONS = (
     "--std=c++20",
     "--device-as-default-execution-space",
     "--ptxas-options=-v",
-    # Assembles two kernels at a time, to the same bytes.
-    "--ptxas-options=--split-compile=2",
+    # A thread for each entry point. The number is fixed, so that the bytes cannot depend on the machine.
+    "--split-compile=3",
+    "--ptxas-options=--split-compile=3",
     # Where there is a driver, NVRTC would answer from the driver's cache, without the report on registers.
     "--no-cache",
     # Generated formulas leave values unused, and loop over no reductions.

@@ -95,10 +95,13 @@ struct Vocabulary {
     }
   }
 
-  // The logits after penalties, for a short `visit`.
+  // The logits after penalties, for a short `visit`. A prefill samples once, which is not worth the unrolled code.
   template <class Visit>
   static MPKC_INLINE void skim(const Context& c, u32 share, Visit visit) {
-    c.sequence().counts ? scan<true, false>(c, share, visit) : scan<false, true>(c, share, visit);
+    if constexpr (!S::kOnOutputs) {
+      if (!c.sequence().counts) return scan<false, true>(c, share, visit);
+    }
+    scan<true, false>(c, share, visit);
   }
 
   // By the logits before penalties, the first token that ranks after `after`.
