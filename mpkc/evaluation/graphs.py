@@ -8,7 +8,7 @@ import numpy as np
 
 from mpkc.evaluation.numbers import Numbers, attend, route
 from mpkc.ir import ops
-from mpkc.ir.graph import Graph, Value
+from mpkc.ir.graph import Graph, Loop, Value
 from runtime_loader.weights.origins import Origin
 
 
@@ -49,23 +49,26 @@ class Site:
 def evaluate_graph(graph: Graph, row: Row, most_iterations: int | None = None) -> dict[str, np.ndarray]:
     """The outputs, flat. A sample stands for its logits."""
     results: dict[Value, np.ndarray] = {}
+    bodies: dict[Loop | None, list[Value]] = {}
 
     def compute(value: Value, iteration: int) -> np.ndarray:
         return meaning(value.op, Site(row, value, iteration), *(results[x] for x in value.inputs))
 
     def run_loop(final: Value) -> np.ndarray:
-        bodies = zip(final.inputs[::2], final.inputs[1::2], strict=True)
-        turns = {iteration: (carried, result) for carried, result in bodies for iteration in carried.layers}
+        pairs = zip(final.inputs[::2], final.inputs[1::2], strict=True)
+        turns = {iteration: (carried, result) for carried, result in pairs for iteration in carried.layers}
         current = results[final.inputs[0].inputs[0]]
         for iteration in sorted(turns)[:most_iterations]:
             carried, result = turns[iteration]
-            for value in (value for value in graph.values if value.loop is carried.loop):
+            for value in bodies[carried.loop]:
                 results[value] = current if value is carried else compute(value, iteration)
             current = results[result]
         return current
 
     for value in graph.values:
-        if value.loop is None:
+        if value.loop:
+            bodies.setdefault(value.loop, []).append(value)
+        else:
             results[value] = run_loop(value) if isinstance(value.op, ops.Final) else compute(value, 0)
     return {name: results[value].ravel() for name, value in graph.outputs.items()}
 
