@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.artifact.folder import Artifact, open_artifact
+from runtime_loader.artifact.manifest import FORMAT_VERSION
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.engine import Engine
 from runtime_loader.errors import UsageError, option
@@ -84,9 +85,8 @@ def load(
         return load_on_gpu(artifact, weights, devices, options)
 
     from mpkc.emulator import Emulator
-    from mpkc.pipeline.stored_graph import in_current_format
 
-    emulator = Emulator(artifact := in_current_format(artifact))
+    emulator = Emulator(artifact := _for_emulator(artifact))
     options.batch_on(emulator)  # Refuses before the weights load.
     found = find_weights(artifact, weights)
     emulator.load_weights(found.tensors)
@@ -106,12 +106,20 @@ def load_function(
         return load_function_on_gpu(out, weights=weights, gpu=gpu or 0)
 
     from mpkc.emulator.launcher import EmulatedLauncher
-    from mpkc.pipeline.stored_graph import in_current_format
 
     artifact = open_artifact(out)
     artifact.require("call")
-    artifact = in_current_format(artifact)
+    artifact = _for_emulator(artifact)
     return Function(artifact.manifest.kernel, EmulatedLauncher(artifact, find_weights(artifact, weights).tensors))
+
+
+def _for_emulator(artifact: Artifact) -> Artifact:
+    """Only an older format needs the compiler."""
+    if artifact.manifest.format_version == FORMAT_VERSION:
+        return artifact
+    from mpkc.pipeline.stored_graph import in_current_format
+
+    return in_current_format(artifact)
 
 
 def _check_device(device: str, keyword: str, gpus: object) -> None:

@@ -9,7 +9,7 @@ BATCH_ROWS = MAX_BATCH
 PREFILL_BLOCK_ROWS = 256
 """The N of a `wgmma` tile."""
 SHORT_PROMPT_ROWS = 64
-"""The most rows for which prefill_matmul.cuh uses its narrow `wgmma`."""
+"""The most rows for which prefill_matmul.cuh uses a `wgmma` with an N of 64."""
 
 
 @dataclass(frozen=True)

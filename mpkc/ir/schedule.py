@@ -66,7 +66,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
+class MemoryLayout:
     placements: tuple[Placement, ...] = ()
     arena_words: int = 0
     scratch_bytes: int = 0
@@ -89,7 +89,7 @@ class Schedule:
     graph: StageGraph
     events: tuple[Event, ...]
     lists: tuple[tuple[Command, ...], ...]
-    memory: MemoryPlan
+    memory: MemoryLayout
     features: Features
 
     @property

@@ -1,4 +1,4 @@
-"""Proves a schedule: its memory plan and its lists are sound, and playing it finds no deadlock and no race."""
+"""Proves a schedule: its memory layout and its lists are sound, and playing it finds no deadlock and no race."""
 
 from collections import Counter
 from itertools import pairwise

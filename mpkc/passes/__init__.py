@@ -13,16 +13,12 @@ from mpkc.ir.verify_graph import verify_graph
 from mpkc.ir.verify_tasks import verify_tasks
 from mpkc.passes.assign import assign_to_sms
 from mpkc.passes.dependencies import derive_dependencies
-from mpkc.passes.events import merge_events
-from mpkc.passes.follow_plan import follow_plan
 from mpkc.passes.fusion import fuse
-from mpkc.passes.handoffs import choose_handoffs
-from mpkc.passes.place_states import place_states
-from mpkc.passes.plan_memory import plan_memory
+from mpkc.passes.handoffs import choose_handoffs, merge_events
+from mpkc.passes.memory import lay_out_memory, place_states
 from mpkc.passes.rewriting import rewrite
 from mpkc.passes.sharding import shard
-from mpkc.passes.split_attention import split_attention
-from mpkc.passes.tile import tile
+from mpkc.passes.tiling import follow_plan, split_stages, tile
 from mpkc.targets.plan import Plan
 from mpkc.targets.target import Target
 
@@ -32,19 +28,19 @@ PASSES: tuple[Callable[[Any, Target], Any], ...] = (
     rewrite,
     fuse,
     follow_plan,
-    split_attention,
+    split_stages,
     tile,
     derive_dependencies,
     choose_handoffs,
     merge_events,
     assign_to_sms,
-    plan_memory,
+    lay_out_memory,
 )
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """The graph that was original, and the final form of each IR level."""
+    """The graph before any pass, and the final form of each IR level."""
 
     original: Graph
     graph: Graph

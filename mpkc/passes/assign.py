@@ -11,7 +11,7 @@ from itertools import groupby
 import numpy as np
 
 from mpkc.ir.index import Integers
-from mpkc.ir.schedule import Command, EndSegment, Event, Features, MemoryPlan, Placement, Run, Schedule, Signal
+from mpkc.ir.schedule import Command, EndSegment, Event, Features, MemoryLayout, Placement, Run, Schedule, Signal
 from mpkc.ir.state import Layers
 from mpkc.ir.tasks import TaskGraph
 from mpkc.targets.target import Target
@@ -42,7 +42,7 @@ def assign_to_sms(tasks: TaskGraph, target: Target) -> Schedule:
         Event(tasks.tasks[x.tasks[0]].stage, tasks.segment_of(x.tasks[0]), len(x.tasks), x.collective)
         for x in tasks.events
     )
-    unplaced = MemoryPlan(tuple(Placement(handoff) for handoff in tasks.handoffs))
+    unplaced = MemoryLayout(tuple(Placement(handoff) for handoff in tasks.handoffs))
     features = Features(target.bulk_copies, target.movable_registers)
     return Schedule(graph, events, tuple(map(tuple, lists)), unplaced, features)
 

@@ -11,12 +11,10 @@ from mpkc.ir.rows import Rows
 from mpkc.ir.stages import StageGraph
 from mpkc.ir.verify_graph import verify_graph
 from mpkc.passes import run_passes
-from mpkc.passes.follow_plan import follow_plan
 from mpkc.passes.fusion import fuse
 from mpkc.passes.rewriting import descend, rewrite
 from mpkc.passes.sharding import shard
-from mpkc.passes.split_attention import split_attention
-from mpkc.passes.tile import tile
+from mpkc.passes.tiling import follow_plan, split_stages, tile
 from mpkc.search.equivalence import Checker
 from mpkc.search.forms import Steps, search_forms
 from mpkc.search.variations import Variation, across_sms, within_an_sm
@@ -103,7 +101,7 @@ class Space:
         return fuse(rewrite(self._original, self._target.planned(Plan(steps=steps))), self._target)
 
     def _form_seconds(self, form: Graph) -> float:
-        stages = split_attention(fuse(descend(form, self._target), self._target), self._target)
+        stages = split_stages(fuse(descend(form, self._target), self._target), self._target)
         return predict_step_seconds(stages, self._target, self._position) if _fits(stages, self._target) else inf
 
     def _suits_all_entry_points(self, steps: Steps) -> bool:

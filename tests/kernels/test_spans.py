@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from mpkc.kernels.sampling.reference import choose
 
+from mpkc.kernels.sampling.reference import choose
 from mpkc.oracle import Reference, run_reference
 from runtime_loader.scheduling.sampling import Sampling
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, on

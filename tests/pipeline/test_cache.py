@@ -147,7 +147,7 @@ def test_an_edited_target_file_misses(hits, tmp_path, monkeypatch):
     assert not hits()
 
 
-@pytest.mark.parametrize("file", ["passes/tile.py", "kernels/matmul/matmul.cuh", "codegen/kernel.cu.j2"])
+@pytest.mark.parametrize("file", ["passes/tiling.py", "kernels/matmul/matmul.cuh", "codegen/kernel.cu.j2"])
 def test_an_edited_compiler_misses(hits, tmp_path, monkeypatch, file):
     package = copy_of_mpkc(tmp_path / "copy") / "mpkc"
     monkeypatch.setattr("mpkc.pipeline.cache.__file__", str(package / "pipeline" / "cache.py"))

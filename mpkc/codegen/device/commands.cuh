@@ -140,7 +140,8 @@ class Megakernel {
       });
     }
     if (ptx::thread() > 0) return;
-    // After a wait has given up, the producer warp may have more for the tasks than they took, and must not wait for room.
+    // After a wait has given up, the producer warp may have more for the tasks than they took, and must not wait for
+    // room.
     ptx::store_shared_release(&control().progress, c.step | Control::kStopped);
     ptx::store_shared_relaxed(&control().place, Control::kFinished);
   }
@@ -156,9 +157,8 @@ class Megakernel {
         if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;
         // If what a task streams depends on other tasks of the step, the producer warp must do its waits too.
         bool streams_inputs = false;
-        Program::with_stage(command.stage(), [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-          streams_inputs = S::kStreamsInputs;
-        });
+        Program::with_stage(command.stage(), [&]<class Kind, class S>(Kind, S)
+                                                 MPKC_INLINE_LAMBDA { streams_inputs = S::kStreamsInputs; });
         if (!streams_inputs) return;
         if constexpr (Program::kEntry != Entry::kPrefill) {
           // The events of a step that never starts never fire.

@@ -15,8 +15,8 @@ struct Control {
   static constexpr u32 kStopped = 1u << 31, kFinished = ~0u;
 
   u64 full[kMaxSlots], empty[kMaxSlots];
-  u32 progress;  // steps that have ended, and kStopped once no other will start
-  u32 place;     // the iteration above the low 16 bits, and the command's number in them; at last kFinished
+  u32 progress;          // steps that have ended, and kStopped once no other will start
+  u32 place;             // the iteration above the low 16 bits, and the command's number in them; at last kFinished
   u32 abandon;           // see watchdog.cuh
   u32 half;              // see halves.cuh
   u32 broadcast;         // see `first_threads_word`
@@ -42,7 +42,7 @@ MPKC_INLINE u32 first_threads_word(u32 word) {
 // Successive positions of one sequence, which are successive rows of a step.
 struct alignas(16) Span {
   u32 position, first_row, rows;
-  u32 token;  // of its first row
+  u32 token;  // the token of its first row
 };
 
 // The table of spans, of which each SM has a copy in shared memory. `Schedule.table_bytes` has the same layout.
@@ -70,12 +70,12 @@ struct Context {
   SpanTable table;
   bool on_outputs = false;  // whether `row` counts the step's output rows, and not all its rows
   u32 step = 0, iteration = 0, row = 0;
-  u32 first_position = 0;  // of the first span in the first step, which is all that a step of one row needs
+  u32 first_position = 0;  // the first span's position in the first step, which is all that one row needs
   // Cycles through 1, 2, 3. The arena starts at zero, and a tagged word that is written in one step is written in
   // every later one, so a stale word never carries the current tag. mpkc/ir/verify_tags.py proves it.
   u32 tag = 1;
-  u32 tasks_run = 0;                        // in this step; only a profiling build uses it
-  u32 arena_start = 0, counters_start = 0;  // of a function's half, in words
+  u32 tasks_run = 0;                        // counts this step's tasks; only a profiling build uses it
+  u32 arena_start = 0, counters_start = 0;  // where a function's half begins, in words
 
   MPKC_INLINE u32* arena() const { return launch.own.arena + (kIsFunction ? arena_start : 0); }
   MPKC_INLINE u32* counters() const { return launch.own.counters + (kIsFunction ? counters_start : 0); }
@@ -97,9 +97,9 @@ struct Context {
 
   // The stages after a prefill's last layer take only the output rows, which are no more than a batch.
   MPKC_INLINE Context of_outputs() const {
-    Context narrow = *this;
-    narrow.entry = Entry::kBatch, narrow.on_outputs = true;
-    return narrow;
+    Context outputs = *this;
+    outputs.entry = Entry::kBatch, outputs.on_outputs = true;
+    return outputs;
   }
 
   // A prefill rounds its rows up to whole tiles. The added rows repeat the last one.

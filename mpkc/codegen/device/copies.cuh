@@ -1,6 +1,6 @@
-// The two ways to copy into shared memory. With bulk copies, a producer warp is one thread. Without them it is two warps,
-// whose threads each run the whole producer warp and copy their own 16 bytes of every KiB. They need not keep in step: no slot
-// fills, and so none is freed, before the slowest has arrived at it.
+// The two ways to copy into shared memory. With bulk copies, one thread of the producer warp issues them. Without them,
+// two warps do: each thread walks the whole list, and copies its own 16 bytes of every KiB. The threads need not keep
+// in step, because no slot fills, and so none is freed, before the slowest has arrived at it.
 #pragma once
 #include "context.cuh"
 

@@ -9,7 +9,7 @@
 // A quantized format also has a packer, whose `quantize` and `pack` are the bodies of two kernels in weights.cuh.
 #pragma once
 #include "functions.cuh"
-#include "geometry.cuh"
+#include "ring.cuh"
 
 using u8 = unsigned char;
 
@@ -126,4 +126,18 @@ struct CodePacker {
     const u32 at = job.row_offsets[ptx::block()] + job.column_offsets[column];
     return job.source_bits == 8 ? job.codes[at] : job.codes[at / 2] >> at % 2 * 4 & 15;
   }
+};
+
+// Takes this warp's strips out of the ring. `turn` counts them from the start of a slot, and is a constant.
+template <class Strip>
+class StripReader {
+ public:
+  MPKC_INLINE void take(Strip& strip, RingConsumer& ring, u32 turn, bool is_last) {
+    if (turn % Strip::kSlotTurns == 0) slot_ = ring.acquire();
+    strip.load(slot_.data, turn % Strip::kSlotTurns * kWarps + warp());
+    if ((turn + 1) % Strip::kSlotTurns == 0 || is_last) ring.release(slot_);
+  }
+
+ private:
+  Held slot_;
 };

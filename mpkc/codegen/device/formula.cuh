@@ -59,7 +59,8 @@ struct Element {
     F::fetch(loads, c, g, 0);
   }
 
-  MPKC_INLINE float finish(const Context& c, u32 g, float* operand_totals = nullptr, const float* accumulators = nullptr) {
+  MPKC_INLINE float finish(const Context& c, u32 g, float* operand_totals = nullptr,
+                           const float* accumulators = nullptr) {
     poll<1>([&](u32) { F::fetch(loads, c, g, 0); }, [&](u32) { return F::arrived(loads, c); });
     return F::compute(0, loads, c, g, 0, 0, operand_totals, accumulators);
   }

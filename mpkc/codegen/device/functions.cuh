@@ -1,4 +1,5 @@
 // The elementwise functions of the op graph, under the same names. All of them pass NaN on.
+// After them come reductions over a warp, and the order of numbers that sampling and routing share.
 #pragma once
 #include "ptx.cuh"
 
@@ -49,3 +50,19 @@ MPKC_INLINE u32 ordered(float value) {
 }
 
 MPKC_INLINE float from_ordered(u32 key) { return ptx::as_float(key >> 31 ? key ^ 1u << 31 : -key); }
+
+// A number as `ordered` gives it, with its place, such as a logit and its token. Among equal keys the lowest is first.
+struct Ranked {
+  u32 key = 0, token = ~0u;
+
+  MPKC_INLINE bool before(Ranked other) const { return key > other.key || (key == other.key && token < other.token); }
+
+  MPKC_INLINE void consider(Ranked other) {
+    if (other.before(*this)) *this = other;
+  }
+
+  MPKC_INLINE Ranked first_of_warp() const {
+    const u32 best = ptx::warp_max(key);
+    return {best, ~ptx::warp_max(key == best ? ~token : 0)};
+  }
+};

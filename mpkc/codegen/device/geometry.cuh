@@ -2,18 +2,21 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr u32 kWarps = 8;  // that run tasks
+// How many warps run tasks.
+constexpr u32 kWarps = 8;
 constexpr u32 kThreads = 32 * kWarps;
 // Of the other four warps, three may fill the ring and one is the watchdog.
 constexpr u32 kBlockThreads = kThreads + 128;
 constexpr u32 kSlotBytes = 16384;
 constexpr u32 kMaxSlots = 16;
 constexpr u32 kControlBytes = 384;
-constexpr u32 kBatchRows = 16, kPrefillRows = 256;  // that a matmul multiplies at once
+// How many rows a matmul multiplies at once.
+constexpr u32 kBatchRows = 16, kPrefillRows = 256;
 constexpr u32 kPrefillPanelColumns = kSlotBytes / (2 * kPrefillRows);
 constexpr u32 kPageTokens = 64;
 
-// Packed weights, as in runtime_loader/weights/layout.py. A strip is the part of a tile that one warp takes from one slot.
+// Packed weights, as in runtime_loader/weights/layout.py. A strip is the part of a tile that one warp takes from one
+// slot.
 constexpr u32 kTileRows = 8;
 constexpr u32 kBlockBytes = 128;
 constexpr u32 kStripColumns = 128;

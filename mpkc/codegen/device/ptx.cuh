@@ -179,10 +179,10 @@ MPKC_INLINE void begin_wide_mmas(float (&sums)[128]) {
   MPKC_4(n), MPKC_4(n + 4), MPKC_4(n + 8), MPKC_4(n + 12), MPKC_4(n + 16), MPKC_4(n + 20), MPKC_4(n + 24), \
       MPKC_4(n + 28)
 
-// Starts sums[64 x kRows] += tall[64x16] wide[kRows x 16]^T on four neighbouring warps. Each has 16 rows of `tall`, as
+// Starts sums[64 x kRows] += a[64x16] b[kRows x 16]^T on four neighbouring warps. Each has 16 rows of `a`, as
 // for `mma`, and must leave those registers alone until it has waited for the instruction.
 template <int kRows>
-MPKC_INLINE void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide) {
+MPKC_INLINE void wide_mma(float (&sums)[128], const u32 (&a)[4], SharedMatrix b) {
   if constexpr (kRows == 64) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
@@ -190,7 +190,7 @@ MPKC_INLINE void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix
         "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
         "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
         : MPKC_32(0)
-        : "r"(tall[0]), "r"(tall[1]), "r"(tall[2]), "r"(tall[3]), "l"(wide.descriptor()));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));
   } else {
     static_assert(kRows == 256);
     asm volatile(
@@ -205,7 +205,7 @@ MPKC_INLINE void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix
         "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
         "{%128, %129, %130, %131}, %132, 1, 1, 1, 0;"
         : MPKC_32(0), MPKC_32(32), MPKC_32(64), MPKC_32(96)
-        : "r"(tall[0]), "r"(tall[1]), "r"(tall[2]), "r"(tall[3]), "l"(wide.descriptor()));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));
   }
 }
 

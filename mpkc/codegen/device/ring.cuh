@@ -1,5 +1,6 @@
-// The ring of shared-memory slots through which weights and the KV cache stream. A producer warp fills it, running ahead of
-// the tasks across task, layer and step boundaries. Both sides walk the same list, so they agree on every slot.
+// The ring of shared-memory slots through which weights and the KV cache stream. A producer warp fills it, running
+// ahead of the tasks across task, layer and step boundaries. Both sides walk the same list, so they agree on every
+// slot.
 #pragma once
 #include "copies.cuh"
 #include "watchdog.cuh"
@@ -57,7 +58,8 @@ class RingConsumer {
 // One thread cannot issue copies as fast as a prefill uses them, so several producer warps may take the slots in turn.
 class RingProducer {
  public:
-  MPKC_INLINE RingProducer(RingShape shape, u32 producers, u32 number) : shape_(shape), producers_(producers), turn_(number) {}
+  MPKC_INLINE RingProducer(RingShape shape, u32 producers, u32 number)
+      : shape_(shape), producers_(producers), turn_(number) {}
 
   MPKC_INLINE bool stopped() const { return stopped_; }
 
@@ -99,7 +101,9 @@ class RingProducer {
 
   // Whether the spans that this thread has just read were those of its step. Otherwise the tasks have ended that step
   // without needing anything more of it.
-  MPKC_INLINE bool is_in_step(const Context& c) const { return ptx::load_shared_acquire(&control().progress) == c.step; }
+  MPKC_INLINE bool is_in_step(const Context& c) const {
+    return ptx::load_shared_acquire(&control().progress) == c.step;
+  }
 
   // A block must not exit while a copy into its shared memory is under way. The watchdog may have ended by now, so this
   // wait has a bound of its own, which only a copy that never lands can reach.

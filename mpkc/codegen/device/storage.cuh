@@ -79,11 +79,11 @@ struct Buffer {
 };
 
 // A buffer of all the step's rows, as a stage that runs on the output rows reads it.
-template <class Wide>
-struct AtOutputRows : Wide {
+template <class AllRows>
+struct AtOutputRows : AllRows {
   template <int kCount>
   static MPKC_INLINE void fetch(Words<kCount>& to, const Context& c, u32 index) {
-    Wide::fetch(to, c.at_row(c.step_row()), index);
+    AllRows::fetch(to, c.at_row(c.step_row()), index);
   }
 };
 

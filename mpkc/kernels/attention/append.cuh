@@ -25,8 +25,8 @@ struct Append : Task {
   }
 
  private:
-  // Attention multiplies the values after a span's last row, up to the end of their piece, by zero. The sequence that had
-  // the page before may have left NaN there.
+  // Attention multiplies the values after a span's last row, up to the end of their piece, by zero. The sequence that
+  // had the page before may have left NaN there.
   static MPKC_INLINE void clear_stale_values(const Context& last) {
     constexpr u32 kBlocks = Cache::kPaddedSize / 8;
     const u32 end = round_up(last.position() + 1, Cache::kPieceTokens);

@@ -4,7 +4,6 @@
 #include "commands.cuh"
 #include "formula.cuh"
 #include "attention/softmax.cuh"
-#include "attention/splitting.cuh"
 
 template <class S>
 struct Attend : Task {

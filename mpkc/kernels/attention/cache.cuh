@@ -31,7 +31,8 @@ struct PagedCache : CacheShape<kHeadCount, kSize> {
   static MPKC_INLINE char* chunk(const Context& c, u32 head, u32 position) {
     u32 page[1];
     ptx::load_constant(page, Part::table(c) + position / kPageTokens);
-    return Part::layer(c) + page[0] * kPageBytes + head * kHeadBytes + position % kPageTokens / kChunkTokens * kChunkBytes;
+    return Part::layer(c) + page[0] * kPageBytes + head * kHeadBytes +
+           position % kPageTokens / kChunkTokens * kChunkBytes;
   }
 
   // Where the row's own key (0) or value (1) goes: element i is at `blocked(0, i)` from here.
@@ -48,4 +49,18 @@ struct PagedCache : CacheShape<kHeadCount, kSize> {
   static MPKC_INLINE u32 lane_offset() {
     return lane() / 16 * (kChunkBytes / 4) + lane() / 8 % 2 * kBlockBytes + lane() % 8 * 16;
   }
+};
+
+// How attention shares out a cache at run time. `_SplitStage` in tasks.py is the same rule.
+template <class S>
+struct Splitting {
+  static constexpr u32 kQuads = ceil_div(S::Cache::kHeadSize, 4);
+  static constexpr u32 kRecordSize = 4 * kQuads + 4;
+
+  static MPKC_INLINE u32 splits(const Context& c) {
+    const u32 pieces = ceil_div(S::Cache::tokens(c) - S::Window::first_cached(c), S::Cache::kPieceTokens);
+    return pieces <= S::kMaxUnsplitPieces ? 1 : smaller(pieces, S::kSplits);
+  }
+
+  static MPKC_INLINE u32 record(u32 head, u32 split) { return (head * S::kSplits + split) * kRecordSize; }
 };

@@ -2,7 +2,8 @@
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
-#include "attention/splitting.cuh"
+#include "attention/cache.cuh"
+#include "attention/scores.cuh"
 
 template <class S>
 struct Merge : Task {

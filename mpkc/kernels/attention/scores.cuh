@@ -9,7 +9,9 @@ struct Window {
   static constexpr bool kExists = kTokens > 0;
 
   // Where there is no window, it is larger than any position.
-  static MPKC_INLINE u32 size(const Context& c) { return !kExists || Exceptions::has(c.iteration) ? 1u << 30 : kTokens; }
+  static MPKC_INLINE u32 size(const Context& c) {
+    return !kExists || Exceptions::has(c.iteration) ? 1u << 30 : kTokens;
+  }
 
   static MPKC_INLINE u32 first_visible(const Context& c, u32 position) {
     return kExists ? larger(position + 1, size(c)) - size(c) : 0;

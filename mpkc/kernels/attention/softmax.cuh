@@ -10,7 +10,7 @@
 template <u32 kKeySize, u32 kValueSize>
 struct Chunk {
   u32 keys[kKeySize / 16][4], values[kValueSize / 16][4];
-  u32 tokens;  // that are real; the others may hold anything, NaN included
+  u32 tokens;  // how many positions are real; the others may hold anything, NaN included
 
   // Each lane names a row of 8 elements: position lane % 8 + lane / 16 * 8, from column lane / 8 % 2 * 8.
   MPKC_INLINE void load(const char* key_row, const char* value_row, u32 real_tokens) {
@@ -70,7 +70,7 @@ struct Chunk {
 
 template <u32 kKeySize, u32 kValueSize>
 struct RunningSoftmax {
-  float largest = minus_infinity();  // of head lane / 4, in powers of two
+  float largest = minus_infinity();  // the top score of head lane / 4, in powers of two
   float weight = 0;                  // this lane's part of that head's sum
   // [n][2 a + b] is column 16 n + 8 a + lane / 4 of head lane % 4 * 2 + b.
   float weighted[kValueSize / 16][4] = {};

@@ -71,7 +71,7 @@ class Cache:
 
     @property
     def piece_tokens(self) -> int:
-        """As many as go into one slot of the ring."""
+        """How many positions of one head go into one slot of the ring."""
         return next(n for n in (PAGE_TOKENS, 32, CHUNK_TOKENS) if n * self.token_bytes <= SLOT_BYTES)
 
 
@@ -87,7 +87,7 @@ class _SplitStage(Stage):
     max_splits: int = 1
     """It has this many units for each group of heads."""
     splits: int = 0
-    """The most that one row uses. 0 until a plan or `split_attention` says."""
+    """The most that one row uses. 0 until a plan or `split_stages` says."""
     max_unsplit_pieces: int = 1
     output: BufferRef
 
@@ -138,7 +138,7 @@ class Attend(_SplitStage):
     queries: Formula
     keys: Formula | None
     values: Formula | None
-    """None if the row adds nothing to a given cache."""
+    """None if the row adds nothing to the caller's cache."""
     scale: float
     cap: float
     group_heads: int

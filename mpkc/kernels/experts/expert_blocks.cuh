@@ -29,7 +29,8 @@ struct ExpertBlocks {
   static MPKC_INLINE void produce_items(RingProducer& ring, const Context& c, u32 task, Feed produce) {
     if (ring.stopped()) return;
     const u32 items = blocks(c) * kParts;
-    // Even a task without items takes this slot. So it cannot end, and let the plan be overwritten, before this point.
+    // Even a task without items takes this slot. So it cannot end, and let the blocks be overwritten, before this
+    // point.
     ring.copy(S::Matrix::at(c), 16);
 #pragma unroll 1
     for (u32 item = task; item < items && !ring.stopped(); item += S::kTasks)
@@ -39,7 +40,7 @@ struct ExpertBlocks {
   // Calls `run(block, part)` for the same items. The tasks never wait for each other, so no routing can stall them.
   template <u32 kParts, class Run>
   static MPKC_INLINE void run_items(RingConsumer& ring, const Context& c, u32 task, Run run) {
-    // Items have barriers, so the threads must agree on their number even if the plan changes under them.
+    // Items have barriers, so the threads must agree on their number even if the blocks change under them.
     const u32 items = first_threads_word(blocks(c)) * kParts;
     ring.release(ring.acquire());
 #pragma unroll 1
@@ -52,7 +53,7 @@ struct ExpertBlocks {
   }
 };
 
-// The operands of 16 pairs of a block, from its pair `first` on, as the tall side of mmas. A place without a pair reads
+// The operands of 16 pairs of a block, from its pair `first` on, as operand A of mmas. A place without a pair reads
 // pair 0, and its results are dropped.
 template <class S>
 class PairOperands {

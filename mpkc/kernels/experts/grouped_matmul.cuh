@@ -1,4 +1,4 @@
-// The matmul of a batch's rows with their experts. An item is one batch of tiles for one block of the plan.
+// The matmul of a batch's rows with their experts. An item is one batch of tiles for one block of pairs.
 #pragma once
 #include "matmul/batch_matmul.cuh"
 #include "experts/expert_blocks.cuh"

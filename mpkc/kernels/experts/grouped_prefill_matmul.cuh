@@ -1,11 +1,11 @@
-// The matmul of a prefill's rows with their experts. An item is 16 tiles for one block of the plan.
+// The matmul of a prefill's rows with their experts. An item is 16 tiles for one block of pairs.
 //
 // A block's rows lie anywhere in the operand, so they stay out of the ring. Each warp has 16 of them, reads those from
 // L2 and multiplies them by all the tiles. The warps therefore have no sums to combine, and one without rows only keeps
 // pace.
 #pragma once
 #include "commands.cuh"
-#include "encodings.cuh"
+#include "format.cuh"
 #include "formula.cuh"
 #include "experts/expert_blocks.cuh"
 
@@ -34,7 +34,7 @@ struct GroupedPrefillMatmul : Task {
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
     mark(c, Moment::kInputsReady);
     Work::template run_items<kParts>(ring, c, task, [&](u32 block, u32 part) MPKC_INLINE_LAMBDA {
-      // The same for all lanes, even if the plan is garbage.
+      // The same for all lanes, even if the blocks are garbage.
       const bool has_rows = ptx::warp_max(Work::pair(c, block, 16 * warp()) < Work::kMostPairs);
       if (!has_rows) {
 #pragma unroll 1

@@ -1,4 +1,5 @@
-// Writes the plan. Each thread has an expert, and goes through all pairs twice: to count its own, and to list them.
+// Writes the blocks of pairs. Each thread has an expert, and goes through all pairs twice: to count its own, and to
+// list them.
 #pragma once
 #include "commands.cuh"
 #include "experts/expert_blocks.cuh"

@@ -7,7 +7,7 @@ from mpkc.ir.ops import MAX_EXPERTS
 from mpkc.ir.rows import BATCH_ROWS, Rows
 from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import Access, BufferRef
-from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchMatmulBase, MatmulBase, SingleMatmulBase, WideMatmulBase
+from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchMatmulBase, ManyRowMatmulBase, MatmulBase, SingleMatmulBase
 from runtime_loader.weights.layout import TILE_ROWS, ceil_div, round_up
 
 
@@ -90,7 +90,7 @@ class _OfExperts(MatmulBase):
 
     @property
     def matrix_units(self) -> int:
-        """Of one expert."""
+        """The units of one expert."""
         return self.epilogue.vectors // TILE_ROWS // self.choices
 
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
@@ -124,8 +124,8 @@ class RoutedMatmul(_OfExperts, SingleMatmulBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedMatmulBase(_OfExperts, WideMatmulBase):
-    """For many rows. An item is a few units for one block of the plan, and task t takes the items t, t + tasks..."""
+class GroupedMatmulBase(_OfExperts, ManyRowMatmulBase):
+    """For many rows. An item is a few units for one block of pairs, and task t takes the items t, t + tasks..."""
 
     blocks: BufferRef
 

@@ -2,7 +2,6 @@
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
-#include "ranked.cuh"
 
 template <class S>
 struct TopKRouting : Task {

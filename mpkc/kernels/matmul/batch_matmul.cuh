@@ -5,7 +5,7 @@
 // which uses each of those reads for all of its tiles. A slot of codes holds those columns of several tiles.
 #pragma once
 #include "commands.cuh"
-#include "encodings.cuh"
+#include "format.cuh"
 #include "formula.cuh"
 
 template <class S>
@@ -31,8 +31,7 @@ struct BatchMatmul : Task {
 #pragma unroll 1
         for (u32 tile = batch; tile < smaller(batch + kBatchTiles, end); tile += Strip::kSlotTurns) {
           const char* from = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
-          const u32 tiles =
-              Strip::kHasCodes ? smaller(Strip::kSlotTurns, smaller(batch + kBatchTiles, end) - tile) : 1;
+          const u32 tiles = Strip::kHasCodes ? smaller(Strip::kSlotTurns, smaller(batch + kBatchTiles, end) - tile) : 1;
           ring.gather<Strip::kSlotTurns, kWarps * Strip::kStripBytes>(
               from, tiles, kTileStrips * Strip::kStripBytes, Reuse::kReadOnce,
               smaller(kWarps, kTileStrips - strip) * Strip::kStripBytes);
@@ -96,7 +95,7 @@ struct BatchMatmul : Task {
     }
   }
 
-  // This warp's 128 columns of the operand, as the tall side of eight mmas.
+  // This warp's 128 columns of the operand, as operand A of eight mmas.
   struct Columns {
     u32 fragments[8][4] = {};
 

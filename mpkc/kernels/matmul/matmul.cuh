@@ -4,7 +4,7 @@
 // registers before it looks at the operand, so that the wait for the operand hides those loads and frees their slots.
 #pragma once
 #include "commands.cuh"
-#include "encodings.cuh"
+#include "format.cuh"
 #include "formula.cuh"
 
 template <class S>

@@ -1,7 +1,7 @@
 // epilogue(matrix @ operand) for 16 tiles of weights and a block of 256 rows, with wgmma.
 //
 // For every 128 columns the ring brings two slots of weights, 8 tiles for each group of four warps, and then four slots
-// of the operand, 32 columns each. Weights are the tall side, so no operand of an instruction spans two slots.
+// of the operand, 32 columns each. Weights are operand A, so no operand of an instruction spans two slots.
 // A block of at most 64 rows needs only one slot of the operand, and instructions a quarter as wide. Its sums have the
 // same bits.
 #pragma once

@@ -1,7 +1,7 @@
 // What the two matmuls of a prefill share: a task takes 16 tiles of weights, and its sums have the same layout.
 #pragma once
 #include "commands.cuh"
-#include "encodings.cuh"
+#include "format.cuh"
 #include "formula.cuh"
 
 template <class S>
@@ -38,7 +38,7 @@ struct PrefillTile : Task {
     }
   }
 
-  // Two neighbouring strips of a slot, as the tall side of eight mmas.
+  // Two neighbouring strips of a slot, as operand A of eight mmas.
   static MPKC_INLINE void load_pair(u32 (&weights)[kStripColumns / 16][4], const char* slot, u32 first) {
     if constexpr (Strip::kHasCodes) {
 #pragma unroll

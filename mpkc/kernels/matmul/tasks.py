@@ -18,7 +18,7 @@ BATCH_TILES = 6
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulBase(Stage):
-    """A unit is 8 outputs, and so one tile from each of the interleaved `lanes`."""
+    """A unit is 8 outputs, and so one tile from each of the interleaved `ways`."""
 
     matrix: WeightRef
     encoding: Encoding
@@ -80,7 +80,7 @@ class Matmul(SingleMatmulBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideMatmulBase(MatmulBase):
+class ManyRowMatmulBase(MatmulBase):
     """Many rows would not fit shared memory, so the operand is a plain read of a buffer in the operand layout."""
 
     @cached_property
@@ -102,7 +102,7 @@ class WideMatmulBase(MatmulBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchMatmulBase(WideMatmulBase):
+class BatchMatmulBase(ManyRowMatmulBase):
     tiles: int = BATCH_TILES
     """How many tiles a task multiplies at once."""
 
@@ -120,7 +120,7 @@ class BatchMatmul(BatchMatmulBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PrefillTile(WideMatmulBase):
+class _PrefillTile(ManyRowMatmulBase):
     """A unit is 16 tiles for one block of rows. Units that share their tiles are neighbours, and meet in L2."""
 
     unit_rows: ClassVar[int]

@@ -49,7 +49,8 @@ struct Convolve : Task {
     S::Output::template store<1>(c, channel, {sum});
     State::for_each_slot_after_row(c, [&](u32* slot) {
 #pragma unroll
-      for (u32 tap = 0; tap < kLast; ++tap) ptx::store_relaxed(slot + tap * S::kChannels + channel, inputs[tap + 1].word);
+      for (u32 tap = 0; tap < kLast; ++tap)
+        ptx::store_relaxed(slot + tap * S::kChannels + channel, inputs[tap + 1].word);
     });
   }
 };

@@ -1,4 +1,5 @@
-// Which slots of a recurrent state a row reads and writes. `Slots` in runtime_loader/scheduling/backend.py has the rules.
+// Which slots of a recurrent state a row reads and writes. `Slots` in runtime_loader/scheduling/backend.py has the
+// rules.
 //
 // A row that may turn out to be the last accepted one writes a slot of its own. So rejecting drafts undoes nothing: the
 // next step reads the slot that belongs to its position. The events that end a step order the slots' words.

@@ -15,7 +15,8 @@ struct Advance : Task {
       u32 row = last - (c.entry == Entry::kSingle ? 0 : smaller(c.table.sequences()[number].drafts, span.rows - 1));
       Words<2> decision;
       S::Decisions::fetch(decision, c.at_row(row), 0);
-      while (row < last && decision.word[1] == Decision::kAcceptsNext) S::Decisions::fetch(decision, c.at_row(++row), 0);
+      while (row < last && decision.word[1] == Decision::kAcceptsNext)
+        S::Decisions::fetch(decision, c.at_row(++row), 0);
       // After a wait has given up, the decision may be any older one, or none.
       const bool stops = ptx::warp_max(decision.word[1] == Decision::kStops || abandoned(kOtherSms));
       const Span next{span.position + row + 1 - span.first_row, number, 1, decision.word[0]};

@@ -17,8 +17,8 @@ struct FinalSampling : Task {
   static constexpr u32 kNotFinite = ~0u - 1;  // the result of a row whose logits are not
 
   struct Scratch {
-    u32 top_key;         // of the largest logit, or 0 if no token is to be sampled
-    u32 best_keys[256];  // of each share
+    u32 top_key;         // the key of the largest logit, or 0 if no token is to be sampled
+    u32 best_keys[256];  // the key of each share's largest logit
     Tally all, of_warp[kWarps];
   };
   static_assert(S::kSms <= 256);

@@ -4,11 +4,10 @@
 // position and the token, and the largest wins. The winner among any set of tokens is a fair sample of that set.
 #pragma once
 #include "formula.cuh"
-#include "ranked.cuh"
 
 // What is known of a set of tokens.
 struct Tally {
-  Ranked winner;       // of the race
+  Ranked winner;       // the best of the race
   u32 winner_key = 0;  // its logit
   float mass = 0;      // in units of the probability of a given top logit
   u32 count = 0;

@@ -13,7 +13,7 @@ from mpkc.passes.fusion import fuse
 from mpkc.passes.rewriting import algebra, scales
 from mpkc.passes.rewriting.rule import Rule, all_at_once
 from mpkc.passes.rewriting.selection import select_ops
-from mpkc.passes.split_attention import split_attention
+from mpkc.passes.tiling import split_stages
 from mpkc.targets.plan import Step
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
@@ -74,4 +74,4 @@ def descend(graph: Graph, target: Target) -> Graph:
 
 
 def _seconds(graph: Graph, target: Target) -> float:
-    return Yardstick(target).step_seconds(split_attention(fuse(graph, target), target))
+    return Yardstick(target).step_seconds(split_stages(fuse(graph, target), target))

@@ -1,8 +1,11 @@
-"""Places the buffers in the arena, and gives the ring all the shared memory that the tasks leave over."""
+"""Where things lie: states in their pools, buffers in the arena, and the ring in shared memory."""
 
 from dataclasses import replace
 
+from mpkc.ir import ops
+from mpkc.ir.graph import Graph, Value
 from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, Placement, Schedule
+from mpkc.ir.state import Declaration, StatePart
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
@@ -11,19 +14,37 @@ from runtime_loader.weights.layout import round_up
 _MAX_ARENA_WORDS = 2**32
 
 
-def plan_memory(schedule: Schedule, target: Target) -> Schedule:
-    """Returns the smaller of two plans that the verifier proves."""
-    schedule = _plan_ring(schedule, target)
+def place_states(graph: Graph, target: Target) -> Graph:
+    """Gives each op's state its place in a pool. It comes before any rewrite, so that all entry points agree."""
+    last_parts: dict[tuple[str, int], StatePart] = {}
+
+    def place(declared: Declaration) -> StatePart:
+        last = last_parts.get(pool := (declared.kind, declared.window))
+        part = StatePart(declared, last.state, last.end) if last else StatePart(declared, len(last_parts), 0)
+        last_parts[pool] = part
+        return part
+
+    def rule(original: Value, value: Value) -> Value:
+        if not isinstance(op := value.op, ops.StatefulOp):
+            return value
+        return replace(value, op=replace(op, parts=tuple(map(place, op.declare_state(original, graph)))))
+
+    return graph.rewrite(rule)
+
+
+def lay_out_memory(schedule: Schedule, target: Target) -> Schedule:
+    """Returns the smaller of two layouts that the verifier proves."""
+    schedule = _size_ring(schedule, target)
     try:
-        plan = _plan_arena(schedule, reuse=True)
-        verify_schedule(plan, target.shared_bytes)
+        placed = _place_buffers(schedule, reuse=True)
+        verify_schedule(placed, target.shared_bytes)
     except ScheduleError:
-        plan = _plan_arena(schedule, reuse=False)
-        verify_schedule(plan, target.shared_bytes)
-    return plan
+        placed = _place_buffers(schedule, reuse=False)
+        verify_schedule(placed, target.shared_bytes)
+    return placed
 
 
-def _plan_arena(schedule: Schedule, reuse: bool) -> Schedule:
+def _place_buffers(schedule: Schedule, reuse: bool) -> Schedule:
     """With `reuse`, iterations share a counted buffer's memory. Tags never allow that: they order nothing else."""
     graph = schedule.graph
     placements: list[Placement] = []
@@ -41,7 +62,8 @@ def _plan_arena(schedule: Schedule, reuse: bool) -> Schedule:
     return replace(schedule, memory=replace(schedule.memory, placements=tuple(placements), arena_words=words))
 
 
-def _plan_ring(schedule: Schedule, target: Target) -> Schedule:
+def _size_ring(schedule: Schedule, target: Target) -> Schedule:
+    """The ring gets all the shared memory that the tasks leave over."""
     stages = schedule.graph.stages
     widest = max(stages, key=lambda stage: stage.scratch_bytes)
     slot_bytes = max(stage.slot_bytes for stage in stages)
@@ -56,6 +78,6 @@ def _plan_ring(schedule: Schedule, target: Target) -> Schedule:
             f"--target {target.name} has {target.shared_bytes:,}: its input is too wide for this GPU"
         )
     # A prefill is bound by arithmetic, so there is no short wait for a long queue to hurt.
-    given = () if schedule.graph.rows.kind == "prefill" else target.copies_in_flight
-    limits = (*given, *given[-1:] * slots)[:slots]
+    by_fill = () if schedule.graph.rows.kind == "prefill" else target.copies_in_flight
+    limits = (*by_fill, *by_fill[-1:] * slots)[:slots]
     return replace(schedule, memory=replace(memory, ring_slots=slots, copies_in_flight=limits))
