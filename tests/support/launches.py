@@ -38,7 +38,7 @@ def borrowed_pages(engine, tokens):
         try:
             yield list(reversed(range(count)))
         finally:
-            engine._scheduler.cache.discard()
+            engine._worker.cache.discard()
 
 
 def run(engine, spans, steps=1, **options):

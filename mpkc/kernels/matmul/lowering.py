@@ -26,6 +26,9 @@ def add_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul) -> None:
         add_expert_matmul(fusion, matmul, op, name, fields)
     elif kind == "prefill":
         fusion.add(PrefillMatmul if fusion.has_wgmma else MmaPrefillMatmul, name, matmul, **fields)
+    elif fusion.graph.rows.kind == "prefill":
+        # A prefill's head runs once. With fewer tiles at a time, its sums leave the ring another slot.
+        fusion.add(BatchMatmul, name, matmul, tiles=3 // fields["ways"] * fields["ways"], **fields)
     else:
         fusion.add(Matmul if kind == "single" else BatchMatmul, name, matmul, **fields)
 
