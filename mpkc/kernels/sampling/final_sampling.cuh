@@ -118,31 +118,33 @@ struct FinalSampling : Task {
     const float top = from_ordered(top_key);
     Tally kept = scratch<Scratch>().all;
 
-    // Top-k bisects for a floor that keeps exactly k tokens, or the fewest above k where some tie. Its last survey is
-    // of that floor, for the mass that top-p is a fraction of.
-    u32 floor = ordered(minus_infinity());
+    const float log_min_p = ptx::log2(sequence.min_p) * (1 / kLog2E);
+    const u32 min_p_floor = smaller(top_key, ordered(top + ptx::divide(log_min_p, sequence.inverse_temperature)));
+
+    // First, top-k bisects for a floor that keeps exactly k tokens, or the fewest above k where some tie. Its last
+    // survey is of that floor, for the mass that top-p is a fraction of. Then top-p keeps the winner if the tokens
+    // above it have less than p of the mass. Otherwise the race goes on among those. The two share one loop, because
+    // each place that calls `survey` adds a second to a build.
+    u32 floor = ordered(minus_infinity()), too_high = top_key + 1;
     float mass_limit = sequence.top_p * kept.mass;
-    for (u32 too_high = top_key + 1; sequence.top_k > 0;) {
+    for (bool bisects = sequence.top_k > 0; bisects || kept.winner_key < top_key;) {
       const u32 middle = floor + (too_high - floor) / 2;
-      if (middle > floor && shares_reaching(middle) > sequence.top_k) {
+      if (bisects && middle > floor && shares_reaching(middle) > sequence.top_k) {
         floor = middle;
         continue;
       }
-      const Tally above = survey<false>(c, middle, top);
-      (above.count >= sequence.top_k ? floor : too_high) = middle;
-      mass_limit = sequence.top_p * above.mass;
-      if (above.count == sequence.top_k || (above.count > sequence.top_k && too_high - floor == 1) || too_high == floor)
-        break;
-    }
-    const float log_min_p = ptx::log2(sequence.min_p) * (1 / kLog2E);
-    floor = larger(floor, smaller(top_key, ordered(top + ptx::divide(log_min_p, sequence.inverse_temperature))));
-
-    // Top-p keeps a token if those above it have less than p of the mass. Otherwise the race goes on among those.
-    while (kept.winner_key < top_key) {
-      if (kept.winner_key >= floor) {
-        if (sequence.top_p == 1 || survey<false>(c, kept.winner_key + 1, top).mass < mass_limit) break;
-        floor = kept.winner_key + 1;
+      const bool is_above_floor = !bisects && kept.winner_key >= larger(floor, min_p_floor);
+      if (is_above_floor && sequence.top_p == 1) break;
+      Tally above;
+      if (bisects || is_above_floor) above = survey<false>(c, bisects ? middle : kept.winner_key + 1, top);
+      if (bisects) {
+        (above.count >= sequence.top_k ? floor : too_high) = middle;
+        mass_limit = sequence.top_p * above.mass;
+        bisects = above.count != sequence.top_k && too_high - floor > (above.count > sequence.top_k);
+        continue;
       }
+      if (is_above_floor && above.mass < mass_limit) break;
+      floor = is_above_floor ? kept.winner_key + 1 : larger(floor, min_p_floor);
       kept = survey<true>(c, floor, top);
       if (kept.count == 0) break;  // only after a wait has given up
     }
