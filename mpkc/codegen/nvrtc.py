@@ -7,10 +7,13 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 from runtime_loader.errors import MpkcError
 
@@ -18,13 +21,10 @@ HEADER_FOLDERS = Path(__file__).with_name("device"), Path(__file__).parents[1] /
 _PROGRAM = str(Path(__file__).with_name("nvrtc_process.py"))
 
 _WHEEL, _WHEEL_LIBRARY = "nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
+_ASSEMBLER_WHEELS = "nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc"
 _OPTIONS = (
     "--std=c++20",
     "--device-as-default-execution-space",
-    "--ptxas-options=-v",
-    # A thread for each entry point. The number is fixed, so that the bytes cannot depend on the machine.
-    "--split-compile=3",
-    "--ptxas-options=--split-compile=3",
     # Where there is a driver, NVRTC would answer from the driver's cache, without the report on registers.
     "--no-cache",
     # Generated formulas leave values unused, and loop over no reductions.
@@ -108,24 +108,76 @@ def read_headers() -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for folder, path in paths}
 
 
-def compile_cubin(source: str, architecture: str, defines: Sequence[str] = ()) -> Cubin:
+@cache
+def assembler() -> str | None:
+    """The path of the ptxas that was released with this NVRTC, if it is installed."""
+    wheels = (found for name in _ASSEMBLER_WHEELS for found in metadata.distributions(name=name))
+    files = (file for wheel in wheels if wheel.version == identity() for file in wheel.files or ())
+    return next((str(file.locate()) for file in files if file.name == "ptxas"), None)
+
+
+def compile_cubin(source: str, architecture: str, defines: Sequence[str] = (), parts: int = 1) -> Cubin:
+    """Several `parts` become PTX at the same time, each with its number as MPKC_PART, if there is an `assembler`.
+
+    The PTX is then assembled as one program. Linking cubins would not do, because it makes ptxas ignore `setmaxnreg`.
+    """
     require_architecture(architecture)
     # The headers go in by name and content, so no path of this machine can reach the cubin.
     headers = {name.encode(): text for name, text in read_headers().items()}
-    options = [f"--gpu-architecture={architecture}", *_OPTIONS, *(f"-D{define}" for define in defines)]
-    request = marshal.dumps((_library()._name, source.encode(), headers, [option.encode() for option in options]))
-    # Outside the terminal's process group, it leaves what Ctrl-C means to this process. An exception here kills it.
-    command = [sys.executable, "-I", "-S", _PROGRAM]
-    ended = subprocess.run(command, input=request, capture_output=True, process_group=0, check=False)
-    if ended.returncode == -signal.SIGKILL:
+
+    def job(result: str, *own_options: str) -> tuple[object, ...]:
+        options = *own_options, *_OPTIONS, *(f"-D{define}" for define in defines)
+        return result, _library()._name, source.encode(), headers, [option.encode() for option in options]
+
+    if parts == 1 or not assembler():
+        return Cubin(*_run([job("CUBIN", f"-arch={architecture}", "-Xptxas=-v", "-Xptxas=--split-compile=3")])[0])
+    virtual = architecture.replace("sm_", "-arch=compute_")
+    modules = [ptx for ptx, _ in _run([job("PTX", virtual, f"-DMPKC_PART={part}") for part in range(parts)])]
+    options = [f"-arch={architecture}", "-v", f"--split-compile={parts}"]
+    return Cubin(*_run([("assemble", assembler(), _joined(modules), options)])[0])
+
+
+def _joined(modules: Sequence[bytes]) -> bytes:
+    """Each module starts with the same directives, and declares again the constants of the headers."""
+    declared, lines = set[bytes](), list[bytes]()
+    for line in (line for module in modules for line in module.rstrip(b"\0").splitlines()):
+        if line not in declared:
+            lines.append(line)
+        if line.startswith((b".version", b".target", b".address_size", b".global", b".extern")):
+            declared.add(line)
+    return b"\n".join(lines)
+
+
+def _run(jobs: Sequence[tuple[object, ...]]) -> list[tuple[bytes, str]]:
+    """Each job gets a process. Outside the terminal's process group, those leave what Ctrl-C means to this one."""
+    with ExitStack() as stack:
+
+        def start(job: tuple[object, ...]) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+            # Files never fill up as pipes do, so no process waits for its turn to be read.
+            request, notes = (stack.enter_context(TemporaryFile()) for _ in range(2))
+            marshal.dump(job, request)
+            request.seek(0)
+            command = [sys.executable, "-I", "-S", _PROGRAM]
+            process = subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=notes, process_group=0)
+            stack.callback(stack.enter_context(process).kill)
+            return process, notes
+
+        return [_result(*started) for started in list(map(start, jobs))]
+
+
+def _result(process: subprocess.Popen[bytes], notes: IO[bytes]) -> tuple[bytes, str]:
+    """The code and the log."""
+    answer, _ = process.communicate()
+    notes.seek(0)
+    said = notes.read().decode(errors="replace")
+    if process.returncode == -signal.SIGKILL:
         raise MpkcError("NVRTC was killed, as it is when this machine runs out of memory. Free some, and build again.")
-    if ended.returncode:
-        said = ended.stderr.decode(errors="replace")
-        raise MpkcError(f"NVRTC {identity()} crashed with status {ended.returncode}. Please report it.\n{said}")
-    status, log, cubin = marshal.loads(ended.stdout)
+    if process.returncode:
+        raise MpkcError(f"NVRTC {identity()} crashed with status {process.returncode}. Please report it.\n{said}")
+    status, log, code = marshal.loads(answer)
     if status:
-        raise MpkcError(_explain(status, (log + ended.stderr).decode(errors="replace")))
-    return Cubin(cubin, log.decode(errors="replace"))
+        raise MpkcError(_explain(status, log.decode(errors="replace") + said))
+    return code, log.decode(errors="replace")
 
 
 def _explain(status: int, log: str) -> str:

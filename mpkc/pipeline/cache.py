@@ -40,7 +40,8 @@ def compiler_digest() -> str:
 
 
 def kernel_key(graph: Graph, target: Target) -> str:
-    return digest(compiler_digest(), nvrtc.identity(), target.model_dump_json(), repr(graph.structure))
+    tools = nvrtc.identity() + (" and ptxas" if nvrtc.assembler() else "")
+    return digest(compiler_digest(), tools, target.model_dump_json(), repr(graph.structure))
 
 
 def compile_cached(graph: Graph, target: Target, folder: Path | None) -> Compiled:

@@ -40,7 +40,7 @@ def emit(entries: Sequence[Lowered], target: Target) -> Compiled:
     schedules = [entry.schedule for entry in entries]
     assert len({schedule.graph.weights for schedule in schedules}) == 1, "entry points share one copy of the weights"
     source = generate_source(schedules)
-    cubin = nvrtc.compile_cubin(source, target.architecture)
+    cubin = nvrtc.compile_cubin(source, target.architecture, parts=len(schedules))
 
     def for_each_entry(format_level: Callable[[Lowered], str]) -> str:
         return "\n".join(f"entry {x.graph.rows.kind}, {x.graph.rows.count} rows:\n{format_level(x)}" for x in entries)

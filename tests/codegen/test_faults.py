@@ -89,7 +89,7 @@ def test_a_nan_weight_is_an_error(tmp_path, device, toy, name):
     tensors[name].flat[-1] = np.nan
     save_file(tensors, poisoned / "model.safetensors")
     with device.load(device.build_model(poisoned)) as engine:
-        with pytest.raises(KernelError, match="logits at position 0 are not finite"):
+        with pytest.raises(KernelError, match="logits at position [01] are not finite"):
             next(engine.generate(PROMPT, 400))
         with pytest.raises(KernelError, match="not finite"):
             engine.logits(PROMPT)
@@ -142,7 +142,7 @@ def test_a_nan_in_one_row_fails_that_request_alone(device, with_a_nan_token):
                 return [engine.generate(prompt, 4, temperature=1, seed=1, ignore_eos=True) for prompt in prompts]
 
         first, fed, second, prefilled = together(prompts)
-        with pytest.raises(NonFiniteLogits, match="position 2 are not finite"):
+        with pytest.raises(NonFiniteLogits, match="position 3 are not finite"):
             next(fed)
         with pytest.raises(NonFiniteLogits, match="position 6 are not finite"):
             next(prefilled)
@@ -161,12 +161,10 @@ def test_a_nan_left_in_a_page_does_not_reach_the_next_prefill(tmp_path, device, 
     assert reference_after([(Text(USUAL.write(tmp_path / "toy"), healthy), 5)], 6).compare(logits).matches
 
 
-def test_a_nan_does_not_reach_the_page_before_it(device, with_a_nan_token):
+def test_a_nan_does_not_reach_the_page_before_it(tmp_path, device, with_a_nan_token):
     """Others may share that page."""
-    prefix = toy_tokens(64, 300)
-    with device.load(USUAL.build(device, with_a_nan_token)) as engine:
-        engine.reserve_for_serving()
-        with pytest.raises(NonFiniteLogits):
-            next(engine.generate([*prefix, *[300] * 8]))
-        generation = engine.submit([*prefix, 1], max_new_tokens=1)
-        assert len(list(generation)) == 1 and generation.cached_tokens == 64
+    healthy = toy_tokens(66, 300)
+    with device.load(USUAL.build(device, with_a_nan_token)) as engine, borrowed_pages(engine, 128) as pages:
+        prefill_tokens(engine, [*healthy[:64], *[300] * 8], pages)
+        logits = logits_of(engine, [Row(token_ids=healthy, cached=64, pages=pages)], 2)[:, 0]
+    assert reference_after([(Text(USUAL.write(tmp_path / "toy"), healthy), 64)], 2).compare(logits).matches

@@ -69,7 +69,7 @@ def test_the_loaders_list_is_the_dependencies_with_the_servers_and_without_the_c
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     dependencies = project["dependencies"] + project["optional-dependencies"]["serve"]
     listed = [line for line in LOADER_LIST.read_text().splitlines() if not line.startswith("#")]
-    of_the_compiler = "nvidia-cuda-nvrtc", "cuda-pathfinder", "safetensors"
+    of_the_compiler = "nvidia-cuda-", "cuda-pathfinder", "safetensors"
     assert listed == [line for line in dependencies if not line.startswith(of_the_compiler)]
 
 

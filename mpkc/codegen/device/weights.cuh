@@ -1,7 +1,21 @@
 // The kernels that the loader runs before the first launch. They travel in the cubin so that it needs no compiler.
 // Their arguments are declared in runtime_loader/cuda/packing.py and staging.py.
 #pragma once
-#include "geometry.cuh"
+#include "format.cuh"
+
+// Packs every weight that is not quantized: a matrix as BF16 tiles, and a vector as FP32. A block takes one row.
+MPKC_KERNEL(kThreads) mpkc_pack(const PackJob job) {
+  const u32 row = job.first_row + ptx::block();
+  for (u32 column = ptx::thread(); column < job.columns; column += kThreads) {
+    const float value = read_source(job, ptx::block() * job.columns + column);
+    if (job.tile_stride == 0) {
+      reinterpret_cast<float*>(job.target)[row * job.columns + column] = value;
+    } else {
+      u16* tile = reinterpret_cast<u16*>(job.target + row / kTileRows * job.tile_stride);
+      tile[blocked(row % kTileRows, column)] = u16(ptx::to_bf16x2(value, 0));
+    }
+  }
+}
 
 // MPKC_PACKERS lists the packers of the quantized formats whose headers were included, and a job names one of them.
 template <class... Packers, class Visit>

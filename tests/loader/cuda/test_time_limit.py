@@ -63,12 +63,12 @@ def record_launches(engine, monkeypatch):
 
 @on("host", "gpu")
 def test_many_short_launches_give_what_one_gives(tmp_path, device, monkeypatch):
-    tokens = toy_tokens(70, VOCABULARY)
+    tokens = toy_tokens(90, VOCABULARY)
     sampling = Sampling(temperature=1, seed=3, frequency_penalty=1, logprobs=1)
 
     def run(end_tokens=()):
         with borrowed_pages(engine, 3 * 64) as pages:
-            long = Row(token_ids=tokens, cached=68, pages=pages[:2], sampling=sampling)
+            long = Row(token_ids=tokens, cached=88, pages=pages[:2], sampling=sampling)
             short = Row(token_ids=tokens[:1], pages=pages[2:], sampling=sampling, end_tokens=end_tokens)
             prefill(engine, long)
             return list(decode(engine, [long, short], 4)), logits_of(engine, [long], 2)

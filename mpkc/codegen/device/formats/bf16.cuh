@@ -16,17 +16,3 @@ struct Bf16 {
 
   MPKC_INLINE const Blocks& decode() const { return blocks; }
 };
-
-// Packs every weight that is not quantized: a matrix as BF16 tiles, and a vector as FP32. A block takes one row.
-MPKC_KERNEL(kThreads) mpkc_pack(const PackJob job) {
-  const u32 row = job.first_row + ptx::block();
-  for (u32 column = ptx::thread(); column < job.columns; column += kThreads) {
-    const float value = read_source(job, ptx::block() * job.columns + column);
-    if (job.tile_stride == 0) {
-      reinterpret_cast<float*>(job.target)[row * job.columns + column] = value;
-    } else {
-      u16* tile = reinterpret_cast<u16*>(job.target + row / kTileRows * job.tile_stride);
-      tile[blocked(row % kTileRows, column)] = u16(ptx::to_bf16x2(value, 0));
-    }
-  }
-}
