@@ -54,7 +54,7 @@ class Megakernel {
 
  private:
   // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
-  static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 208 : 224;
+  static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 216 : 224;
   // Producer warps that take turns must stay within a phase of each other, which a short ring would not ensure.
   static constexpr u32 kProducers = kBulkCopies && Program::kCopiesInFlight == 0 && Program::kRingSlots >= 6 ? 3 : 1;
   static constexpr u32 kTableOffset = kControlBytes + Program::kScratchBytes;
