@@ -117,8 +117,8 @@ def test_sampling_ends_when_its_candidates_change_under_it(tmp_path, device):
     info = ModelInfo(name="head", model_type="graph", vocab_size=601, max_seq_len=64, settings=(), tied={})
     with device.load(write_graph_artifact(tmp_path / "weights", device.emit(entries, target), info)) as engine:
 
-        def decode(seed, pages):
+        def launch(seed, pages):
             rows = [Row(token_ids=[3 * seed + n], pages=[], sampling=SAMPLINGS["top-p"]) for n in range(3)]
             list(decode(engine, rows, 10))
 
-        assert count_launches_that_end(engine, decode, 20) == 20
+        assert count_launches_that_end(engine, launch, 20) == 20

@@ -32,7 +32,7 @@ def test_logits_fill_the_context_in_any_number_of_launches(engine, monkeypatch):
     whole = engine.logits(range(POSITIONS))
     monkeypatch.setattr("runtime_loader.engine._LOGITS_BYTES_PER_LAUNCH", 5 * whole[0].nbytes)
     np.testing.assert_array_equal(engine.logits(range(POSITIONS)), whole)
-    with pytest.raises(mpkc.MpkcError, match=r"65 tokens.*64 positions.*--max-seq-len"):
+    with pytest.raises(mpkc.MpkcError, match=r"65 tokens.*64 positions.*max_seq_len"):
         engine.logits(range(POSITIONS + 1))
 
 

@@ -215,7 +215,7 @@ def test_every_rank_is_recorded_under_its_own_name(tmp_path, monkeypatch):
     trace = record_on_host(UNEVEN.build(HOST, UNEVEN.write(tmp_path / "toy")), monkeypatch, "single", context=3)
     assert_ordered_on_all_sms(trace.tasks, sms=6)
     assert trace.bytes_per_second == 3e9
-    for name, ranks in {"all_reduce": {0, 1, 2}, "embed_tokens": {0, 1, 2}, "decide": {0}}.items():
+    for name, ranks in {"all_reduce": {0, 1, 2}, "embed_tokens": {0, 1, 2}, "final_sampling": {0}}.items():
         assert {span.sm // 2 for span in trace.tasks if trace.stage_names[span.stage] == name} == ranks
     write_perfetto(trace, path := tmp_path / "trace.json")
     assert events_of(path, "M")[-2]["args"]["name"] == "rank 2, SM 001"

@@ -144,7 +144,7 @@ def event_after(schedule, name):
 @ENTRIES
 def test_the_proof_needs_the_other_ranks_in_each_exchange(rows):
     schedule = lower(GRAPH, TARGET.model_copy(update=COUNTERS_ONLY), rows).schedule
-    for name in ("o_proj", "down_proj", *(["all_reduce"] if rows.kind == "prefill" else ["lm_head", "decide"])):
+    for name in ("o_proj", "down_proj", *(["all_reduce"] if rows.kind == "prefill" else ["lm_head", "final_sampling"])):
         with pytest.raises(ScheduleError, match="with nothing to order it after the write"):
             verify_schedule(confined_to_a_rank(schedule, event_after(schedule, name)), TARGET.shared_bytes)
 
@@ -152,7 +152,7 @@ def test_the_proof_needs_the_other_ranks_in_each_exchange(rows):
 def test_the_proof_needs_the_other_ranks_at_the_end_of_a_step():
     schedule = lower(GRAPH, TARGET).schedule
     with pytest.raises(ScheduleError, match=r"'decide' on SM . overwrites .* while the step or iteration before"):
-        verify_schedule(confined_to_a_rank(schedule, event_after(schedule, "propose")), TARGET.shared_bytes)
+        verify_schedule(confined_to_a_rank(schedule, event_after(schedule, "partial_sampling")), TARGET.shared_bytes)
 
 
 @pytest.mark.parametrize("rows", [Rows("batch", 3), Rows("prefill", 512)], ids=lambda rows: rows.kind)
