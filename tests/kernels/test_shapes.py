@@ -90,8 +90,8 @@ def test_tasks_of_more_tiles_than_are_summed_at_once(tmp_path, device):
     with device.load(device.build_model(toy, sms=2)) as engine:
         schedule = read_schedule(engine.artifact)
         runs = [(schedule.graph.stages[c.stage], c.count) for c in schedule.lists[0] if isinstance(c, Run)]
-        long_lanes = {s.lanes for s, count in runs if isinstance(s, Matmul) and count * s.lanes > TILES_AT_ONCE}
-        assert long_lanes == {1, 2}
+        long_ways = {s.ways for s, count in runs if isinstance(s, Matmul) and count * s.ways > TILES_AT_ONCE}
+        assert long_ways == {1, 2}
         assert_matches(engine, toy, toy_tokens(6, rows))
 
 

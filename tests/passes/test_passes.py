@@ -72,7 +72,7 @@ def test_a_scale_for_each_group_stays_before_the_product():
 def test_deferring_a_scale_keeps_a_gated_epilogue():
     gated = builder.elementwise("sigmoid", layers.linear(X, "gate", 32)) * layers.linear(X, "up", 32)
     first, second = stages_of(y=layers.linear(layers.rms_norm(gated, "norm", 1e-5), "down", 8))
-    assert (first.lanes, second.lanes) == (2, 1)
+    assert (first.ways, second.ways) == (2, 1)
 
 
 @pytest.mark.parametrize("preset", sorted(presets()))
