@@ -7,7 +7,12 @@ from runtime_loader.cuda.driver import find_gpus
 from tests.support import sharing
 from tests.support.devices import HAS_HOST_HARNESS, MARKS, Device, emit_without_machine_code
 
-pytest.register_assert_rewrite("tests.support.matching", "tests.support.programs")
+pytest.register_assert_rewrite(
+    "tests.support.matching",
+    "tests.support.programs",
+    "tests.support.tour_of_entries",
+    "tests.frontend.families.contract",
+)
 
 
 _NOT_QUICK = {"gpu", "host", "hub", "install", "slow"}
