@@ -89,7 +89,7 @@ def test_a_nan_weight_is_an_error(tmp_path, device, toy, name):
     tensors[name].flat[-1] = np.nan
     save_file(tensors, poisoned / "model.safetensors")
     with device.load(device.build_model(poisoned)) as engine:
-        with pytest.raises(KernelError, match="logits at position [01] are not finite"):
+        with pytest.raises(KernelError, match=r"logits at position [01] are not finite"):
             next(engine.generate(PROMPT, 400))
         with pytest.raises(KernelError, match="not finite"):
             engine.logits(PROMPT)

@@ -10,7 +10,7 @@ from tests.support.matching import EXACT_ERROR
 from tests.support.toys import toy_tokens
 
 ONE_ROW = [{0: (1, 1, 0)}] * 6
-"""A tour is a list of steps. Each gives for some sequences: the rows, how many are outputs, how many of those drafts."""
+"""A tour is a list of steps. Each gives for some sequences: the rows, how many are outputs, how many are drafts."""
 ALL_ENTRIES = [
     *[{0: (1, 1, 0)}] * 3,
     {0: (67, 1, 0), 1: (20, 3, 0), 2: (9, 0, 0)},
