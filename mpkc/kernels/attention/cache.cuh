@@ -16,6 +16,11 @@ struct CacheShape {
   static constexpr u32 kPieceChunks = 4 * kChunkBytes <= kSlotBytes ? 4 : 2 * kChunkBytes <= kSlotBytes ? 2 : 1;
   static constexpr u32 kPieceTokens = kPieceChunks * kChunkTokens;
   static_assert(kPageTokens % kPieceTokens == 0);
+
+  // The row that this lane names to `ldmatrix`, from the start of the keys or the values, for their first 16 columns.
+  static MPKC_INLINE u32 lane_offset() {
+    return lane() / 16 * (kChunkBytes / 4) + lane() / 8 % 2 * kBlockBytes + lane() % 8 * 16;
+  }
 };
 
 template <class Part, u32 kHeadCount, u32 kSize>
@@ -43,11 +48,6 @@ struct PagedCache : CacheShape<kHeadCount, kSize> {
   static MPKC_INLINE u16* vector(const Context& c, u32 head, u32 key_or_value, u32 position) {
     const u32 group = key_or_value * 2 + position / 8 % 2;
     return reinterpret_cast<u16*>(chunk(c, head, position)) + group * 8 * kPaddedSize + blocked(position % 8, 0);
-  }
-
-  // The row that this lane names to `ldmatrix`, from the start of the keys or the values, for their first 16 columns.
-  static MPKC_INLINE u32 lane_offset() {
-    return lane() / 16 * (kChunkBytes / 4) + lane() / 8 % 2 * kBlockBytes + lane() % 8 * 16;
   }
 };
 
