@@ -96,10 +96,10 @@ def test_values_that_are_reused_again_and_again_are_visited_once():
     assert len(stage.operand.instructions) + len(stage.epilogue.instructions) < 120
 
 
-def test_a_layer_fuses_into_four_products_and_attention():
+def test_a_layer_fuses_into_four_matmuls_and_attention():
     graph = lower_toy(sms=2).schedule.graph
     assert graph.iterations == (1, 2, 1)
-    layer = [(stage.name, getattr(stage, "lanes", None)) for stage in graph.stages if stage.segment == 1]
+    layer = [(stage.name, getattr(stage, "ways", None)) for stage in graph.stages if stage.segment == 1]
     assert layer == [
         ("q_proj+k_proj+v_proj", 1),
         ("attention", None),
@@ -213,9 +213,10 @@ def test_the_target_decides_the_entry_points(changes, rows):
     assert {entry.graph.rows.kind: entry.graph.rows.count for entry in entries} == rows
 
 
-def test_a_prefill_computes_no_logits_and_shares_the_weights():
+def test_a_prefill_computes_logits_for_its_outputs_alone_and_shares_the_weights():
     single, _, prefill = lower_entry_points(lower_model(toy_config("qwen3")).graph, EMULATOR.target(**ALL_ENTRY_POINTS))
-    assert {stage.segment for stage in prefill.schedule.graph.stages} == {0, 1}
+    rows = {(stage.segment, stage.rows.count) for stage in prefill.schedule.graph.stages}
+    assert rows == {(0, 512), (1, 512), (2, ALL_ENTRY_POINTS["max_batch"])}
     assert prefill.schedule.graph.weights == single.schedule.graph.weights
 
 
@@ -230,7 +231,7 @@ def test_more_layers_add_no_activations_to_a_batch():
 def test_a_short_prompt_has_an_sm_for_every_two_rows_of_its_formulas():
     target = load_target("h100")
     schedule = lower(lower_model(toy_config("qwen3")).graph, target, Rows("prefill", 2048)).schedule
-    by_row = [n for n, stage in enumerate(schedule.graph.stages) if stage.kind in ("Map", "Append")]
+    by_row = [n for n, x in enumerate(schedule.graph.stages) if x.kind in ("Map", "Append") and x.rows.count == 2048]
     assert len(by_row) >= 4
     for stage in by_row:
         runs = [[x for x in commands if isinstance(x, Run) and x.stage == stage] for commands in schedule.lists]
