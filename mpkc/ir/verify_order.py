@@ -217,7 +217,13 @@ class _Player:
 
     def _check_complete(self) -> None:
         self._state.check()
+        units = [0] * len(self._graph.stages)
+        for run in (command for commands in self._schedule.lists for command in commands if isinstance(command, Run)):
+            units[run.stage] += run.count
         for number, buffer in enumerate(self._graph.buffers):
             memory = self._memories.get((number, 0))
             if buffer.role == "output" and (memory is None or memory.epoch.min() < 0):
                 raise ScheduleError(f"part of the output {buffer.name!r} is never written")
+        for stage, count in zip(self._graph.stages, units, strict=True):
+            if count < stage.units:  # No read shows this where only the host takes a stage's results.
+                raise ScheduleError(f"a task of {stage.name!r} is missing")

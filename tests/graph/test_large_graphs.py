@@ -111,7 +111,7 @@ def calls_to_build(family, n):
     """Of functions, in everything that comes before NVRTC."""
     with cProfile.Profile() as profile:
         lowered = lower(build(family, n)._function(TARGET), TARGET)
-        generate_source([lowered.schedule]), dump_program([lowered.schedule]), dump_graph(lowered.given, TARGET)
+        generate_source([lowered.schedule]), dump_program([lowered.schedule]), dump_graph(lowered.original, TARGET)
         format_graph(lowered.graph), format_tasks(lowered.tasks), format_schedule(lowered.schedule)
     return pstats.Stats(profile).total_calls
 
@@ -224,7 +224,7 @@ def test_a_long_chain_between_two_products_matches_on_two_gpus(tmp_path):
 def test_merging_events_takes_little_memory_in_a_long_chain():
     """Each task comes after all the earlier ones, so a set of those for each would be quadratic."""
     target = EMULATOR.target(sms=16)
-    tasks = run_passes(build(large_graphs.products, 100, rows=16)._function(target), target, fuse, merge_events)
+    tasks = run_passes(build(large_graphs.matmuls, 100, rows=16)._function(target), target, fuse, merge_events)
     tracemalloc.start()
     merge_events(tasks, target)
     peak = tracemalloc.get_traced_memory()[1]

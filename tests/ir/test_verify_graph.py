@@ -50,7 +50,7 @@ REFUSALS = [
     (function(b.matmul(b.matmul(X, Weight("w", (4, 12))), Weight("w", (12, 4)))), "'w' two shapes"),
     (function(X + b.position()), "needs a graph that samples tokens"),
     (function(b.parameter(Weight("layers.{}", (3,)))), "outside a loop"),
-    (function(b.repeat(0, X, lambda h: -h)), "at least one trip"),
+    (function(b.repeat(0, X, lambda h: -h)), "at least one iteration"),
     (function(b.repeat(2, X, lambda h: b.slice_last(h, 0, 5))), "changes the carried shape"),
     (function(b.repeat(2, X, lambda h: b.repeat(2, h, lambda k: -k))), "loops do not nest"),
     (function(b.repeat(2, X, lambda h: b.repeat(2, X, lambda k: k + h))), "outside its loop"),

@@ -21,7 +21,7 @@ from mpkc.pipeline.compiler import compile_graph
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.artifact.manifest import CUBIN_FILE
 from runtime_loader.errors import KernelError, MpkcError
-from tests.support.damage import drop, find, find_tasks, splice
+from tests.support.damage import drop, drop_the_waits_of, find, find_tasks, splice
 from tests.support.devices import COUNTERS_ONLY, EARLY_SPLIT, EMULATOR, read_model, write_model_artifact
 from tests.support.other_toys import MIXTURES
 from tests.support.toys import toy_config, write_toy
@@ -136,7 +136,7 @@ def test_two_swapped_tasks(schedule):
 
 def test_every_dropped_or_doubled_task(schedule):
     for sm, n in find(schedule, Run):
-        assert_refused(drop(schedule, sm, n), "deadlock|with nothing to order it|choosing the token")
+        assert_refused(drop(schedule, sm, n), "deadlock|with nothing to order it|choosing the token|is missing")
         assert_refused(splice(schedule, sm, n, n, schedule.lists[sm][n]), "already written|choosing the token")
 
 
@@ -179,9 +179,7 @@ def test_a_dropped_wait_among_many_rows(many_rows, name):
 
 
 def test_a_prefill_that_attends_before_the_keys_are_appended(prefill):
-    appended = {prefill.lists[sm][n + 1].event for sm, n in find_tasks(prefill, "append")}
-    lists = tuple(tuple(c for c in cs if not (isinstance(c, Wait) and c.event in appended)) for cs in prefill.lists)
-    assert_refused(replace(prefill, lists=lists), "'attention' on SM . reads")
+    assert_refused(drop_the_waits_of("attention")(prefill), "'attention' on SM . reads")
 
 
 def test_a_producer_warp_that_reads_the_cache_without_waiting_for_the_last_step(decoding, monkeypatch):

@@ -115,8 +115,10 @@ def await_compiler(process):
 
 
 def is_compiler(pid):
+    """A child that has not yet started its program has its parent's libraries too."""
     with suppress(OSError):
-        return "libnvrtc" in Path(f"/proc/{pid}/maps").read_text()
+        command, libraries = (Path(f"/proc/{pid}/{name}").read_text() for name in ("cmdline", "maps"))
+        return "nvrtc_process" in command and "libnvrtc" in libraries
     return False
 
 
