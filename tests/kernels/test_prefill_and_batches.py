@@ -94,7 +94,7 @@ def test_prefills_match_in_the_harness(engine, texts, lengths, chunk):
 @on("host", "gpu")
 @pytest.mark.parametrize("toy", [USUAL], ids=["usual"])
 def test_short_blocks_give_the_bits_of_a_wide_one(engine, texts):
-    tokens, logits = texts[0].tokens[: SHORT_PROMPT_ROWS + 2], []
+    tokens, logits = texts[0].tokens[: SHORT_PROMPT_ROWS + 20], []
     for chunk in (None, SHORT_PROMPT_ROWS):
         with borrowed_pages(engine, len(tokens)) as pages:
             row = Row(token_ids=tokens, cached=len(tokens) - 1, pages=pages)

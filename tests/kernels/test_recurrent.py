@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from mpkc.ir import builder
 from mpkc.ir.builder import Weight
@@ -19,6 +20,7 @@ from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.sampling import Sampling
 from tests.support.damage import drop, find
 from tests.support.devices import COUNTERS_ONLY, EMULATOR, on
+from tests.support.graph_interpreter import read_tensors
 from tests.support.hybrid import Hybrid
 from tests.support.matching import Text, assert_matches
 from tests.support.steps import assert_step_matches, mixed_step
@@ -59,6 +61,11 @@ def test_one_row_matches(tmp_path, device):
 )
 def test_any_pattern_of_layers_matches(tmp_path, device, model, target):
     folder = model.write(tmp_path / "toy")
+    if (
+        len(model.pattern) > 64
+    ):  # So many lively layers are chaotic: BF16 would be off by 40%, and anything would match.
+        tensors = {name: x / 4 if "out_proj" in name or "w2" in name else x for name, x in read_tensors(folder).items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     with device.load(model.build(device, folder, **target)) as engine:
         assert_matches(engine, folder, toy_tokens(20, 301))
         assert_step_matches(engine, mixed_step([Text(folder, toy_tokens(180, 301, seed)) for seed in (1, 2)], True))
