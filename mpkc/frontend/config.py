@@ -1,11 +1,12 @@
 """Reads config.json, checks each value, and records the lookups for the manifest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import JsonValue
 
-from runtime_loader.artifact.settings import Lookup, Setting, show
+from runtime_loader.artifact.settings import Lookup, Setting, scoped, show
 from runtime_loader.errors import MpkcError
 
 LARGEST_NUMBER = 1e18
@@ -19,7 +20,9 @@ def key(name: str, default: JsonValue = None, *, if_null: JsonValue = None) -> L
 class ConfigReader:
     """Reads and records settings. A default may come from earlier values: `check_settings` compares those first."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], tensors: Container[str] = ()) -> None:
+        self.tensors = tensors
+        """The names in the checkpoint, if the build has one."""
         self._config = config
         self._settings: list[Setting] = []
 
@@ -35,6 +38,24 @@ class ConfigReader:
     def unrecorded(self) -> "ConfigReader":
         """A reader for values in which another checkpoint may differ and still compute the same."""
         return ConfigReader(self._config)
+
+    @contextmanager
+    def within(self, scope: str, settled: Mapping[str, JsonValue]) -> Iterator["ConfigReader"]:
+        """A reader of the object at `scope`. Its settings become this one's, and its errors name the whole path.
+
+        The caller has decided the `settled` keys, and recorded whatever it decided them by.
+        """
+        fields = scoped(self._config, scope)
+        inner, path = ConfigReader({**fields, **settled}, self.tensors), "" if fields is self._config else f"{scope}."
+        try:
+            yield inner
+        except MpkcError as error:
+            raise type(error)(error.message.replace("config.json: ", f"config.json: {path}", 1)) from None
+        self._settings += (
+            Setting(name=path + each.name, lookup=each.lookup.model_copy(update={"scope": scope}), value=each.value)
+            for each in inner.settings
+            if each.name not in settled
+        )
 
     def is_null(self, lookup: Lookup) -> bool:
         return lookup.resolve(self._config) is None
@@ -94,6 +115,21 @@ class ConfigReader:
             raise _unsupported(lookup, value, f"one of {', '.join(sorted([*supported, *lookup.synonyms]))}")
         self._record(lookup, value)
         return value
+
+    def choices(self, lookup: Lookup, supported: Collection[str], count: int | None = None) -> list[str]:
+        """A list such as `layer_types`. A string stands for its letters, which the lookup's synonyms spell out."""
+        lookup = lookup.model_copy(update={"is_list": True})
+        values = lookup.resolve(self._config)
+        if not isinstance(values, list) or count not in (None, len(values)):
+            raise _invalid(lookup, values, f"a list of {count} names" if count else "a list of names")
+        for value in values:
+            if not isinstance(value, str) or value not in supported:
+                raise MpkcError(
+                    f"config.json: {_name(lookup)} has {show(value)}, which is not supported. "
+                    f"Use a model with only {', '.join(sorted(supported))}."
+                )
+        self._record(lookup, values)
+        return values
 
     def expect_default(self, lookup: Lookup, supported: str) -> None:
         """Refuses a feature that is not built. `supported` says what is."""

@@ -1,21 +1,25 @@
 """What Llama and its relatives share: their keys in config.json, and pre-norm layers of attention and a gated MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+
+from pydantic import JsonValue
 
 from mpkc.frontend.activations import Activation, read_activation
 from mpkc.frontend.config import ConfigReader, key
-from mpkc.frontend.dimensions import MAX_POSITIONS, Defaults, Dimensions, read_dimensions
+from mpkc.frontend.dimensions import MAX_LAYERS, MAX_POSITIONS, Defaults, Dimensions, read_dimensions
 from mpkc.frontend.layers import attend, fused_linears, linear, linears, rms_norm, rotary
 from mpkc.frontend.model import Model
-from mpkc.frontend.rope import Rope, RopeKeys, read_rope
+from mpkc.frontend.names import EMBEDDINGS, LAYER, OUTPUT_HEAD
+from mpkc.frontend.rope import NO_ROPE, Rope, RopeKeys, read_rope
 from mpkc.frontend.window import WindowRule, read_window
 from mpkc.ir import builder
 from mpkc.ir.builder import Value, Weight, Window
 
-EMBEDDINGS = "model.embed_tokens.weight"
-OUTPUT_HEAD = "lm_head.weight"
-LAYER = "model.layers.{}"
+__all__ = ["LAYER", "Decoder", "Layer", "Variation", "pre_norm_decoder", "read_decoder", "read_layer_types"]
+
+Layer = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,33 @@ class Decoder:
     rope: Rope
     window: Window
     context_length: int
+    embeddings_name: str = EMBEDDINGS
+    norms_add_one: bool = False
 
     @property
     def embeddings(self) -> Weight:
-        return Weight(EMBEDDINGS, (self.sizes.vocabulary, self.sizes.hidden))
+        return Weight(self.embeddings_name, (self.sizes.vocabulary, self.sizes.hidden))
 
     @property
     def head(self) -> Weight:
         return self.embeddings if self.is_tied else Weight(OUTPUT_HEAD, self.embeddings.shape)
+
+    def embedded(self) -> Value:
+        return builder.gather(self.embeddings, builder.token())
+
+    def norm(self, x: Value, name: str) -> Value:
+        return rms_norm(x, name, self.epsilon, adds_one=self.norms_add_one)
+
+    def pre_norm_layer(self, mix: Layer, mlp: Layer) -> Layer:
+        def layer(x: Value) -> Value:
+            x = x + mix(self.norm(x, f"{LAYER}.input_layernorm"))
+            return x + mlp(self.norm(x, f"{LAYER}.post_attention_layernorm"))
+
+        return layer
+
+    def logits(self, layers: Sequence[Layer], *, embedded: Value | None = None, norm: str = "model.norm") -> Value:
+        """Layers of one kind must be the same function, which is then traced and compiled once."""
+        return builder.matmul(self.norm(builder.stack(embedded or self.embedded(), layers), norm), self.head)
 
     def gated_mlp(self, x: Value, *, bias: bool = False, fused: bool = False) -> Value:
         outputs = dict.fromkeys(["gate_proj", "up_proj"], self.sizes.intermediate)
@@ -54,18 +77,30 @@ class Decoder:
             max_positions=min(self.context_length, MAX_POSITIONS),
             position_limit_reason=limit if self.context_length > MAX_POSITIONS else None,
             settings=self.config.settings,
-            tied={OUTPUT_HEAD: EMBEDDINGS} if self.is_tied else {},
+            tied={OUTPUT_HEAD: self.embeddings_name} if self.is_tied else {},
             short_context=self.rope.short_context,
         )
 
 
-def read_decoder(config: ConfigReader, defaults: Defaults, rope_keys: RopeKeys, rule: WindowRule | None) -> Decoder:
+def read_layer_types(
+    config: ConfigReader, defaults: Defaults, supported: Collection[str], if_unlisted: Callable[[int], str]
+) -> list[str]:
+    """Call it before `read_decoder`, and after reading whatever `if_unlisted`, a layer's default, depends on."""
+    count = config.size(key("num_hidden_layers", defaults.num_hidden_layers), MAX_LAYERS)
+    unlisted: JsonValue = [if_unlisted(layer) for layer in range(count)]
+    return config.choices(key("layer_types", unlisted, if_null=unlisted), supported, count)
+
+
+def read_decoder(
+    config: ConfigReader, defaults: Defaults, rope_keys: RopeKeys | None, rule: WindowRule | None
+) -> Decoder:
+    """A family without RoPE gives no `rope_keys`, and one without a window no `rule`."""
     sizes = read_dimensions(config, defaults)
-    epsilon = config.number(key("rms_norm_eps", defaults.rms_norm_eps), minimum=0)
+    epsilon = config.number(key(defaults.epsilon_key, defaults.rms_norm_eps), minimum=0)
     activation = read_activation(config, defaults.activation_key, defaults.hidden_act)
     is_tied = config.flag(key("tie_word_embeddings", defaults.tie_word_embeddings))
     declared_length = config.unrecorded.size(defaults.declared_length)
-    rope = read_rope(config, rope_keys, sizes.heads.size, defaults.declared_length)
+    rope = read_rope(config, rope_keys, sizes.heads.size, defaults.declared_length) if rope_keys else NO_ROPE
     context_length = max(declared_length, rope.stretched_length)
     window = read_window(config, rule, sizes.layers, min(context_length, MAX_POSITIONS))
     return Decoder(config, sizes, epsilon, activation, is_tied, rope, window, context_length)
@@ -86,20 +121,18 @@ class Variation:
 
 def pre_norm_decoder(config: ConfigReader, model_type: str, defaults: Defaults, family: Variation) -> Model:
     decoder = read_decoder(config, defaults, family.rope_keys, family.window_rule)
-    sizes, epsilon, rotate = decoder.sizes, decoder.epsilon, rotary([decoder.rope])
+    sizes, rotate = decoder.sizes, rotary([decoder.rope])
     if decoder.window.size:
         config.expect_default(key("rope_parameters.sliding_attention"), "the same RoPE in every layer")
 
     def head_norm(x: Value, name: str) -> Value:
-        return rms_norm(x, f"{LAYER}.self_attn.{name}", epsilon) if family.head_norms else x
+        return decoder.norm(x, f"{LAYER}.self_attn.{name}") if family.head_norms else x
 
-    def layer(x: Value) -> Value:
-        normed = rms_norm(x, f"{LAYER}.input_layernorm", epsilon)
+    def attention(x: Value) -> Value:
         name, project = (".qkv_proj", fused_linears) if family.fused_qkv else ("", linears)
-        projected = project(normed, f"{LAYER}.self_attn{name}", sizes.heads.projections, bias=family.qkv_bias)
+        projected = project(x, f"{LAYER}.self_attn{name}", sizes.heads.projections, bias=family.qkv_bias)
         attended = attend(projected, sizes.heads, rotate, head_norm=head_norm, window=decoder.window)
-        x = x + linear(attended, f"{LAYER}.self_attn.o_proj", x.size, bias=family.output_bias)
-        return x + family.mlp(decoder, rms_norm(x, f"{LAYER}.post_attention_layernorm", epsilon))
+        return linear(attended, f"{LAYER}.self_attn.o_proj", x.size, bias=family.output_bias)
 
-    hidden = builder.repeat(sizes.layers, builder.gather(decoder.embeddings, builder.token()), layer)
-    return decoder.model(model_type, builder.matmul(rms_norm(hidden, "model.norm", epsilon), decoder.head))
+    layer = decoder.pre_norm_layer(attention, partial(family.mlp, decoder))
+    return decoder.model(model_type, decoder.logits([layer] * sizes.layers))

@@ -28,6 +28,7 @@ class Defaults:
     num_attention_heads: int = 32
     activation_key: str = "hidden_act"
     hidden_act: str = "silu"
+    epsilon_key: str = "rms_norm_eps"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
 

@@ -3,17 +3,18 @@
 import importlib
 import logging
 import pkgutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
 from mpkc.frontend import families
 from mpkc.frontend.config import ConfigReader, key
+from mpkc.frontend.names import Prefixes
 from mpkc.frontend.quantization import SECTION, as_the_checkpoint_is_quantized, quantized_at_load
 from mpkc.frontend.rope import ORIGINAL_LENGTH
 from mpkc.ir.graph import Graph
-from runtime_loader.artifact.settings import Lookup, Setting, show
+from runtime_loader.artifact.settings import Lookup, Setting, scoped, show
 from runtime_loader.errors import UsageError, option
 
 logger = logging.getLogger("mpkc")
@@ -32,11 +33,12 @@ class Model:
     settings: tuple[Setting, ...]
     """Everything in config.json that decides the arithmetic."""
     tied: dict[str, str]
-    """Tensor names that a checkpoint may leave out, each with the tensor that the graph reads instead."""
+    """Tensor names that a checkpoint may leave out, each with the weight that the graph reads instead."""
     position_limit_reason: str | None = None
     """A noun phrase for what holds `max_positions` below the model's own context length, if anything does."""
     short_context: int | None = None
     """The length past which a sequence has other keys at all its positions."""
+    prefixes: Prefixes = field(default_factory=Prefixes)
 
 
 REGISTERED: dict[str, Callable[[ConfigReader], Model]] = {}
@@ -47,39 +49,48 @@ def model_types() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
 
-def lower_model(config: dict[str, Any], quantize: str | None = None) -> Model:
-    reader = ConfigReader(config)
+def lower_model(config: dict[str, Any], quantize: str | None = None, tensors: Container[str] = ()) -> Model:
+    """`tensors` are the names in the checkpoint, if there is one."""
+    reader = ConfigReader(config, tensors)
     wanted = key("model_type").resolve(config)
     if isinstance(wanted, str) and wanted not in (*model_types(), *REGISTERED):
         for plugin in metadata.entry_points(group=PLUGIN_GROUP, name=wanted):
             plugin.load()
     renamed = {name: family for name, family in RENAMED_TYPES.items() if name not in REGISTERED}
     model_type = reader.choice(Lookup(paths=("model_type",), synonyms=renamed), [*model_types(), *REGISTERED])
-    _refuse_unbuilt_features(reader)
     if quantize and not reader.is_null(key(SECTION)):
         raise UsageError(
             f"{option('quantize', quantize)} is for unquantized weights, and this model has a {SECTION}. Leave it out."
         )
     lower = REGISTERED.get(model_type) or importlib.import_module(f"{families.__name__}.{model_type}").lower
-    model: Model = lower(reader)
+    model = lower_family(lower, reader)
     if config.get("auto_map"):
         logger.info("The code that auto_map names is never run: the model is built as a plain %s.", model_type)
-    graph = as_the_checkpoint_is_quantized(model.graph, reader)
+    graph = as_the_checkpoint_is_quantized(model.graph, reader, model.prefixes)
     for conflict in dict.fromkeys(text for setting in reader.settings for text in _conflicts(setting.lookup, config)):
         logger.warning("%s", conflict)
-    return replace(model, graph=quantized_at_load(graph, quantize) if quantize else graph, settings=reader.settings)
+    graph = model.prefixes.applied_to(graph)
+    return replace(
+        model,
+        graph=quantized_at_load(graph, quantize) if quantize else graph,
+        settings=reader.settings,
+        tied={name: source for alias, source in model.tied.items() for name in model.prefixes.spellings(alias)},
+    )
 
 
-def _refuse_unbuilt_features(config: ConfigReader) -> None:
-    """transformers honours these keys in every family."""
+def lower_family(lower: Callable[[ConfigReader], Model], config: ConfigReader) -> Model:
+    """Refuses the keys that transformers honours in every family."""
     config.expect_default(key("is_causal", True), "causal attention")
     config.expect_default(key("attention_chunk_size"), "attention over the whole context")
-    config.expect_default(key("per_layer_config"), "layers that are all alike")
+    model = lower(config)
+    if not any(setting.name.startswith("per_layer_config") for setting in config.settings):
+        config.expect_default(key("per_layer_config"), "layers that are all alike")
+    return model
 
 
-def _conflicts(lookup: Lookup, config: dict[str, Any]) -> Iterator[str]:
+def _conflicts(lookup: Lookup, config: Mapping[str, Any]) -> Iterator[str]:
     """Describes each spelling of a setting that another overrides, since a user may have edited the wrong one."""
-    spellings = list(lookup.spellings(config))
+    spellings = [] if lookup.is_list else list(lookup.spellings(scoped(config, lookup.scope)))
     for path, value in spellings[1:]:
         is_fallback = path == "max_position_embeddings" and ORIGINAL_LENGTH in lookup.paths
         meaning = lookup.synonyms.get(value, value) if isinstance(value, str) else value

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 from pydantic import JsonValue
 
 from mpkc.frontend import frequencies
@@ -28,6 +29,9 @@ class Rope:
     short_context: int | None = None
     long_frequencies: frequencies.Floats | None = None
     """The frequencies at all positions of a sequence that is longer than `short_context`."""
+
+
+NO_ROPE = Rope(np.zeros(0, np.float32))
 
 
 @dataclass(frozen=True)

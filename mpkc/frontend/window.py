@@ -41,9 +41,13 @@ def in_upper_layers_if_enabled(config: ConfigReader) -> WindowRule:
 
 
 def read_window(config: ConfigReader, rule: WindowRule | None, layers: int, context_length: int) -> Window:
-    """A window that no sequence of `context_length` can outgrow counts as none."""
+    """A window that no sequence of `context_length` can outgrow counts as none.
+
+    Without a rule, all layers must have full attention, unless the family has read `layer_types` itself.
+    """
     if rule is None:
-        _expect_layer_types(config, _FULL)
+        if not any(setting.lookup.is_list and "layer_types" in setting.lookup.paths for setting in config.settings):
+            _expect_layer_types(config, _FULL)
         return Window()
     any_listed = (*rule.enabled, Condition(lookup=key("layer_types"), relation="contains", operand=_SLIDING))
     any_slides = (any_listed, *rule.alternatives(0)[1:], *rule.alternatives(layers - 1)[1:])

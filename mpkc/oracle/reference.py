@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from mpkc.oracle.comparison import Reference, position_errors
 from mpkc.oracle.copies import dequantized, in_plain_utf8
@@ -58,9 +59,12 @@ def _run(
 
 def _load(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
     # Left open, config.json could name a kernel to fetch from the Hub. SDPA has no soft cap, which Gemma 2 needs.
-    is_capped = json.loads((folder / "config.json").read_bytes()).get("model_type") == "gemma2"
+    config = json.loads((folder / "config.json").read_bytes())
+    is_capped = config.get("model_type") == "gemma2"
+    is_multimodal = config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    auto_model = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(
+        return auto_model.from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation="eager" if is_capped else "sdpa",

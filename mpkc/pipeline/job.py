@@ -76,7 +76,8 @@ class BuildJob:
         else:
             source = self._checkpoint.source
             name = source.location if source.kind == "hub" else Path(source.location).name
-            self._model = lower_model(self._checkpoint.config(), options.quantize)
+            tensors = () if options.config_only else self._checkpoint
+            self._model = lower_model(self._checkpoint.config(), options.quantize, tensors)
             if not options.config_only:
                 check_origins(self._model.graph.origins, self._checkpoint.tensor_infos(), self._model.tied)
             self._text_files = read_text_files(self._checkpoint)
@@ -118,7 +119,7 @@ class BuildJob:
             kernels.append(compiled.kernel.model_copy(update={"folder": folder}))
             files |= {folder + name: contents for name, contents in compiled.files.items()}
         if self._checkpoint and self._options.bundle_weights:
-            check_ties(self._model.tied, self._checkpoint)
+            check_ties(self._model.tied, self._checkpoint, self._model.graph.origins)
             bundle: dict[str, bytes | Path] = {**self._weight_files(), **self._text_files}
             files |= {f"{BUNDLE_FOLDER}/{name}": contents for name, contents in bundle.items()}
         manifest = Manifest(

@@ -31,11 +31,18 @@ class Lookup(_Frozen):
     """Left out of a list. A list of nothing else counts as absent."""
     only_if: tuple[tuple["Condition", ...], ...] = ((),)
     """The value is null unless all the conditions of one of these alternatives hold."""
+    scope: str = ""
+    """The object in which the paths, sections and conditions start. A config without it has them at the top level."""
+    is_list: bool = False
+    """Whether a string stands for the list of its letters. Synonyms then apply to the items."""
 
     def resolve(self, config: Mapping[str, Any]) -> Any:
+        config = scoped(config, self.scope)
         if not any(all(condition.holds(config) for condition in alternative) for alternative in self.only_if):
             return None
         value = next((value for _, value in self.spellings(config)), _ABSENT)
+        if self.is_list and isinstance(value, list | str):
+            value = [self.synonyms.get(item, item) if isinstance(item, str) else item for item in value]
         if isinstance(value, list):
             value = [item for item in value if item not in self.ignored_items] or _ABSENT
         if value is _ABSENT:
@@ -89,6 +96,15 @@ def check_settings(settings: Iterable[Setting], config: Mapping[str, Any]) -> No
                 f"these weights belong to another model: {setting.name} is {show(value)} in their config.json, but the "
                 f"artifact was built with {show(setting.value)}. Run `mpkc build` on these weights."
             )
+
+
+def scoped(config: Mapping[str, Any], scope: str) -> Mapping[str, Any]:
+    """The object at `scope`, or the whole config if it has none."""
+    if not scope or (inner := config.get(scope)) is None:
+        return config
+    if not isinstance(inner, Mapping):
+        raise MpkcError(f"config.json: {scope} is {show(inner)}. Make it a JSON object.")
+    return inner
 
 
 def show(value: object, width: int = 80) -> str:

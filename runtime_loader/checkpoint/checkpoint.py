@@ -55,6 +55,9 @@ class Checkpoint:
         """Reads only the files' headers, and checks that each file is as long as its header says."""
         return self._infos
 
+    def __contains__(self, tensor: object) -> bool:
+        return tensor in self._infos
+
     def weight_files(self) -> dict[str, Path]:
         """The local paths of the index, if any, and of the files with weights, downloaded if need be."""
         files = self._layout.files

@@ -79,10 +79,12 @@ def refuse_foreign_quantization(checkpoint: Checkpoint) -> None:
         )
 
 
-def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint) -> None:
+def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint, origins: Iterable[Origin] = ()) -> None:
     """Refuses a stored copy of a tied tensor that differs from it: transformers would use that copy."""
     infos = checkpoint.tensor_infos()
-    for alias, source in tied.items():
+    stored_as = {origin.name: origin.view_in(infos).tensor for origin in origins if origin.name in tied.values()}
+    for alias, weight in tied.items():
+        source = stored_as.get(weight, weight)
         if alias in infos and not _equal(checkpoint.tensor(alias), checkpoint.tensor(source)):
             raise MpkcError(
                 f"config.json ties {alias!r} to {source!r}, but the checkpoint holds different values for them. "
@@ -118,7 +120,7 @@ def _check_tensor(name: str, expected: Expected, info: TensorInfo) -> None:
 
 
 def _cure_for(missing: list[str], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> str:
-    if missing == [OUTPUT_HEAD]:
+    if len(missing) == 1 and missing[0].endswith(OUTPUT_HEAD):
         return 'If the output head is the embedding table, set "tie_word_embeddings": true in config.json and build.'
     for alias, source in tied.items():
         if missing == [source] and alias in infos:

@@ -70,14 +70,14 @@ def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
     model = artifact.manifest.model
     if model:
         check_settings(model.settings, checkpoint.config())
-    infos = checkpoint.tensor_infos()
+    infos, origins = checkpoint.tensor_infos(), artifact.manifest.kernel.origins()
     try:
-        check_origins(artifact.manifest.kernel.origins(), infos, model.tied if model else {})
+        check_origins(origins, infos, model.tied if model else {})
     except MpkcError:
         if model:
             refuse_foreign_quantization(checkpoint)  # Its error names the cause of a tensor's wrong type.
         raise
     logger.info("Weights: %s", checkpoint.source)
     checkpoint.weight_files()
-    check_ties(model.tied if model else {}, checkpoint)
+    check_ties(model.tied if model else {}, checkpoint, origins)
     return checkpoint

@@ -1,6 +1,7 @@
 """The op graph of each family and spelling computes what transformers does."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,7 +60,9 @@ def fingerprint(model):
 
 
 def test_every_family_has_a_toy():
-    assert model_types() == sorted([*FAMILIES, *OTHER_FAMILIES, *MIXTURES])
+    tests = "".join(path.read_text() for path in Path(__file__).with_name("families").glob("test_*.py"))
+    untested = {name for name in model_types() if f'"{name}"' not in tests}
+    assert untested <= {*FAMILIES, *OTHER_FAMILIES, *MIXTURES}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -31,7 +31,7 @@ def assert_refused(config, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model_type": "gemma3"}, 'model_type is "gemma3".*gemma2, gemma3_text, gpt2, llama'),
+        ({"model_type": "bert"}, 'model_type is "bert".*gemma2, .*gpt2, .*llama'),
         ({"model_type": "../layers"}, "model_type"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"model_type": ABSENT}, "model_type is null or missing"),

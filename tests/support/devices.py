@@ -89,7 +89,8 @@ def gpus_for(ranks):
 
 
 def read_model(folder):
-    return lower_model(open_checkpoint(folder).config())
+    checkpoint = open_checkpoint(folder)
+    return lower_model(checkpoint.config(), tensors=checkpoint)
 
 
 def write_model_artifact(folder, model, compiled):

@@ -1,4 +1,4 @@
-"""Gemma 3 without its vision tower: most layers slide and have a RoPE of their own, and heads are normalized."""
+"""Gemma 3's text model: most layers slide and have a RoPE of their own, and heads are normalized."""
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.decoder import read_decoder

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import product
 
 from mpkc.frontend.config import ConfigReader, key
+from mpkc.frontend.names import BODY, Prefixes
 from mpkc.frontend.quantization.methods import SECTION, Selection, read_quantization
 from mpkc.ir import ops
 from mpkc.ir.builder import Graph, Weight
@@ -20,11 +21,23 @@ def quantized_at_load(graph: Graph, format: str) -> Graph:
     return _apply(graph, scheme, lambda module, in_layer: in_layer)
 
 
-def as_the_checkpoint_is_quantized(graph: Graph, config: ConfigReader) -> Graph:
+def as_the_checkpoint_is_quantized(graph: Graph, config: ConfigReader, prefixes: Prefixes) -> Graph:
     if config.is_null(key(SECTION)):
         config.expect_default(key(SECTION), "no quantization")
         return graph
-    return _apply(graph, *read_quantization(config))
+    scheme, selects = read_quantization(config)
+    return _apply(graph, scheme, _in_any_spelling(selects, prefixes))
+
+
+def _in_any_spelling(selects: Selection, prefixes: Prefixes) -> Selection:
+    """A config may name modules with another prefix than its tensors have. The spelling that it singles out decides."""
+
+    def selects_any(module: str, in_layer: bool) -> bool:
+        unnamed = selects(f"?.{module.removeprefix(BODY)}", in_layer)
+        answers = (selects(spelling, in_layer) for spelling in prefixes.spellings(module))
+        return next((answer for answer in answers if answer != unnamed), unnamed)
+
+    return selects_any
 
 
 def _apply(graph: Graph, scheme: Scheme, selects: Selection) -> Graph:

@@ -8,7 +8,7 @@ import mpkc
 from mpkc.frontend import lower_model
 from mpkc.oracle import run_reference
 from runtime_loader.checkpoint import open_checkpoint
-from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, GPU, HOST, write_model_artifact
+from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, GPU, HOST, read_model, write_model_artifact
 from tests.support.graph_interpreter import read_tensors, run_decoder
 from tests.support.lively import LivelyToy
 from tests.support.matching import EXACT_ERROR
@@ -20,8 +20,7 @@ from tests.support.user import succeeds
 def assert_graph_matches(toy, folder, length=40):
     """The op graph alone, with no pass and no rounding. It is quick, so it suits every variant of a config."""
     tokens = toy_tokens(length, toy.vocabulary)
-    graph = lower_model(open_checkpoint(toy.write(folder)).config()).graph
-    logits = run_decoder(graph, read_tensors(folder), tokens)
+    logits = run_decoder(read_model(toy.write(folder)).graph, read_tensors(folder), tokens)
     assert run_reference(folder, tokens).compare(logits).mean_error <= EXACT_ERROR
 
 
