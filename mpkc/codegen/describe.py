@@ -97,6 +97,7 @@ def _routes(schedule: Schedule, stage: Stage, chosen: BufferRef) -> Routes:
         iteration_stride=place.copy_stride,
         row_stride=buffer.row_words,
         choices=buffer.size // 2,
+        segment=stage.segment,
     )
 
 

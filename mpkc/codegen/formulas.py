@@ -88,7 +88,9 @@ class _Emitter:
             case f.ReadArray(array, index):
                 return f"{self._bindings.array(array)}::fetch(in.v{n}, c, {index})"
             case f.ReadVector(weight, index):
-                return f"{self._bindings.weight(weight)}::fetch(in.v{n}, c, {index})"
+                vector = self._bindings.schedule.graph.weights[weight.weight]
+                start = f"c.expert * {vector.expert_bytes // 4} + " if vector.experts > 1 else ""
+                return f"{self._bindings.weight(weight)}::fetch(in.v{n}, c, {start}{index})"
             case f.ReadRow(weight, row, index):
                 table = self._bindings.schedule.graph.weights[weight.weight]
                 shape = f"{table.parts[0].shape[0]}, {table.padded_columns}"

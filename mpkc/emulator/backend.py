@@ -119,9 +119,10 @@ class Emulator:
             ranks.clear()  # The cycle would keep all activations until the next full collection.
         self._routes = [
             np.hsplit(leader.copy_of(routes, iteration)[0], 2)[0]
+            for segment, iterations in enumerate(graph.iterations)
+            for iteration in range(iterations)
             for stage in graph.stages
-            if (routes := stage.chosen_experts)
-            for iteration in filter(stage.runs_in, range(graph.iterations[stage.segment]))
+            if (routes := stage.chosen_experts) and stage.segment == segment and stage.runs_in(iteration)
         ]
         return leader
 

@@ -127,7 +127,7 @@ class RankMemory(Memory):
         return self.arrays[number][rows]
 
     def vector(self, ref: WeightRef) -> Floats:
-        return self._weight(ref, self.iteration)
+        return self._weight(ref, self.iteration, self.expert % self._graph.weights[ref.weight].experts)
 
     def table_rows(self, ref: WeightRef, indices: Integers) -> Floats:
         """Each row comes from the rank that holds it."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mpkc.evaluation.numbers import Numbers, attend, route
+from mpkc.evaluation.numbers import Numbers, attend
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
 from runtime_loader.weights.origins import Origin
@@ -86,6 +86,9 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             return numbers.constant(values)
         case ops.PerIteration(rows):
             return numbers.constant(rows[iteration])
+        case ops.Parameter(weight) if operands:
+            experts = numbers.integers(np.split(operands[0], 2)[0]).tolist()
+            return np.concatenate([row.parameter(weight.origin.at(iteration, n), weight.shape) for n in experts])
         case ops.Parameter(weight):
             return row.parameter(weight.origin.at(iteration), shape)
         case ops.Gather(table):
@@ -106,8 +109,6 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             return numbers.reduce("sum", operands[0].reshape(-1, site.value.size).T)[:, 0]
         case ops.Exchange():
             return np.resize(operands[0], shape)  # As if every rank had sent the same.
-        case ops.Route(renormalize):
-            return route(numbers, operands[0], shape[0] // 2, renormalize)
         case ops.MatMul(weights, choices):
             parts = numbers.to_bf16(operands[0]).reshape(-1, weights[0].shape[1])
             experts = numbers.integers(operands[1][:choices]).tolist() if choices else [0]

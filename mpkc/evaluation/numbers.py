@@ -120,13 +120,3 @@ def attend(
     largest = numbers.reduce("max", scores)
     weights = exponentials(numbers, scores, largest)
     return numbers.mix(numbers.to_bf16(weights), values), largest, numbers.reduce("sum", weights)
-
-
-def route(numbers: Numbers, scores: np.ndarray, choices: int, renormalize: bool) -> np.ndarray:
-    """Along the last axis: the numbers of the chosen experts, and then their weights."""
-    experts, chosen = numbers.top_k(scores, choices)
-    rivals = chosen if renormalize else scores
-    largest = numbers.reduce("max", rivals)
-    total = numbers.reduce("sum", exponentials(numbers, rivals, largest))
-    weights = numbers.apply("div", exponentials(numbers, chosen, largest), total)
-    return np.concatenate([numbers.constant(experts), weights], axis=-1)

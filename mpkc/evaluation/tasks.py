@@ -40,6 +40,8 @@ class Memory(ABC):
         self.numbers, self.spans, self.rank = numbers, spans, rank
         self.iteration = 0
         """The iteration of the task that is running."""
+        self.expert = 0
+        """The expert whose vectors its epilogue reads."""
         self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:

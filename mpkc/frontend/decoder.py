@@ -115,6 +115,8 @@ class Variation:
     head_norms: bool = False
     fused_qkv: bool = False
     mlp: Callable[[Decoder, Value], Value] = Decoder.gated_mlp
+    is_dense: Callable[[int], bool] = lambda layer: False
+    """Whether a layer has a plain gated MLP in the place of `mlp`."""
     rope_keys: RopeKeys = field(default_factory=RopeKeys)
     window_rule: WindowRule | None = None
 
@@ -134,5 +136,6 @@ def pre_norm_decoder(config: ConfigReader, model_type: str, defaults: Defaults, 
         attended = attend(projected, sizes.heads, rotate, head_norm=head_norm, window=decoder.window)
         return linear(attended, f"{LAYER}.self_attn.o_proj", x.size, bias=family.output_bias)
 
-    layer = decoder.pre_norm_layer(attention, partial(family.mlp, decoder))
-    return decoder.model(model_type, decoder.logits([layer] * sizes.layers))
+    usual, dense = (decoder.pre_norm_layer(attention, mlp) for mlp in (partial(family.mlp, decoder), decoder.gated_mlp))
+    layers = [dense if family.is_dense(layer) else usual for layer in range(sizes.layers)]
+    return decoder.model(model_type, decoder.logits(layers))

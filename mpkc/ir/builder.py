@@ -56,22 +56,39 @@ def gather(table: Weight, index: Value) -> Value:
     return _in_open_loop(make_value(ops.Gather(table), (index,), table.shape[1:]))
 
 
-def matmul(x: Value, weight: Weight) -> Value:
-    return _in_open_loop(make_value(ops.MatMul((weight,)), (x,), weight.shape[:1]))
+def matmul(x: Value, *weights: Weight) -> Value:
+    return _in_open_loop(make_value(ops.MatMul(weights), (x,), (sum(weight.shape[0] for weight in weights),)))
 
 
 def dot(vectors: Value, matrices: Value, *, inputs_first: bool) -> Value:
     return make_value(ops.Dot(inputs_first), (vectors, matrices), (vectors.shape[0], matrices.shape[1 + inputs_first]))
 
 
-def route(scores: Value, choices: int, *, renormalize: bool) -> Value:
-    return make_value(ops.Route(renormalize), (scores,), (2 * choices,))
+def route(
+    scores: Value,
+    choices: int,
+    *,
+    renormalize: bool,
+    sigmoid: bool = False,
+    bias: Value | None = None,
+    scales: Value | None = None,
+    groups: int = 1,
+    chosen_groups: int = 1,
+) -> Value:
+    """`ops.Route` explains the arguments."""
+    others = (bias or constant([0]), scales or constant([1])) if bias or scales else ()
+    return make_value(ops.Route(renormalize, sigmoid, groups, chosen_groups), (scores, *others), (2 * choices,))
 
 
 def routed_matmul(x: Value, weight: Weight, routes: Value) -> Value:
     """The chosen experts' results, one after the other. `x` is for all of them, or has a part for each."""
     op = ops.MatMul((weight,), routes.size // 2)
     return _in_open_loop(make_value(op, (x, routes), (op.outputs_of(weight),)))
+
+
+def add_expert_bias(results: Value, bias: Weight) -> Value:
+    """Adds to the results of a `routed_matmul` the bias of each chosen expert."""
+    return results + _in_open_loop(make_value(ops.Parameter(bias), results.inputs[1:], results.shape))
 
 
 def mix(results: Value, routes: Value) -> Value:

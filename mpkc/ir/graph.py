@@ -187,6 +187,16 @@ class Graph:
         return users
 
     @cached_property
+    def routers(self) -> set[Value]:
+        """The matmuls that give the scores of a `Route`. A bias, a scale or a slice may lie between the two."""
+        routers = set()
+        for value in (x.inputs[0] for x in self.values if isinstance(x.op, ops.Route)):
+            while isinstance(value.op, ops.Elementwise | ops.Slice):
+                value = value.inputs[0]
+            routers.add(value)
+        return {value for value in routers if isinstance(value.op, ops.MatMul)}
+
+    @cached_property
     def origins(self) -> list[Origin]:
         """Of every weight in every iteration, and of every expert."""
         return [

@@ -23,9 +23,10 @@ ARITY = {
     **dict.fromkeys(["add", "sub", "mul", "div", "max"], 2),
 }
 
-MAX_EXPERTS = 256
-"""The sort by expert has a thread for each."""
-MAX_CHOICES = 16
+MAX_EXPERTS = 512
+"""A warp holds all their scores in registers."""
+MAX_CHOICES = MAX_GROUPS = 32
+"""Top-k routing has a lane for each."""
 MAX_HEAD_SIZE = 256
 
 
@@ -127,7 +128,10 @@ class PerIteration:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A weight used element by element, such as a bias."""
+    """A weight used element by element, such as a bias.
+
+    With a `Route` as its input, it is that of each chosen expert in turn. Only their matmul's epilogue can read it.
+    """
 
     weight: Weight
 
@@ -206,10 +210,17 @@ class Dot:
 class Route:
     """Takes the experts with the largest scores. Gives their numbers, and then their weights.
 
-    A weight is the softmax of the score, over the chosen experts if `renormalize` and else over all.
+    A weight is the softmax of the score over all experts, or its sigmoid. With `renormalize`, those of the chosen
+    experts then add up to 1. Two more inputs may follow the scores, each for all experts or with an element for each:
+    a bias that counts only for the choice, and a scale of the finished weight.
     """
 
     renormalize: bool
+    sigmoid: bool = False
+    """If so, it also comes before the bias."""
+    groups: int = 1
+    chosen_groups: int = 1
+    """Neighbouring experts form groups, and only so many compete: those whose best two have the largest sum."""
 
 
 @dataclass(frozen=True)

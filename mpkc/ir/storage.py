@@ -109,6 +109,8 @@ class PackedWeight:
 
     @property
     def expert_bytes(self) -> int:
+        if self.layout == "vector":
+            return round_up(4 * prod(self.parts[0].shape), 128)
         rows = sum(round_up(part.shape[0], TILE_ROWS if self.interleaved else 1) for part in self.parts)
         return round_up(rows, TILE_ROWS) // TILE_ROWS * self.encoding.tile_bytes(self.columns)
 
@@ -120,8 +122,6 @@ class PackedWeight:
     @property
     def bytes(self) -> int:
         """The size of one copy."""
-        if self.layout == "vector":
-            return round_up(4 * prod(self.parts[0].shape), 128)
         return self.order_offset + (4 * self.padded_columns if self.encoding.reordered else 0)
 
 

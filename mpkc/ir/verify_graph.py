@@ -5,9 +5,9 @@ from typing import get_args
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS, MAX_HEAD_SIZE, padded_head_size
+from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS, MAX_GROUPS, MAX_HEAD_SIZE, padded_head_size
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS
+from runtime_loader.weights.layout import TILE_ROWS
 
 _CACHES = ops.CacheWrite | ops.CacheRead
 _MAX_ARRAYS = 128
@@ -110,11 +110,9 @@ def _operand_problem(value: Value) -> str | None:
         case ops.Gather(table) if len(table.shape) != 2 or not isinstance(value.inputs[0].op, ops.Step):
             return "needs a matrix, and the token or the position as its index"
         case ops.MatMul(weights, choices) if choices:
-            return _routing_problem(value, weights, choices)
-        case ops.Route() if len(shapes[0]) != 1 or not value.size // 2 <= min(MAX_CHOICES, shapes[0][0]):
-            return f"needs a vector of scores, and chooses at most {MAX_CHOICES} of them"
-        case ops.Route() if shapes[0][0] > MAX_EXPERTS:
-            return f"has more than {MAX_EXPERTS} experts"
+            return _experts_problem(value, weights, choices)
+        case ops.Route() as op:
+            return _route_problem(op, value.size // 2, *shapes)
         case ops.MatMul(weights) if any(len(w.shape) != 2 or w.shape[1:] != shapes[0] for w in weights):
             return f"needs a vector that fits its weights {[list(w.shape) for w in weights]}"
         case ops.MatMul(weights) if len({w.encoding for w in weights}) > 1 or not weights[0].encoding.has_valid_groups:
@@ -180,14 +178,28 @@ def cache_problem(keys: Value, values: Value, *own: Value) -> str | None:
     return None
 
 
-def _routing_problem(matmul: Value, weights: tuple[ops.Weight, ...], choices: int) -> str | None:
+def _route_problem(op: ops.Route, choices: int, scores: ops.Shape, *others: ops.Shape) -> str | None:
+    if len(scores) != 1 or choices > min(MAX_CHOICES, scores[0]):
+        return f"needs a vector of scores, and chooses at most {MAX_CHOICES} of them"
+    if scores[0] > MAX_EXPERTS:
+        return f"has more than {MAX_EXPERTS} experts"
+    if len(others) not in (0, 2) or not set(others) <= {scores, (1,)}:
+        return "needs a bias and a scale for all experts or for each"
+    if not 1 <= op.chosen_groups <= op.groups <= min(MAX_GROUPS, max(1, scores[0] // 2)) or scores[0] % op.groups:
+        return f"needs at most {MAX_GROUPS} equal groups of two experts or more, and chooses some of them"
+    if choices > op.chosen_groups * scores[0] // op.groups:
+        return "chooses more experts than its chosen groups have"
+    return None
+
+
+def _experts_problem(matmul: Value, weights: tuple[ops.Weight, ...], choices: int) -> str | None:
     (x, routes), (outputs, inputs) = matmul.inputs, weights[0].shape
     if not isinstance(routes.op, ops.Route) or any(weight.experts != routes.inputs[0].size for weight in weights):
         return "needs a route among as many experts as its weights have"
     if outputs % TILE_ROWS or weights[0].encoding.reordered:
         return f"needs experts with a multiple of {TILE_ROWS} outputs, and with their groups in order"
-    if x.shape != (inputs,) and (x.shape != (choices * inputs,) or inputs % STRIP_COLUMNS):
-        return f"needs a vector of {inputs}, or one such part for each choice if that is a multiple of {STRIP_COLUMNS}"
+    if x.shape != (inputs,) and (x.shape != (choices * inputs,) or inputs % TILE_ROWS):
+        return f"needs a vector of {inputs}, or one such part for each choice if that is a multiple of {TILE_ROWS}"
     return None
 
 

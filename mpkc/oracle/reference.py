@@ -5,20 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from mpkc.oracle.comparison import Reference, position_errors
 from mpkc.oracle.copies import dequantized, in_plain_utf8
+from mpkc.oracle.routing import Ranking, Routes, impose_routes, routing_gap
 from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.backend import Floats
 from runtime_loader.weights.origins import Origin
 
-Routes = NDArray[np.int64]
-"""The experts that an engine chose, as [router, position, choice]."""
+_NOT_FOR_SDPA = ("gemma2", "gpt_oss")
+"""SDPA has neither a soft cap nor sinks."""
 
 
 def run_reference(
@@ -34,19 +33,19 @@ def run_reference(
     """
     folder, is_quantized = Path(folder).absolute(), any(origin.scheme for origin in origins)
     with _quiet_and_without_tf32(), dequantized(folder, origins) if is_quantized else in_plain_utf8(folder) as plain:
-        exact, scores = _run(plain, token_ids, torch.float32, device, routes)
-        rounded, rounded_scores = _run(plain, token_ids, torch.bfloat16, device, routes)
-    gap = 0.0 if routes is None else _routing_gap(scores, rounded_scores, routes)
+        exact, rankings = _run(plain, token_ids, torch.float32, device, routes)
+        rounded, rounded_rankings = _run(plain, token_ids, torch.bfloat16, device, routes)
+    gap = 0.0 if routes is None else max(map(routing_gap, rankings, rounded_rankings, routes))
     return Reference(exact, position_errors(rounded, exact), gap)
 
 
 def _run(
     folder: Path, token_ids: Sequence[int], dtype: torch.dtype, device: str, routes: Routes | None
-) -> tuple[Floats, list[Floats]]:
-    """The logits, and with `routes` the scores of each router."""
+) -> tuple[Floats, list[Ranking]]:
+    """The logits, and with `routes` the ranking of each router."""
     # Each type is loaded afresh, because casting a loaded model would round its RoPE frequencies too.
     model = _load(folder, dtype)
-    scores = [] if routes is None else _impose_routes(model, routes)
+    rankings = [] if routes is None else impose_routes(model, routes)
     try:
         with torch.no_grad():
             for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
@@ -54,20 +53,19 @@ def _run(
             output = model.to(device)(torch.tensor([list(token_ids)], device=device), use_cache=False)
     except torch.OutOfMemoryError as error:
         raise MpkcError(f"the reference model does not fit on {device} in {dtype}. Run it on the CPU.") from error
-    return output.logits[0].float().cpu().numpy(), scores
+    return output.logits[0].float().cpu().numpy(), rankings
 
 
 def _load(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
-    # Left open, config.json could name a kernel to fetch from the Hub. SDPA has no soft cap, which Gemma 2 needs.
+    # Left open, config.json could name a kernel to fetch from the Hub.
     config = json.loads((folder / "config.json").read_bytes())
-    is_capped = config.get("model_type") == "gemma2"
     is_multimodal = config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     auto_model = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     try:
         return auto_model.from_pretrained(
             folder,
             dtype=dtype,
-            attn_implementation="eager" if is_capped else "sdpa",
+            attn_implementation="eager" if config.get("model_type") in _NOT_FOR_SDPA else "sdpa",
             local_files_only=True,
             trust_remote_code=False,
             use_safetensors=True,
@@ -93,32 +91,3 @@ def _quiet_and_without_tf32() -> Iterator[None]:
         log.set_verbosity(verbosity)
         if had_progress_bar:
             log.enable_progress_bar()
-
-
-def _impose_routes(model: torch.nn.Module, routes: Routes) -> list[Floats]:
-    """Makes the model's routers choose `routes`. The returned list fills with their own scores as the model runs."""
-    scores: list[Floats] = []
-
-    def impose(router: torch.nn.Module, inputs: object, output: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        logits, own_weights, _ = output
-        experts = torch.as_tensor(routes[len(scores)], device=logits.device)
-        scores.append(logits.float().cpu().numpy())
-        weights = logits.float().softmax(dim=-1).gather(-1, experts)
-        if getattr(router, "norm_topk_prob", True):
-            weights = weights / weights.sum(dim=-1, keepdim=True)
-        return logits, weights.to(own_weights.dtype), experts
-
-    for module in model.modules():
-        if type(module).__name__.endswith("TopKRouter"):
-            module.register_forward_hook(impose)
-    return scores
-
-
-def _routing_gap(scores: list[Floats], rounded_scores: list[Floats], routes: Routes) -> float:
-    def gap(exact: Floats, rounded: Floats, experts: Routes) -> float:
-        others = exact.copy()
-        np.put_along_axis(others, experts, -np.inf, axis=1)
-        shortfall = others.max(axis=1) - np.take_along_axis(exact, experts, axis=1).min(axis=1)
-        return float(shortfall.max() / np.abs(rounded - exact).max()) if shortfall.max() > 0 else 0.0
-
-    return max(map(gap, scores, rounded_scores, routes))

@@ -120,7 +120,8 @@ class _OneRow(Memory):
 
     def vector(self, ref: WeightRef) -> np.ndarray:
         (weight,) = self._graph.weights[ref.weight].parts
-        return self.once(ref, lambda: self._row.parameter(weight.origin.at(self.iteration), weight.shape).ravel())
+        origin = weight.origin.at(self.iteration, expert := self.expert % weight.experts)
+        return self.once((ref, expert), lambda: self._row.parameter(origin, weight.shape).ravel())
 
     def table_rows(self, ref: WeightRef, indices: Integers) -> np.ndarray:
         (weight,) = self._graph.weights[ref.weight].parts

@@ -62,6 +62,7 @@ class Routes(_Record):
     iteration_stride: PositiveInt
     row_stride: PositiveInt
     choices: PositiveInt
+    segment: NonNegativeInt = 0
 
 
 class EntryPoint(_Record):

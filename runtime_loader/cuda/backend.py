@@ -113,8 +113,9 @@ class CudaBackend:
                 (routes.iterations, routes.iteration_stride // routes.row_stride, routes.row_stride), np.float32
             )
             self._leader.device.download(words, self._leader.own_buffers[kind]["arena"] + 4 * routes.offset)
-            chosen += list(np.rint(words[list(routes.layers) or slice(None), :rows, : routes.choices]))
-        return np.array(chosen, np.int64)
+            layers = routes.layers or range(routes.iterations)
+            chosen += [((routes.segment, n), np.rint(words[n, :rows, : routes.choices])) for n in layers]
+        return np.array([experts for _, experts in sorted(chosen, key=lambda pair: pair[0])], np.int64)
 
     def close(self) -> None:
         self._on_every_device(lambda device: device.close())

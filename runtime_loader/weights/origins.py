@@ -26,6 +26,16 @@ class View:
     transposed: bool = False
     experts: int = 0
     """Unless 0, the tensor has one more axis in front, with this many matrices."""
+    row_step: int = 1
+    """More than 1 if the weights that it joins take turns."""
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return (self.experts, *shape) if self.experts else shape
+
+    def rows(self, count: int) -> range:
+        return range(self.first_row, self.first_row + count * self.row_step, self.row_step)
 
     @property
     def module(self) -> str:
@@ -55,7 +65,7 @@ class Origin:
     name: str
     shape: tuple[int, ...]
     views: tuple[View, ...]
-    """The places where it may be. The first that the checkpoint has is taken."""
+    """The places where it may be. The first that the checkpoint has is taken, unless only a later one fits."""
     random_mean: float
     scheme: Scheme | None = None
     expert: int = 0
@@ -81,7 +91,10 @@ class Origin:
                 return view.tensor in infos
             return f"{view.module}.{CONTAINERS[self.stored_scheme.container].codes_suffix}" in infos
 
-        return next(filter(is_there, self.views), self.views[0])
+        def misfits(view: View) -> bool:
+            return view.tensor in infos and tuple(infos[view.tensor].shape) != view.stored_shape
+
+        return min(filter(is_there, self.views), key=misfits, default=self.views[0])
 
     def _container(self, infos: Mapping[str, TensorInfo]) -> Container:
         assert self.stored_scheme is not None
@@ -95,22 +108,24 @@ class Origin:
         if self.stored_scheme:
             return self._container(infos).tensors()
         view = self.view_in(infos)
-        shape = view.shape[::-1] if view.transposed else view.shape
-        return {view.tensor: Expected((view.experts, *shape) if view.experts else shape)}
+        return {view.tensor: Expected(view.stored_shape)}
 
     def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
         """The result shares the checkpoint's memory, unless a recipe computes it."""
         if self.recipe:
             return self.recipe.combine(*(part.read_floats(checkpoint).astype(np.float32) for part in self.recipe.parts))
         view = self.view_in(checkpoint.tensor_infos())
-        tensor = checkpoint.tensor(view.tensor)[self.expert if view.experts else ...]
-        return (tensor.T if view.transposed else tensor)[view.first_row :][: self.shape[0]]
+        return self.part_of(checkpoint.tensor(view.tensor), view)
+
+    def part_of(self, tensor: np.ndarray, view: View) -> np.ndarray:
+        """This weight's elements of the view's tensor, in the same memory."""
+        own = tensor[self.expert if view.experts else ...]
+        return (own.T if view.transposed else own)[view.first_row :: view.row_step][: self.shape[0]]
 
     def read_codes(self, checkpoint: Checkpoint) -> tuple[Codes, range]:
         """The codes of the whole tensor, and which of its rows are this weight's."""
         infos = checkpoint.tensor_infos()
-        first_row = self.view_in(infos).first_row
-        return self._container(infos).read(checkpoint), range(first_row, first_row + self.shape[0])
+        return self._container(infos).read(checkpoint), self.view_in(infos).rows(self.shape[0])
 
     def values(self, checkpoint: Checkpoint | None) -> np.ndarray:
         """The weight, quantized as the kernel has it. With no checkpoint, it is random."""

@@ -113,7 +113,7 @@ def assert_prefill_fills_several_blocks(engine, toy):
         ("mixtral", False, {}, {}),
         ("mixtral", True, {"sliding_window": 9, "intermediate_size": 384}, {"gpus": 4}),
         ("mixtral", False, {"num_local_experts": 2, "num_experts_per_tok": 1}, {"gpus": 2, **COUNTERS_ONLY}),
-        ("qwen3_moe", True, {"norm_topk_prob": True, "moe_intermediate_size": 128}, {"sms": 7}),
+        ("qwen3_moe", True, {"norm_topk_prob": True, "moe_intermediate_size": 96, "mlp_only_layers": [0]}, {"sms": 7}),
         ("qwen3_moe", False, {"embedding_std": 0.003}, {"gpus": 3, "sms": 2}),
     ],
     ids=str,
@@ -130,8 +130,8 @@ def test_the_device_code_matches_under_any_routing_and_stops_at_any_step(tmp_pat
         for name in (name for name in tensors if name.endswith("mlp.gate.weight")):
             tensors[name][:] = 0
 
-    toy = write_mixture(tmp_path / "toy", "qwen3_moe", moe_intermediate_size=128)
-    skewed = write_mixture(tmp_path / "skewed", "qwen3_moe", True, all_to_the_same_experts, moe_intermediate_size=128)
+    toy = write_mixture(tmp_path / "toy", "qwen3_moe", moe_intermediate_size=136)
+    skewed = write_mixture(tmp_path / "skewed", "qwen3_moe", True, all_to_the_same_experts, moe_intermediate_size=136)
     out = device.build_model(toy, sms=2, **ALL_ENTRY_POINTS)
     with device.load(out) as engine:
         assert_mixture_matches(engine, toy)
@@ -147,7 +147,7 @@ def test_the_device_code_matches_under_any_routing_and_stops_at_any_step(tmp_pat
 
 
 def test_quantized_experts_match_on_two_ranks(tmp_path, device):
-    twin = write_mixture(tmp_path / "twin", "mixtral", intermediate_size=256)
+    twin = write_mixture(tmp_path / "twin", "mixtral", intermediate_size=320)
     toy = quantize_toy(twin, tmp_path / "toy", "awq", lambda name: ".layers." in name and ".gate." not in name)
     with device.load(
         device.build_model(toy, sms=2, gpus=2, bulk_copies=False, wgmma=False, **ALL_ENTRY_POINTS)
@@ -188,8 +188,8 @@ def test_ranks_add_up_their_experts_before_they_exchange():
         40,
     ]
     assert {value.op.weights[0].shape for value in graph.values if getattr(value.op, "choices", 0)} == {
-        (256, 40),
-        (40, 256),
+        (192, 40),
+        (40, 192),
     }
 
 
@@ -205,10 +205,10 @@ def test_a_step_reads_only_the_chosen_experts_and_verify_follows_them(tmp_path, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ({"decoder_sparse_step": 2}, "decoder_sparse_step"),
-        ({"moe_intermediate_size": 100}, "moe_intermediate_size is 100.*multiple of 128"),
-        ({"num_experts": 512}, "num_experts.*limit of 256"),
+        ({"mlp_only_layers": ["first"]}, "mlp_only_layers"),
+        ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"moe_intermediate_size": 100}, "moe_intermediate_size is 100.*multiple of 8"),
+        ({"num_experts": 513}, "num_experts.*limit of 512"),
         ({"num_experts": 2}, "num_experts_per_tok.*limit of 2"),
         ({"quantization_config": config_of("gptq-act-order")}, "desc_act.*experts"),
     ],

@@ -63,5 +63,4 @@ class _Row:
 
     def _read(self, origin):
         view = origin.view_in(self._tensors)
-        tensor = self._tensors[view.tensor][origin.expert if view.experts else ...]
-        return (tensor.T if view.transposed else tensor)[view.first_row :][: origin.shape[0]]
+        return origin.part_of(self._tensors[view.tensor], view)

@@ -70,6 +70,7 @@ struct Context {
   SpanTable table;
   bool on_outputs = false;  // whether `row` counts the step's output rows, and not all its rows
   u32 step = 0, iteration = 0, row = 0;
+  u32 expert = 0;          // in the epilogue of a matmul with experts: whose vectors it reads
   u32 first_position = 0;  // the first span's position in the first step, which is all that one row needs
   // Cycles through 1, 2, 3. The arena starts at zero, and a tagged word that is written in one step is written in
   // every later one, so a stale word never carries the current tag. mpkc/ir/verify_tags.py proves it.
@@ -93,6 +94,12 @@ struct Context {
     Context moved = *this;
     moved.row = other;
     return moved;
+  }
+
+  MPKC_INLINE Context of_expert(u32 chosen) const {
+    Context own = *this;
+    own.expert = chosen;
+    return own;
   }
 
   // The stages after a prefill's last layer take only the output rows, which are no more than a batch.

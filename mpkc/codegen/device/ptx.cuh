@@ -334,6 +334,16 @@ MPKC_INLINE u32 load_shared_acquire(const u32* from) {
   return value;
 }
 
+// Returns the count before.
+MPKC_INLINE u32 add_shared(u32* counter, u32 amount) {
+  u32 before;
+  asm volatile("atom.shared.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "r"(shared_address(counter)), "r"(amount)
+               : "memory");
+  return before;
+}
+
 MPKC_INLINE void store_shared_relaxed(u32* to, u32 value) {
   asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(to)), "r"(value) : "memory");
 }

@@ -45,9 +45,8 @@ def _apply(graph: Graph, scheme: Scheme, selects: Selection) -> Graph:
     iterations = {
         w: value.iterations for value in graph.values if isinstance(value.op, ops.MatMul) for w in value.op.weights
     }
-    routers = (value.inputs[0] for value in graph.values if isinstance(value.op, ops.Route))
     lookups = (value for value in graph.values if isinstance(value.op, ops.Gather))
-    exempt = {weight for value in (*routers, *lookups) for weight in ops.weights_of(value.op)}
+    exempt = {weight for value in (*graph.routers, *lookups) for weight in ops.weights_of(value.op)}
 
     def change(weight: Weight) -> Weight:
         if weight not in iterations or weight in exempt:

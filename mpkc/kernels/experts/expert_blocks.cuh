@@ -1,12 +1,13 @@
 // The work of many rows' experts. A pair is a row and one of its choices, as `row * choices + choice`, and a block is
-// up to kBlockPairs pairs with one expert. The words are the number of blocks, and then each block's expert and pairs.
+// up to kBlockPairs pairs with one expert. The words are the number of blocks, and then each block's header and pairs.
+// A header has the expert in its low 16 bits, and the number of pairs above them.
 #pragma once
 #include "ring.cuh"
 #include "storage.cuh"
 
 template <class S>
 struct ExpertBlocks {
-  static constexpr u32 kNoPair = ~0u, kMostPairs = S::kRows * S::kChoices;
+  static constexpr u32 kMostPairs = S::kRows * S::kChoices;
   static constexpr u32 kMostBlocks = kMostPairs / S::kBlockPairs + S::kExperts;
 
   static MPKC_INLINE u32* count(const Context& c) { return S::Blocks::at(c, 0); }
@@ -15,13 +16,13 @@ struct ExpertBlocks {
   // After a wait has given up the words may be anything, so none is trusted to be in range.
   static MPKC_INLINE u32 blocks(const Context& c) { return smaller(load_word(count(c)), kMostBlocks); }
   static MPKC_INLINE u32 expert(const Context& c, u32 number) {
-    return smaller(load_word(block(c, number)), S::kExperts - 1);
+    return smaller(load_word(block(c, number)) & 0xffff, S::kExperts - 1);
   }
 
   // kMostPairs if there is none.
   static MPKC_INLINE u32 pair(const Context& c, u32 number, u32 n) {
-    const u32 pair = load_word(block(c, number) + 1 + n);
-    return pair < c.rows() * S::kChoices ? pair : kMostPairs;
+    const u32 header = load_word(block(c, number)), pair = load_word(block(c, number) + 1 + n);
+    return n < header >> 16 && pair < c.rows() * S::kChoices ? pair : kMostPairs;
   }
 
   // For a matmul: calls `produce(expert, part)` for the task's items. Each block has `kParts` of them.
@@ -62,19 +63,27 @@ class PairOperands {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
       const u32 pair = ExpertBlocks<S>::pair(c, block, first + 8 * half + lane() / 4) % ExpertBlocks<S>::kMostPairs;
-      const u32 column = pair % S::kOperandParts * S::kColumns + lane() % 4 * 2;
-      rows_[half] = reinterpret_cast<const u32*>(S::Operand::at(c.at_row(pair / S::kChoices), column));
+      const u32 column = pair % S::kOperandParts * S::kPartColumns;
+      in_panel_[half] = column % Operand::kPanelColumns;
+      const u16* panel = Operand::at(c.at_row(pair / S::kChoices), column - in_panel_[half]);
+      panels_[half] = reinterpret_cast<const u32*>(panel) + lane() % 4;
     }
   }
 
+  // The columns that pad a part to whole strips belong to the next part, or lie past the buffer. They are not read.
   MPKC_INLINE void fetch(u32 (&fragments)[8][4], u32 strip) const {
-    constexpr u32 kStripWords = S::Operand::offset_of(kStripColumns) / 2;
+    constexpr u32 kStripWords = Operand::offset_of(kStripColumns) / 2, kRest = S::kPartColumns % kStripColumns;
 #pragma unroll
     for (u32 n = 0; n < 32; ++n) {
-      fragments[n / 4][n % 4] = load_word(rows_[n % 2] + (strip * kStripWords + S::Operand::offset_of(n / 2 * 8) / 2));
+      const u32 column = n / 2 * 8, word = strip * kStripWords + Operand::offset_of(in_panel_[n % 2] + column) / 2;
+      const bool exists = kRest == 0 || column < kRest || strip < S::kPartColumns / kStripColumns;
+      fragments[n / 4][n % 4] = exists ? load_word(panels_[n % 2] + word) : 0;
     }
   }
 
  private:
-  const u32* rows_[2];
+  using Operand = typename S::Operand;
+
+  const u32* panels_[2];  // where the pair's part starts
+  u32 in_panel_[2];       // a constant 0 if the parts are whole panels
 };

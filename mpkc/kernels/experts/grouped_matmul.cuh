@@ -22,9 +22,10 @@ struct GroupedMatmul : BatchMatmul<S> {
     mark(c, Moment::kInputsReady);
     Work::template run_items<kParts>(ring, c, task, [&](u32 block, u32 part) MPKC_INLINE_LAMBDA {
       const u32 pair = Work::pair(c, block, ptx::thread() / kTileRows % kBatchRows);
+      const Context own = c.of_expert(Work::expert(c, block));
       multiply(ring, PairOperands<S>(c, block, 0), units_of(part) * S::kWays);
       sync_task();
-      if (pair < Work::kMostPairs) finish(c.at_row(pair / S::kChoices), pair % S::kChoices, part);
+      if (pair < Work::kMostPairs) finish(own.at_row(pair / S::kChoices), pair % S::kChoices, part);
       sync_task();
     });
     sync_task();

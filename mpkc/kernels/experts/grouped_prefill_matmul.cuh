@@ -41,12 +41,13 @@ struct GroupedPrefillMatmul : Task {
         for (u32 slot = 0; slot < 2 * kTileStrips; ++slot) ring.release(ring.acquire());
         return;
       }
+      const Context own = c.of_expert(Work::expert(c, block));
       float sums[kItemTiles][4] = {};
       multiply(ring, PairOperands<S>(c, block, 16 * warp()), sums);
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         const u32 pair = Work::pair(c, block, 16 * warp() + 8 * half + lane() / 4);
-        if (pair < Work::kMostPairs) finish(c.at_row(pair / S::kChoices), pair % S::kChoices, part, half, sums);
+        if (pair < Work::kMostPairs) finish(own.at_row(pair / S::kChoices), pair % S::kChoices, part, half, sums);
       }
       ptx::sync_warp();
     });

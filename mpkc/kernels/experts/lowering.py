@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mpkc.ir import ops
+from mpkc.ir import builder, ops
 from mpkc.ir.graph import Value
 from mpkc.ir.lowering import Fusion, lowers
 from mpkc.ir.storage import BufferRef
@@ -19,9 +19,10 @@ from runtime_loader.weights.layout import ceil_div
 
 @lowers(ops.Route)
 def add_routing(fusion: Fusion, routes: Value, op: ops.Route) -> None:
-    scores = fusion.store(routes.inputs[0])
-    fields = {"experts": routes.inputs[0].size, "choices": routes.size // 2, "routes": fusion.write(routes, "routes")}
-    fusion.add(TopKRouting, "route", routes, scores=scores, renormalize=op.renormalize, **fields)
+    inputs = (*routes.inputs, builder.constant([0]), builder.constant([1]))[:3]
+    scores, bias, scales = (fusion.formula(builder.reshape(value, value.size, 1)) for value in inputs)
+    fields = {"experts": scores.vectors, "choices": routes.size // 2, "routes": fusion.write(routes, "routes")}
+    fusion.add(TopKRouting, "route", routes, op=op, scores=scores, bias=bias, scales=scales, **fields)
     if fusion.rows_of(routes).kind != "single":
         fusion.add(SortByExpert, "sort_by_expert", routes, blocks=_blocks(fusion, routes), **fields)
 
@@ -35,7 +36,8 @@ def add_expert_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul, name: str, 
         "section_outputs": op.weights[0].shape[0],
     }
     if kind == "single":
-        fusion.add(RoutedMatmul, name, matmul, routes=fusion.store(routes), **fields)
+        has_vectors = any(isinstance(user.op, ops.Parameter) for user in fusion.graph.users[routes])
+        fusion.add(RoutedMatmul, name, matmul, routes=fusion.store(routes), reads_expert_vectors=has_vectors, **fields)
     else:
         fields |= {"blocks": _blocks(fusion, routes), "tasks": min(fusion.sms, fields["epilogue"].vectors)}
         fusion.add(GroupedMatmul if kind == "batch" else GroupedPrefillMatmul, name, matmul, **fields)

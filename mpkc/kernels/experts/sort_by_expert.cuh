@@ -1,5 +1,5 @@
-// Writes the blocks of pairs. Each thread has an expert, and goes through all pairs twice: to count its own, and to
-// list them.
+// Writes the blocks of pairs, as a counting sort. The order of the blocks, and of the pairs within one, differs from
+// run to run. No sum depends on either.
 #pragma once
 #include "commands.cuh"
 #include "experts/expert_blocks.cuh"
@@ -7,45 +7,59 @@
 template <class S>
 struct SortByExpert : Task {
   using Work = ExpertBlocks<S>;
-  static_assert(S::kExperts <= kThreads);
 
   struct Scratch {
-    u32 blocks[kThreads];
-    unsigned char experts[Work::kMostPairs];
+    u32 blocks;
+    u32 places[S::kExperts];  // first the number of its pairs, and then the place of its next one among all blocks
   };
 
   static MPKC_INLINE void run(RingConsumer&, const Context& c, u32, u32) {
     mark(c, Moment::kInputsReady);
     Scratch& shared = scratch<Scratch>();
-    const u32 pairs = c.rows() * S::kChoices, expert = ptx::thread();
-#pragma unroll 4
-    for (u32 pair = ptx::thread(); pair < pairs; pair += kThreads) {
-      Words<1> chosen;
-      S::Routes::fetch(chosen, c.at_row(pair / S::kChoices), pair % S::kChoices);
-      shared.experts[pair] = u32(fminf(fmaxf(chosen[0], 0), S::kExperts - 1));
-    }
+    if (ptx::thread() == 0) shared.blocks = 0;
+    for (u32 expert = ptx::thread(); expert < S::kExperts; expert += kThreads) shared.places[expert] = 0;
+    sync_task();
+    for_each_pair(c, [&](u32, u32 expert) { ptx::add_shared(shared.places + expert, 1); });
     sync_task();
 
-    u32 own = 0, first = 0;
-#pragma unroll 8
-    for (u32 pair = 0; pair < pairs; ++pair) own += shared.experts[pair] == expert;
-    shared.blocks[expert] = ceil_div(own, S::kBlockPairs);
-    sync_task();
-#pragma unroll 8
-    for (u32 earlier = 0; earlier < smaller(expert, S::kExperts); ++earlier) first += shared.blocks[earlier];
-    if (expert == S::kExperts - 1) *Work::count(c) = first + shared.blocks[expert];
-
-    const auto put = [&](u32 n, u32 pair) {
-      u32* block = Work::block(c, first + n / S::kBlockPairs);
-      block[0] = expert, block[1 + n % S::kBlockPairs] = pair;
-    };
-    u32 listed = 0;
-#pragma unroll 4
-    for (u32 pair = 0; pair < (own ? pairs : 0); ++pair) {
-      if (shared.experts[pair] == expert) put(listed++, pair);
-    }
+    for (u32 expert = ptx::thread(); expert < S::kExperts; expert += kThreads) {
+      const u32 pairs = shared.places[expert];
+      u32 block = pairs ? ptx::add_shared(&shared.blocks, ceil_div(pairs, S::kBlockPairs)) : 0;
+      shared.places[expert] = block * S::kBlockPairs;
 #pragma unroll 1
-    for (; listed % S::kBlockPairs; ++listed) put(listed, Work::kNoPair);
+      for (u32 listed = 0; listed < pairs; listed += S::kBlockPairs)
+        *Work::block(c, block++) = smaller(pairs - listed, S::kBlockPairs) << 16 | expert;
+    }
     sync_task();
+
+    if (ptx::thread() == 0) *Work::count(c) = shared.blocks;
+    for_each_pair(c, [&](u32 pair, u32 expert) {
+      // After a wait has given up, the choices may have changed since they were counted.
+      const u32 place = smaller(ptx::add_shared(shared.places + expert, 1), Work::kMostBlocks * S::kBlockPairs - 1);
+      Work::block(c, place / S::kBlockPairs)[1 + place % S::kBlockPairs] = pair;
+    });
+    sync_task();
+  }
+
+ private:
+  // Calls `visit(pair, expert)` for this thread's share. It loads several choices at once to overlap their latency.
+  template <class Visit>
+  static MPKC_INLINE void for_each_pair(const Context& c, Visit visit) {
+    constexpr u32 kAtOnce = smaller(8, ceil_div(Work::kMostPairs, kThreads));
+    const u32 pairs = c.rows() * S::kChoices;
+#pragma unroll 1
+    for (u32 first = ptx::thread(); first < pairs; first += kAtOnce * kThreads) {
+      Words<1> chosen[kAtOnce];
+#pragma unroll
+      for (u32 n = 0; n < kAtOnce; ++n) {
+        const u32 pair = smaller(first + n * kThreads, pairs - 1);
+        S::Routes::fetch(chosen[n], c.at_row(pair / S::kChoices), pair % S::kChoices);
+      }
+#pragma unroll
+      for (u32 n = 0; n < kAtOnce; ++n) {
+        const u32 pair = first + n * kThreads;
+        if (pair < pairs) visit(pair, u32(fminf(fmaxf(chosen[n][0], 0), S::kExperts - 1)));
+      }
+    }
   }
 };

@@ -1,14 +1,15 @@
 """Matmuls whose matrices are chosen at run time, and the stages that choose them."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import ClassVar
 
-from mpkc.ir.ops import MAX_EXPERTS
+from mpkc.ir.formula import Formula
+from mpkc.ir.ops import Route
 from mpkc.ir.rows import BATCH_ROWS, Rows
 from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
 from mpkc.ir.storage import Access, BufferRef
 from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchMatmulBase, ManyRowMatmulBase, MatmulBase, SingleMatmulBase
-from runtime_loader.weights.layout import TILE_ROWS, ceil_div, round_up
+from runtime_loader.weights.layout import TILE_ROWS, ceil_div
 
 
 def block_pairs(rows: Rows) -> int:
@@ -17,7 +18,7 @@ def block_pairs(rows: Rows) -> int:
 
 
 def block_words(rows: Rows, choices: int, experts: int) -> int:
-    """The number of blocks, and then each block's expert and pairs. Only an expert's last block is not full."""
+    """The number of blocks, and then each block's header and pairs. Only an expert's last block is not full."""
     return 1 + (rows.count * choices // block_pairs(rows) + experts) * (1 + block_pairs(rows))
 
 
@@ -32,8 +33,11 @@ class _Routing(Stage):
 class TopKRouting(_Routing):
     """A unit is a row."""
 
-    scores: BufferRef
-    renormalize: bool
+    op: Route
+    scores: Formula
+    bias: Formula
+    scales: Formula
+    """Each formula has a vector of size 1 for each expert, or one for all."""
 
     header = "experts/top_k_routing.cuh"
 
@@ -53,7 +57,11 @@ class TopKRouting(_Routing):
         return self.routes
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        return [Access(self.scores, ((0, self.experts),)), Access(self.routes, ((0, 2 * self.choices),), writes=True)]
+        reads = (read for formula in (self.scores, self.bias, self.scales) for read in formula.all_reads)
+        return [*reads, Access(self.routes, ((0, 2 * self.choices),), writes=True)]
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"op": None} | asdict(self.op)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +82,7 @@ class SortByExpert(_Routing):
 
     @property
     def scratch_bytes(self) -> int:
-        return 4 * MAX_EXPERTS + round_up(self.rows.count * self.choices, 4)
+        return 4 * (self.experts + 1)
 
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         return super().constants(movable_registers) | {"block_pairs": block_pairs(self.rows)}
@@ -102,6 +110,8 @@ class RoutedMatmul(_OfExperts, SingleMatmulBase):
     """For one row. Every choice has the same SMs, whichever expert it is, so no routing is more skewed than another."""
 
     routes: BufferRef
+    reads_expert_vectors: bool = False
+    """Whether the epilogue does, for which the task warps need the choice too."""
 
     header = "experts/routed_matmul.cuh"
     waits_for_last_step = True
@@ -166,6 +176,7 @@ class GroupedMatmulBase(_OfExperts, ManyRowMatmulBase):
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         return super().constants(movable_registers) | {
             "operand_parts": self.operand.vectors,
+            "part_columns": self.operand.size,
             "block_pairs": block_pairs(self.rows),
         }
 

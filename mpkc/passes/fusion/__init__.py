@@ -16,6 +16,7 @@ from mpkc.kernels.elementwise.tasks import Map
 from mpkc.passes.fusion.dots import spell_out_dots
 from mpkc.passes.fusion.epilogue import find_epilogues
 from mpkc.passes.fusion.inliner import EpilogueInliner, Inliner, NeedsStage
+from mpkc.passes.fusion.order import routes_first
 from mpkc.passes.fusion.places import Places
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
@@ -42,7 +43,7 @@ class _Fusion:
 
     def run(self) -> StageGraph:
         graph, places = self.graph, self._places
-        for value in graph.values:
+        for value in routes_first(graph):
             match value.op:
                 case op if type(op) in LOWERINGS:
                     LOWERINGS[type(op)](self, value, op)

@@ -15,6 +15,7 @@ from mpkc.ir.graph import Value
 from mpkc.ir.index import Index, flatten, unflatten
 from mpkc.ir.storage import BufferRef, WeightRef
 from mpkc.passes.fusion.epilogue import Epilogue
+from runtime_loader.errors import MpkcError
 
 Indices = tuple[Index, ...]
 
@@ -117,6 +118,8 @@ class Inliner:
                 return self._emit(f.Scalar(name))
             case ops.Input() as op:
                 return self._emit(f.ReadArray(self._storage.array(op), flatten(at, value.shape)))
+            case ops.Parameter() if inputs:
+                raise MpkcError("invalid graph: an expert's bias must be added straight after that expert's matmul")
             case ops.Parameter():
                 return self._emit(f.ReadVector(self._storage.pack(value), flatten(at, value.shape)))
             case ops.Gather() if isinstance(step := inputs[0].op, ops.Step):
@@ -162,6 +165,8 @@ class EpilogueInliner(Inliner):
     def _compute(self, value: Value, at: Indices) -> int:
         if value is self._matmul:
             return self._emit(f.Accumulator(at[0].offset // self._vectors))
+        if isinstance(value.op, ops.Parameter) and value.inputs and value.inputs == self._matmul.inputs[1:]:
+            return self._emit(f.ReadVector(self._storage.pack(value), at[0] % value.op.weight.shape[0]))
         if (
             self._operand
             and isinstance(value.op, ops.Reduce)

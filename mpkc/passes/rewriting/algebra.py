@@ -39,7 +39,8 @@ def merge_products(graph: Graph) -> Sites:
         if isinstance(value.op, ops.MatMul) and all(uses[weight] == 1 for weight in value.op.weights):
             first = value.op.weights[0]
             alike = first.per_iteration, first.encoding, first.shape if value.op.choices else None
-            siblings.setdefault((value.inputs, value.loop, alike), []).append(value)
+            # A router stays apart, so that the choice of experts waits for no other weights.
+            siblings.setdefault((value.inputs, value.loop, alike, value in graph.routers), []).append(value)
     for group in (group for group in siblings.values() if len(group) > 1):
         op = group[0].op
         assert isinstance(op, ops.MatMul)

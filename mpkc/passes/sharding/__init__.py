@@ -17,6 +17,8 @@ from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS
 
 _WIDEST_STORE = 4
 """A thread's store must not span two ranks' parts of a scatter."""
+_EXPERT_GRAIN = STRIP_COLUMNS // 2
+"""Experts are narrow, so whole strips would repeat much of their work on several ranks."""
 
 
 def shard(graph: Graph, target: Target) -> Graph:
@@ -34,7 +36,7 @@ class _Sharding:
 
     def rule(self, original: Value, value: Value) -> Value:
         match value.op:
-            case ops.MatMul((weight,), choices) if not self._is_router(original):
+            case ops.MatMul((weight,), choices) if original not in self._graph.routers:
                 # If a later matmul takes this one in, the version that is made here ends up unused.
                 if partial := self._split_inputs(original, weight, choices):
                     self._partial[original], value = partial, self._all_reduce(partial)
@@ -44,18 +46,26 @@ class _Sharding:
                 self._partial[original] = partial
                 if partial.size < original.inputs[0].size:  # The ranks add up their experts before they exchange.
                     value = self._all_reduce(partial)
+            case ops.Elementwise("add") if self._is_own_sum(original.inputs[0], original):
+                first, second = original.inputs
+                if self._is_own_sum(second, original):  # Such as a shared expert and the others: one exchange for both.
+                    self._partial[original] = self._partial[first] + self._partial[second]
+                    value = self._all_reduce(self._partial[original])
+                elif isinstance(second.op, ops.Parameter):
+                    self._partial[original] = self._partial[first] + self._whole[second] * (1 / self._ranks)
             case ops.Gather(table):
                 value = replace(value, op=ops.Gather(self._rows_of(table)))
         self._whole[original] = value
         return value
 
-    def _is_router(self, matmul: Value) -> bool:
-        return any(isinstance(user.op, ops.Route) for user in self._graph.users[matmul])
+    def _is_own_sum(self, value: Value, user: Value) -> bool:
+        """Whether it is a sum over the ranks that nothing but `user` needs."""
+        return value in self._partial and self._graph.users[value] == [user]
 
     def _carry_terms(self, value: Value) -> Value | None:
         """For an op that is linear in its first input, if that is a sum which nothing else needs."""
         first, *others = value.inputs
-        if first not in self._partial or self._graph.users[first] != [value]:
+        if not self._is_own_sum(first, value):
             return None
         return replace(value, inputs=(self._partial[first], *(self._whole[other] for other in others)))
 
@@ -86,7 +96,7 @@ class _Sharding:
         return replace(matmul, op=ops.MatMul((columns,), choices), inputs=inputs)
 
     def _choose_split(self, vector: Value, weight: ops.Weight, choices: int) -> Split:
-        columns, grain = weight.shape[1], STRIP_COLUMNS if weight.scheme or choices else TILE_ROWS
+        columns, grain = weight.shape[1], _EXPERT_GRAIN if choices else STRIP_COLUMNS if weight.scheme else TILE_ROWS
         pending, seen = [vector], {vector}
         while pending and not choices:
             value = pending.pop()

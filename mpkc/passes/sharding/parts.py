@@ -49,9 +49,11 @@ class Parts:
                 return part(*(self._whole[x] for x in value.inputs), op=ops.MatMul((rows_of(weight),), choices))
             case ops.Elementwise():
                 return part(*(self._whole[x] if is_broadcast(x) else self.of(x, split) for x in value.inputs))
+            case ops.Parameter(weight) if value.inputs and value.size == split.repeats * weight.shape[0]:
+                return part(self._whole[value.inputs[0]], op=ops.Parameter(rows_of(weight)))
             case _ if split.repeats > 1:
                 pass
-            case ops.Parameter(weight):
+            case ops.Parameter(weight) if not value.inputs:
                 return part(op=ops.Parameter(rows_of(weight)))
             case ops.Slice(start) if len(value.shape) == 1:
                 return self.of(value.inputs[0], split.within(value.inputs[0].size, start))

@@ -167,6 +167,7 @@ void store_system_words(u32* to, const u32* words, u32 count) {
 u32 load_system_acquire(const u32* from) { return load_acquire(from); }
 void fence_system() { sim::land_all_stores(sim::stores[sim::current->block->rank]); }
 u32 load_shared_acquire(const u32* from) { return load_acquire(from); }
+u32 add_shared(u32* counter, u32 amount) { return (*counter += amount) - amount; }
 void store_shared_relaxed(u32* to, u32 value) { *to = value; }
 void store_shared_release(u32* to, u32 value) { *to = value; }
 

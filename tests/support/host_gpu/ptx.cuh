@@ -74,6 +74,7 @@ void store_system_words(u32* to, const u32* words, u32 count);
 u32 load_system_acquire(const u32* from);
 void fence_system();
 u32 load_shared_acquire(const u32* from);
+u32 add_shared(u32* counter, u32 amount);
 void store_shared_relaxed(u32* to, u32 value);
 void store_shared_release(u32* to, u32 value);
 void barrier_init(u64* barrier, u32 arrivals);
