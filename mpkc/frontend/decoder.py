@@ -1,7 +1,7 @@
 """What Llama and its relatives share: their keys in config.json, and pre-norm layers of attention and a gated MLP."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pydantic import JsonValue
@@ -11,13 +11,13 @@ from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.dimensions import MAX_LAYERS, MAX_POSITIONS, Defaults, Dimensions, read_dimensions
 from mpkc.frontend.layers import attend, fused_linears, linear, linears, rms_norm, rotary
 from mpkc.frontend.model import Model
-from mpkc.frontend.names import EMBEDDINGS, LAYER, OUTPUT_HEAD
+from mpkc.frontend.names import EMBEDDINGS, OUTPUT_HEAD
+from mpkc.frontend.names import LAYER as LAYER
 from mpkc.frontend.rope import NO_ROPE, Rope, RopeKeys, read_rope
-from mpkc.frontend.window import WindowRule, read_window
+from mpkc.frontend.window import SLIDING, WindowRule, read_window
 from mpkc.ir import builder
 from mpkc.ir.builder import Value, Weight, Window
-
-__all__ = ["LAYER", "Decoder", "Layer", "Variation", "pre_norm_decoder", "read_decoder", "read_layer_types"]
+from runtime_loader.errors import MpkcError
 
 Layer = Callable[[Value], Value]
 
@@ -44,6 +44,24 @@ class Decoder:
     @property
     def head(self) -> Weight:
         return self.embeddings if self.is_tied else Weight(OUTPUT_HEAD, self.embeddings.shape)
+
+    def with_window(self, layer_types: Sequence[str], default_size: int | None) -> "Decoder":
+        """For a family that has read its own `layer_types`."""
+        if SLIDING not in layer_types:
+            return self
+        size = self.config.size(key("sliding_window", default_size))
+        others = tuple(layer for layer, kind in enumerate(layer_types) if kind != SLIDING)
+        return replace(self, window=Window(size, others)) if size < MAX_POSITIONS else self
+
+    def sliding_rope(self, keys: RopeKeys, defaults: Defaults, head_size: int | None = None) -> Rope:
+        """For a family whose sliding layers have a RoPE of their own."""
+        rope = read_rope(self.config, keys, head_size or self.sizes.heads.size, defaults.declared_length)
+        if self.rope.short_context or rope.short_context:
+            raise MpkcError(
+                'config.json: rope_type is "longrope", which is not supported where layers differ in their RoPE. '
+                "Use another type."
+            )
+        return rope
 
     def embedded(self) -> Value:
         return builder.gather(self.embeddings, builder.token())
@@ -86,7 +104,7 @@ def read_layer_types(
     config: ConfigReader, defaults: Defaults, supported: Collection[str], if_unlisted: Callable[[int], str]
 ) -> list[str]:
     """Call it before `read_decoder`, and after reading whatever `if_unlisted`, a layer's default, depends on."""
-    count = config.size(key("num_hidden_layers", defaults.num_hidden_layers), MAX_LAYERS)
+    count = config.size(defaults.lookup("num_hidden_layers"), MAX_LAYERS)
     unlisted: JsonValue = [if_unlisted(layer) for layer in range(count)]
     return config.choices(key("layer_types", unlisted, if_null=unlisted), supported, count)
 
@@ -98,7 +116,7 @@ def read_decoder(
     sizes = read_dimensions(config, defaults)
     epsilon = config.number(key(defaults.epsilon_key, defaults.rms_norm_eps), minimum=0)
     activation = read_activation(config, defaults.activation_key, defaults.hidden_act)
-    is_tied = config.flag(key("tie_word_embeddings", defaults.tie_word_embeddings))
+    is_tied = config.flag(defaults.lookup("tie_word_embeddings"))
     declared_length = config.unrecorded.size(defaults.declared_length)
     rope = read_rope(config, rope_keys, sizes.heads.size, defaults.declared_length) if rope_keys else NO_ROPE
     context_length = max(declared_length, rope.stretched_length)
@@ -119,23 +137,36 @@ class Variation:
     """Whether a layer has a plain gated MLP in the place of `mlp`."""
     rope_keys: RopeKeys = field(default_factory=RopeKeys)
     window_rule: WindowRule | None = None
+    scale: float | None = None
+    """What multiplies attention's scores, if not the reciprocal root of the head size."""
+    query_factor: Value | None = None
+    """A further scale, which may depend on the position."""
+
+    def attention(self, decoder: Decoder, x: Value, ropes: Sequence[Rope] = ()) -> Value:
+        """`ropes` has one for each layer, if they differ."""
+
+        def head_norm(heads: Value, name: str) -> Value:
+            heads = decoder.norm(heads, f"{LAYER}.self_attn.{name}") if self.head_norms else heads
+            return heads * self.query_factor if self.query_factor and name == "q_norm" else heads
+
+        heads, rotate = decoder.sizes.heads, rotary(ropes or [decoder.rope])
+        name, project = (".qkv_proj", fused_linears) if self.fused_qkv else ("", linears)
+        projected = project(x, f"{LAYER}.self_attn{name}", heads.projections, bias=self.qkv_bias)
+        attended = attend(projected, heads, rotate, head_norm=head_norm, scale=self.scale, window=decoder.window)
+        return linear(attended, f"{LAYER}.self_attn.o_proj", x.size, bias=self.output_bias)
+
+
+def with_llama_biases(config: ConfigReader) -> Variation:
+    bias = config.flag(key("attention_bias", False))
+    mlp = partial(Decoder.gated_mlp, bias=config.flag(key("mlp_bias", False)))
+    return Variation(qkv_bias=bias, output_bias=bias, mlp=mlp)
 
 
 def pre_norm_decoder(config: ConfigReader, model_type: str, defaults: Defaults, family: Variation) -> Model:
     decoder = read_decoder(config, defaults, family.rope_keys, family.window_rule)
-    sizes, rotate = decoder.sizes, rotary([decoder.rope])
     if decoder.window.size:
         config.expect_default(key("rope_parameters.sliding_attention"), "the same RoPE in every layer")
-
-    def head_norm(x: Value, name: str) -> Value:
-        return decoder.norm(x, f"{LAYER}.self_attn.{name}") if family.head_norms else x
-
-    def attention(x: Value) -> Value:
-        name, project = (".qkv_proj", fused_linears) if family.fused_qkv else ("", linears)
-        projected = project(x, f"{LAYER}.self_attn{name}", sizes.heads.projections, bias=family.qkv_bias)
-        attended = attend(projected, sizes.heads, rotate, head_norm=head_norm, window=decoder.window)
-        return linear(attended, f"{LAYER}.self_attn.o_proj", x.size, bias=family.output_bias)
-
+    attention = partial(family.attention, decoder)
     usual, dense = (decoder.pre_norm_layer(attention, mlp) for mlp in (partial(family.mlp, decoder), decoder.gated_mlp))
-    layers = [dense if family.is_dense(layer) else usual for layer in range(sizes.layers)]
+    layers = [dense if family.is_dense(layer) else usual for layer in range(decoder.sizes.layers)]
     return decoder.model(model_type, decoder.logits(layers))

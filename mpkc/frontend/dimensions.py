@@ -1,6 +1,7 @@
 """The sizes of a decoder, and the limits on them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.layers import Heads
@@ -31,6 +32,12 @@ class Defaults:
     epsilon_key: str = "rms_norm_eps"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
+    overriding_keys: Mapping[str, str] = field(default_factory=dict)
+    """For a usual key, the family's own, which counts if a config has both."""
+
+    def lookup(self, name: str) -> Lookup:
+        paths = (self.overriding_keys[name], name) if name in self.overriding_keys else (name,)
+        return Lookup(paths=paths, name=name, default=getattr(self, name))
 
     @property
     def declared_length(self) -> Lookup:
@@ -47,18 +54,18 @@ class Dimensions:
 
 
 def read_dimensions(config: ConfigReader, defaults: Defaults) -> Dimensions:
-    hidden = config.size(key("hidden_size", defaults.hidden_size), MAX_WIDTH)
+    hidden = config.size(defaults.lookup("hidden_size"), MAX_WIDTH)
     return Dimensions(
-        vocabulary=config.size(key("vocab_size", defaults.vocab_size), MAX_VOCABULARY),
-        layers=config.size(key("num_hidden_layers", defaults.num_hidden_layers), MAX_LAYERS),
+        vocabulary=config.size(defaults.lookup("vocab_size"), MAX_VOCABULARY),
+        layers=config.size(defaults.lookup("num_hidden_layers"), MAX_LAYERS),
         hidden=hidden,
-        intermediate=config.size(key("intermediate_size", defaults.intermediate_size), MAX_WIDTH),
+        intermediate=config.size(defaults.lookup("intermediate_size"), MAX_WIDTH),
         heads=_read_heads(config, defaults, hidden),
     )
 
 
 def _read_heads(config: ConfigReader, defaults: Defaults, hidden: int) -> Heads:
-    queries = config.size(key("num_attention_heads", defaults.num_attention_heads), MAX_WIDTH)
+    queries = config.size(defaults.lookup("num_attention_heads"), MAX_WIDTH)
     cached = config.size(key("num_key_value_heads", defaults.num_key_value_heads or queries, if_null=queries))
     default_size = defaults.head_dim or hidden // queries
     size = config.size(key("head_dim", default_size, if_null=default_size), MAX_HEAD_SIZE)

@@ -76,10 +76,11 @@ def rotary(ropes: Sequence[Rope]) -> Rotation:
     """RoPE at the row's position, on as much of a head as it has pairs for. Give one, or one for each layer."""
     half = len(ropes[0].inverse_frequencies)
     frequencies = builder.per_iteration(np.tile(rope.inverse_frequencies, 2) for rope in ropes)
-    if (short_context := ropes[0].short_context) and (long_frequencies := ropes[0].long_frequencies) is not None:
+    if short_context := next((rope.short_context for rope in ropes if rope.short_context), None):
+        long = (rope.inverse_frequencies if rope.long_frequencies is None else rope.long_frequencies for rope in ropes)
         excess = builder.length() - short_context
         is_long = elementwise("relu", excess) - elementwise("relu", excess - 1)
-        frequencies = frequencies * (-is_long + 1) + builder.constant(np.tile(long_frequencies, 2)) * is_long
+        frequencies = frequencies * (-is_long + 1) + builder.per_iteration(np.tile(each, 2) for each in long) * is_long
     angles = builder.position() * frequencies
     cos, sin = elementwise("cos", angles), elementwise("sin", angles)
     if any(rope.attention_factor != 1 for rope in ropes):

@@ -47,6 +47,15 @@ class RopeKeys:
     may_be_partial: bool = False
     trained_length: Lookup | None = None
     type_synonyms: Mapping[str, str] = field(default_factory=dict)
+    if_absent: Mapping[str, JsonValue] = field(default_factory=dict)
+    """The section that transformers makes up for a config that has none."""
+
+    def lookup(self, config: ConfigReader, *paths: str, default: JsonValue = None, if_null: JsonValue = None) -> Lookup:
+        lookup = Lookup(paths=paths, sections=self.sections, default=default, if_null=if_null)
+        made_up = next((path for path in paths if path.startswith(".") and path[1:] in self.if_absent), None)
+        if made_up and not lookup.section(config.fields):
+            return Lookup(paths=(made_up,), sections=self.sections, default=self.if_absent[made_up[1:]])
+        return lookup
 
     def sections_in(self, name: str) -> tuple[str, ...]:
         return tuple(section for section in self.sections if section.partition(".")[0] == name)
@@ -62,7 +71,9 @@ class _RopeReader:
         self._config, self._keys, self._declared_length = config, keys, declared_length
         config.expect_default(self._key(".full_attention", if_null="null"), "RoPE in every layer")
         self._refuse_two_scalings()
-        self._size = self._rotated_size(head_size)
+        named = self._key(".rope_type", ".type", default="default")
+        self._type = named.model_copy(update={"synonyms": keys.type_synonyms})
+        self._size = head_size if self._type.resolve(config.fields) == "proportional" else self._rotated_size(head_size)
         theta = self._key(*self._unscaled_paths("rope_theta"), *keys.theta_paths, default=keys.default_theta)
         self._theta = config.number(theta, minimum=2)
 
@@ -72,10 +83,10 @@ class _RopeReader:
             "linear": self._linear,
             "llama3": self._llama3,
             "longrope": self._longrope,
+            "proportional": self._proportional,
             "yarn": self._yarn,
         }
-        named = self._key(".rope_type", ".type", default="default")
-        return types[self._config.choice(named.model_copy(update={"synonyms": self._keys.type_synonyms}), types)]()
+        return types[self._config.choice(self._type, types)]()
 
     def _refuse_two_scalings(self) -> None:
         old, new = (
@@ -98,8 +109,11 @@ class _RopeReader:
         """transformers drops all of `rope_parameters` beside a `rope_scaling`, and then runs with the wrong theta."""
         return (f".{name}", *(f"{section}.{name}" for section in self._keys.sections_in("rope_parameters")))
 
+    def _share(self) -> Lookup:
+        return self._key(*self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor", default=1, if_null=1)
+
     def _rotated_size(self, head_size: int) -> int:
-        share = self._key(*self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor", default=1, if_null=1)
+        share = self._share()
         if not self._keys.may_be_partial:
             self._config.expect_default(share, "RoPE over the whole head")
             return head_size
@@ -137,6 +151,15 @@ class _RopeReader:
         attention_factor = config.number(self._optional(".attention_factor", default), minimum=0)
         return Rope(short, attention_factor=attention_factor, short_context=trained_length, long_frequencies=long)
 
+    def _proportional(self) -> Rope:
+        """The pairs and the frequencies are those of the whole head, but only the first pairs turn."""
+        if (share := self._config.number(self._share(), minimum=0)) > 1:
+            raise MpkcError(f"config.json: partial_rotary_factor is {share}. It must be from 0 to 1.")
+        factor = self._config.number(self._optional(".factor", 1), minimum=SMALLEST_FACTOR)
+        inverse_frequencies = frequencies.plain(self._theta, self._size) / factor
+        inverse_frequencies[int(share * self._size // 2) :] = 0
+        return Rope(inverse_frequencies)
+
     def _yarn(self) -> Rope:
         config, trained_length = self._config, self._trained_length(self._config)
         factor = self._factor(trained_length, minimum=1)
@@ -169,7 +192,7 @@ class _RopeReader:
         return config.number(self._keys.trained_length or usual, minimum=1)
 
     def _key(self, *paths: str, default: JsonValue = None, if_null: JsonValue = None) -> Lookup:
-        return Lookup(paths=paths, sections=self._keys.sections, default=default, if_null=if_null)
+        return self._keys.lookup(self._config, *paths, default=default, if_null=if_null)
 
     def _optional(self, path: str, default: JsonValue) -> Lookup:
         return self._key(path, default=default, if_null=default)

@@ -10,7 +10,7 @@ from runtime_loader.errors import MpkcError
 
 Conditions = tuple[Condition, ...]
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+SLIDING, FULL = "sliding_attention", "full_attention"
 _UNLISTED = Condition(lookup=key("layer_types"), relation="equals", operand=None)
 
 
@@ -25,13 +25,13 @@ class WindowRule:
     heeds_list: bool = True
 
     def alternatives(self, layer: int) -> tuple[Conditions, ...]:
-        listed = Condition(lookup=key(f"layer_types.{layer}"), relation="equals", operand=_SLIDING)
+        listed = Condition(lookup=key(f"layer_types.{layer}"), relation="equals", operand=SLIDING)
         unlisted = self.if_unlisted(layer)
         return (*self.enabled, listed), *([] if unlisted is None else [(*self.enabled, _UNLISTED, *unlisted)])
 
 
-def in_upper_layers_if_enabled(config: ConfigReader) -> WindowRule:
-    switch, first_layer = key("use_sliding_window", False), key("max_window_layers", 28)
+def in_upper_layers_if_enabled(config: ConfigReader, default_first_layer: int = 28) -> WindowRule:
+    switch, first_layer = key("use_sliding_window", False), key("max_window_layers", default_first_layer)
     if config.unrecorded.flag(switch):
         config.unrecorded.integer(first_layer, minimum=0)
     return WindowRule(
@@ -47,17 +47,17 @@ def read_window(config: ConfigReader, rule: WindowRule | None, layers: int, cont
     """
     if rule is None:
         if not any(setting.lookup.is_list and "layer_types" in setting.lookup.paths for setting in config.settings):
-            _expect_layer_types(config, _FULL)
+            _expect_layer_types(config, FULL)
         return Window()
-    any_listed = (*rule.enabled, Condition(lookup=key("layer_types"), relation="contains", operand=_SLIDING))
+    any_listed = (*rule.enabled, Condition(lookup=key("layer_types"), relation="contains", operand=SLIDING))
     any_slides = (any_listed, *rule.alternatives(0)[1:], *rule.alternatives(layers - 1)[1:])
     size = key("sliding_window", rule.default_size)
     if not rule.heeds_list and not config.is_null(size.model_copy(update={"only_if": (rule.enabled,)})):
         config.expect_default(key("layer_types"), "the same attention in every layer")
     if config.unrecorded.optional_size(size.model_copy(update={"only_if": any_slides})) is None:
-        _expect_layer_types(config, _FULL)
+        _expect_layer_types(config, FULL)
     else:
-        _expect_layer_types(config, _FULL, _SLIDING)
+        _expect_layer_types(config, FULL, SLIDING)
 
     outgrown = Condition(lookup=size, relation="below", operand=context_length)
     in_force = size.model_copy(update={"only_if": tuple((*conditions, outgrown) for conditions in any_slides)})
@@ -72,7 +72,7 @@ def sliding_layers(config: ConfigReader, rule: WindowRule, layers: int) -> list[
     if not config.is_null(key("layer_types")) and config.is_null(key(f"layer_types.{layers - 1}")):
         raise MpkcError(f"config.json: layer_types is too short. It must have num_hidden_layers entries, {layers}.")
     lookups = (
-        Lookup(paths=(f"layer_types.{n}",), default=_SLIDING, only_if=rule.alternatives(n)) for n in range(layers)
+        Lookup(paths=(f"layer_types.{n}",), default=SLIDING, only_if=rule.alternatives(n)) for n in range(layers)
     )
     return list(map(config.is_set, lookups))
 

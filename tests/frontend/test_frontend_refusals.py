@@ -37,7 +37,10 @@ def assert_refused(config, message):
         ({"model_type": ABSENT}, "model_type is null or missing"),
         ({"hidden_act": "mish"}, 'hidden_act is "mish".*gelu_new.*silu'),
         ({"hidden_act": None}, "hidden_act"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, '"dynamic".*default, linear, llama3, longrope, yarn'),
+        (
+            {"rope_scaling": {"type": "dynamic", "factor": 2}},
+            '"dynamic".*default, linear, llama3, longrope, proportional, yarn',
+        ),
         ({"rope_parameters": {"full_attention": {"rope_type": "longrope"}}}, "short_factor.*a list of"),
         ({"rope_parameters": {"full_attention": None}}, "RoPE in every layer"),
         ({"rope_scaling": "yarn"}, "rope_scaling.*JSON object"),

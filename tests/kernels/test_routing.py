@@ -1,6 +1,5 @@
 """The kinds of routers and of shared experts, in small decoders that transformers has too."""
 
-import json
 
 import numpy as np
 import pytest
@@ -103,7 +102,9 @@ def test_routers_and_shared_experts_match(tmp_path, device, config, gpus):
 
 
 @on("host", "gpu")
-@pytest.mark.parametrize("config", [GROUPED | {"n_routed_experts": 72, "n_group": 6, "moe_intermediate_size": 40}, MANY])
+@pytest.mark.parametrize(
+    "config", [GROUPED | {"n_routed_experts": 72, "n_group": 6, "moe_intermediate_size": 40}, MANY]
+)
 def test_the_device_code_routes_by_groups(tmp_path, device, config):
     assert_matches(device, tmp_path / "toy", config, sms=2)
 

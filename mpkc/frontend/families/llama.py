@@ -1,9 +1,7 @@
 """Llama, and the many models saved under its name, such as SmolLM2."""
 
-from functools import partial
-
-from mpkc.frontend.config import ConfigReader, key
-from mpkc.frontend.decoder import Decoder, Variation, pre_norm_decoder
+from mpkc.frontend.config import ConfigReader
+from mpkc.frontend.decoder import pre_norm_decoder, with_llama_biases
 from mpkc.frontend.dimensions import Defaults
 from mpkc.frontend.model import Model
 
@@ -11,6 +9,4 @@ DEFAULTS = Defaults(vocab_size=32000, intermediate_size=11008, max_position_embe
 
 
 def lower(config: ConfigReader) -> Model:
-    bias = config.flag(key("attention_bias", False))
-    mlp = partial(Decoder.gated_mlp, bias=config.flag(key("mlp_bias", False)))
-    return pre_norm_decoder(config, "llama", DEFAULTS, Variation(qkv_bias=bias, output_bias=bias, mlp=mlp))
+    return pre_norm_decoder(config, "llama", DEFAULTS, with_llama_biases(config))

@@ -19,8 +19,13 @@ from tests.support.user import succeeds
 
 def assert_graph_matches(toy, folder, length=40):
     """The op graph alone, with no pass and no rounding. It is quick, so it suits every variant of a config."""
-    tokens = toy_tokens(length, toy.vocabulary)
-    logits = run_decoder(read_model(toy.write(folder)).graph, read_tensors(folder), tokens)
+    assert_folder_matches(toy.write(folder), length)
+
+
+def assert_folder_matches(folder, length=40):
+    model = read_model(folder)
+    tokens = toy_tokens(length, model.vocab_size)
+    logits = run_decoder(model.graph, read_tensors(folder), tokens)
     assert run_reference(folder, tokens).compare(logits).mean_error <= EXACT_ERROR
 
 

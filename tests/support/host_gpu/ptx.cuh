@@ -14,6 +14,7 @@ using u64 = unsigned long long;
 
 // CUDA has these built in.
 extern "C" {
+float floorf(float) noexcept;
 float erff(float) noexcept, fabsf(float) noexcept, logf(float) noexcept, rintf(float) noexcept, tanhf(float) noexcept;
 float fmaxf(float, float) noexcept, fminf(float, float) noexcept, fmaf(float, float, float) noexcept;
 }
