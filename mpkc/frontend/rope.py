@@ -45,6 +45,8 @@ class RopeKeys:
     theta_paths: tuple[str, ...] = ("rope_theta",)
     default_theta: float = 10000
     may_be_partial: bool = False
+    default_share: float = 1
+    """The default of `partial_rotary_factor`."""
     trained_length: Lookup | None = None
     type_synonyms: Mapping[str, str] = field(default_factory=dict)
     if_absent: Mapping[str, JsonValue] = field(default_factory=dict)
@@ -110,7 +112,8 @@ class _RopeReader:
         return (f".{name}", *(f"{section}.{name}" for section in self._keys.sections_in("rope_parameters")))
 
     def _share(self) -> Lookup:
-        return self._key(*self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor", default=1, if_null=1)
+        paths = *self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor"
+        return self._key(*paths, default=self._keys.default_share, if_null=1)
 
     def _rotated_size(self, head_size: int) -> int:
         share = self._share()

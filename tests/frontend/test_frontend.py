@@ -33,6 +33,7 @@ PRESETS = {
     "llama-3.1-70b": "Llama-3.1-70B",
     "mistral-7b-v0.3": "Mistral-7B-Instruct-v0.3",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
+    "minimax-m2": "MiniMax-M2",
     "gemma-3-1b": "gemma-3-1b-it",
     "smollm2-135m": "SmolLM2-135M-Instruct",
 }

@@ -1,6 +1,5 @@
 """The kinds of routers and of shared experts, in small decoders that transformers has too."""
 
-
 import numpy as np
 import pytest
 

@@ -52,7 +52,8 @@ def _gptq(config: ConfigReader) -> tuple[Scheme, Selection]:
 
 
 def _fp8(config: ConfigReader) -> tuple[Scheme, Selection]:
-    config.expect_default(_key("fmt", default="e4m3"), "E4M3 weights")
+    spellings = _key("fmt", default="e4m3").model_copy(update={"synonyms": {"float8_e4m3fn": "e4m3"}})
+    config.expect_default(spellings, "E4M3 weights")
     config.expect_default(_key("scale_fmt", default="float"), "scales that are floats")
     _refuse_unless(config, "expert_dtype", (None, "fp8"), "FP8 experts")
     _refuse_if_set(config, "modules_to_convert")

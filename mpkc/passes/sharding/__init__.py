@@ -79,7 +79,7 @@ class _Sharding:
         return joined if joined.size == matmul.size else builder.slice_last(joined, 0, matmul.size)
 
     def _split_inputs(self, matmul: Value, weight: ops.Weight, choices: int) -> Value | None:
-        (vector, *routes), parts = matmul.inputs, Parts(self._whole, self._partial.keys())
+        (vector, *routes), parts = matmul.inputs, Parts(self._whole, self._partial.keys(), self._all_reduce)
         try:
             split = self._choose_split(vector, weight, choices)
             own_inputs = parts.of(vector, split)

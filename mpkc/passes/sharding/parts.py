@@ -1,6 +1,6 @@
 """Rebuilds the ops behind a value so that each rank computes only its own part of it."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 
 from mpkc.ir import ops
@@ -14,15 +14,16 @@ _MAX_DEPTH, _MAX_PARTS = 100, 1000
 class Parts:
     """Follows a split of the first axis backwards, until it ends in the rows of weights."""
 
-    def __init__(self, whole: Mapping[Value, Value], summed: Set[Value]) -> None:
+    def __init__(self, whole: Mapping[Value, Value], summed: Set[Value], all_reduce: Callable[[Value], Value]) -> None:
         """`whole` has each value as every rank knows it. `summed` are the matmuls that are split by their inputs."""
-        self._whole, self._summed = whole, summed
+        self._whole, self._summed, self._all_reduce = whole, summed, all_reduce
         self._parts: dict[tuple[Value, Split], Value] = {}
-        self._depth = 0
+        self._totals: dict[Value, Value] = {}
+        self._depth, self._in_heads = 0, False
 
     @property
     def divided(self) -> set[Value]:
-        return {value for value, _ in self._parts}
+        return {*self._totals, *(value for value, _ in self._parts)}
 
     def of(self, value: Value, split: Split) -> Value:
         key = value, split.over(value.shape[0])
@@ -48,7 +49,9 @@ class Parts:
             case ops.MatMul((weight,), choices) if value not in self._summed and max(1, choices) == split.repeats:
                 return part(*(self._whole[x] for x in value.inputs), op=ops.MatMul((rows_of(weight),), choices))
             case ops.Elementwise():
-                return part(*(self._whole[x] if is_broadcast(x) else self.of(x, split) for x in value.inputs))
+                return part(
+                    *(self._broadcast(x, value, split) if is_broadcast(x) else self.of(x, split) for x in value.inputs)
+                )
             case ops.Parameter(weight) if value.inputs and value.size == split.repeats * weight.shape[0]:
                 return part(self._whole[value.inputs[0]], op=ops.Parameter(rows_of(weight)))
             case _ if split.repeats > 1:
@@ -62,6 +65,25 @@ class Parts:
             case ops.Reshape() | ops.CacheWrite() | ops.TaskOp(splits_first_axis=True):
                 return part(*(self.of(x, split) for x in value.inputs))
             case ops.Attention():
-                queries, cache = value.inputs
+                (queries, cache), self._in_heads = value.inputs, True
                 return part(self.of(queries, split), self.of(cache, split.of_cache(cache.shape[0])))
         raise UnsplittableError
+
+    def _broadcast(self, operand: Value, user: Value, split: Split) -> Value:
+        """A norm over all heads needs one sum of them all. The ranks exchange that, so each keeps only its own heads."""
+        copies = split.copies
+        if not (self._in_heads and copies and split.size < split.extent and len(user.shape) == 1):
+            return self._whole[operand]
+
+        def rebuilt(value: Value) -> Value:
+            if value in self._totals:
+                return self._totals[value]
+            if value.op == ops.Reduce("sum") and any((x, split) in self._parts for x in value.inputs[0].inputs):
+                total = self._all_reduce(replace(value, inputs=(self.of(value.inputs[0], split),)))
+                return self._totals.setdefault(value, total * (1 / copies))
+            inputs = tuple(map(rebuilt, value.inputs)) if isinstance(value.op, ops.Elementwise) else ()
+            if self._totals.keys().isdisjoint(value.inputs) or not inputs:
+                return self._whole[value]
+            return self._totals.setdefault(value, replace(value, inputs=inputs))
+
+        return rebuilt(operand)

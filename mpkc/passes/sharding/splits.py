@@ -37,6 +37,12 @@ class Split:
         starts = [first + start for first in range(0, heads, group.extent) for start in group.starts]
         return Split(heads, group.size, (*starts, *starts[-1:] * (ranks - len(starts))))
 
+    @property
+    def copies(self) -> int:
+        """How many ranks have each element, or 0 if that differs."""
+        copies = len(self.starts) * self.size // self.extent
+        return copies if self.starts == tuple(sorted([*range(0, self.extent, self.size)] * copies)) else 0
+
     def over(self, extent: int) -> "Split":
         """The same fractions of an axis of another length."""
         if self.repeats > 1:
