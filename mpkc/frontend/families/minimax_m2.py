@@ -2,13 +2,14 @@
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.decoder import LAYER, read_decoder
-from mpkc.frontend.dimensions import MAX_HEAD_SIZE, Defaults
+from mpkc.frontend.dimensions import Defaults
 from mpkc.frontend.experts import SigmoidRouting, read_expert_sizes, router
 from mpkc.frontend.families.mixtral import BLOCK, EXPERT_COUNT, FUSED_BLOCK, experts_of
 from mpkc.frontend.layers import attend, linear, linears, rotary
 from mpkc.frontend.model import Model
 from mpkc.frontend.rope import RopeKeys
 from mpkc.ir.builder import Value
+from mpkc.ir.ops import MAX_HEAD_SIZE
 
 DEFAULTS = Defaults(
     vocab_size=200064,

@@ -70,7 +70,7 @@ class Parts:
         raise UnsplittableError
 
     def _broadcast(self, operand: Value, user: Value, split: Split) -> Value:
-        """A norm over all heads needs one sum of them all. The ranks exchange that, so each keeps only its own heads."""
+        """A norm over all heads needs their sum. The ranks exchange that, so each keeps only its own heads."""
         copies = split.copies
         if not (self._in_heads and copies and split.size < split.extent and len(user.shape) == 1):
             return self._whole[operand]
