@@ -8,6 +8,7 @@ from mpkc.codegen.bindings import OwnBuffers
 from mpkc.codegen.source import entry_point_name
 from mpkc.cost import predict_step_seconds
 from mpkc.ir import ops
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.graph import Graph
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.stages import THREADS, Stage, StageGraph
@@ -64,8 +65,12 @@ def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:
     by_window: Counter[int] = Counter()
     for value in graph.values:
         if isinstance(value.op, ops.Attention):
+            cache = graph.cache_behind(value.inputs[1])
+            assert cache is not None
+            heads, size = cache.shape
+            entry = cache.op.entry(cache) if isinstance(cache.op, ops.CacheWrite) else CacheEntry(size)
             for iteration in value.layers:
-                by_window[value.op.window.size_at(iteration)] += 4 * value.inputs[1].size
+                by_window[value.op.window.size_at(iteration)] += heads * entry.unpadded_bytes
     return dict(by_window)
 
 

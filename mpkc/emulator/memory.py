@@ -13,7 +13,7 @@ from mpkc.ir.index import Integers
 from mpkc.ir.ops import StepScalar
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.state import PAGE_TOKENS, StatePart
-from mpkc.ir.storage import BufferRef, WeightRef
+from mpkc.ir.storage import BufferRef, Version, WeightRef
 from runtime_loader.scheduling.backend import Floats, Slots, Span
 
 _WITHOUT_TAG = np.uint32(0xFFFFFFFC)
@@ -78,7 +78,7 @@ class RankMemory(Memory):
         self.logits: dict[int, Floats] = {}
         """By the row of the step."""
         self._copies: dict[int, tuple[Floats, NDArray[np.int32]]] = {}
-        self._located: dict[tuple[int, str, int], tuple[Floats, NDArray[np.int32], int]] = {}
+        self._located: dict[tuple[int, Version, int], tuple[Floats, NDArray[np.int32], int]] = {}
 
     def count_rows(self, on_outputs: bool) -> int:
         return len(self.table.output_rows if on_outputs else self.table.owners)
@@ -165,7 +165,7 @@ class RankMemory(Memory):
             self._pool(part)[slots.snapshot][within] = values
 
     def _pool(self, part: StatePart) -> Floats:
-        return self._resident.pools[part.state, part.offset, self.iteration]
+        return self._resident.pools[part.state, part.offset, part.layer_at(self.iteration)]
 
     def _pages(self, part: StatePart, row: int) -> Sequence[int]:
         pages = self.table.owners[row].tables[part.state]

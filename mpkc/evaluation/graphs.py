@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mpkc.evaluation.numbers import Numbers, attend
+from mpkc.evaluation.numbers import Numbers, attend, to_cache
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
 from runtime_loader.weights.origins import Origin
@@ -50,9 +50,15 @@ def evaluate_graph(graph: Graph, row: Row, most_iterations: int | None = None) -
     """The outputs, flat. A sample stands for its logits."""
     results: dict[Value, np.ndarray] = {}
     bodies: dict[Loop | None, list[Value]] = {}
+    caches: dict[int, np.ndarray] = {}
 
     def compute(value: Value, iteration: int) -> np.ndarray:
-        return meaning(value.op, Site(row, value, iteration), *(results[x] for x in value.inputs))
+        if isinstance(value.op, ops.SharedCache):
+            return caches[value.op.layer]
+        result = meaning(value.op, Site(row, value, iteration), *(results[x] for x in value.inputs))
+        if isinstance(value.op, ops.CacheWrite):
+            caches[iteration] = result
+        return result
 
     def run_loop(final: Value) -> np.ndarray:
         pairs = zip(final.inputs[::2], final.inputs[1::2], strict=True)
@@ -123,15 +129,16 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             groups = zip(np.split(vectors, len(matrices)), matrices, strict=True)
             return np.concatenate([(numbers.mix if inputs_first else numbers.scores)(*group) for group in groups])
         case ops.CacheWrite():  # The value of a cache is [position, key or value, head, element].
-            return row.history(site.value, iteration, numbers.to_bf16(np.stack(operands)))
+            return row.history(site.value, iteration, to_cache(numbers, op.entry(site.value), np.stack(operands)))
         case ops.CacheRead():
             own = [numbers.to_bf16(np.stack(operands[2:]))[None]] if operands[2:] else []
             return np.concatenate([np.moveaxis(np.stack(operands[:2]), 2, 0), *own])
         case ops.Attention(scale, window, cap):
             heads = np.moveaxis(operands[1][window.first_visible(row.scalar("position"), iteration) :], 2, 0)
-            groups = zip(np.split(operands[0], len(heads)), heads, strict=True)
-            sums = (attend(numbers, queries, entries, scale, cap) for queries, entries in groups)
-            return np.concatenate([numbers.apply("div", weighted, weight) for weighted, _, weight in sums])
+            sinks = np.split(operands[2][:, None], len(heads)) if operands[2:] else [None] * len(heads)
+            shares = zip(np.split(operands[0], len(heads)), heads, sinks, strict=True)
+            sums = (attend(numbers, queries, entries, scale, cap, own) for queries, entries, own in shares)
+            return np.concatenate([numbers.apply("div", x[:, : shape[1]], weight) for x, _, weight in sums])
         case ops.Sample():
             return operands[0]
     raise AssertionError(f"{type(op).__name__} has no meaning")

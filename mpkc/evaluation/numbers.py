@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Reduction
 
@@ -54,6 +55,9 @@ class Numbers(Protocol):
     def to_bf16(self, x: np.ndarray) -> np.ndarray:
         """Marks where the device rounds: before its tensor cores, and into the KV cache."""
 
+    def to_fp8(self, x: np.ndarray) -> np.ndarray:
+        """Marks where the device rounds the vectors along the last axis into a KV cache in FP8."""
+
     def scores(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """[n, k] and [m, k] give [n, m]."""
 
@@ -85,11 +89,27 @@ class FloatingPoint:
     def to_bf16(self, x: np.ndarray) -> np.ndarray:
         return x.astype(ml_dtypes.bfloat16).astype(self.dtype) if self.rounds else x
 
+    def to_fp8(self, x: np.ndarray) -> np.ndarray:
+        return round_to_fp8(x).astype(self.dtype) if self.rounds else x
+
     def scores(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         return np.asarray(vectors @ matrix.T)
 
     def mix(self, vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         return np.asarray(vectors @ matrix)
+
+
+def round_to_fp8(vectors: np.ndarray) -> np.ndarray:
+    """To BF16, and then to E4M3 times a power of two for each vector. kernels/attention/vectors.cuh explains it."""
+    x = vectors.astype(ml_dtypes.bfloat16).astype(np.float32)
+    largest = np.abs(x).max(axis=-1, keepdims=True)
+    scale = np.ldexp(np.float32(1), np.clip(np.frexp(largest)[1] - 1, -64, 14) - 7)
+    codes = np.clip(x / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+    return np.where(np.isfinite(largest), codes.astype(np.float32) * scale, np.float32(np.nan))
+
+
+def to_cache(numbers: Numbers, entry: CacheEntry, vectors: np.ndarray) -> np.ndarray:
+    return numbers.to_fp8(vectors) if entry.is_fp8 else numbers.to_bf16(vectors)
 
 
 def exponentials(numbers: Numbers, scores: np.ndarray, largest: np.ndarray) -> np.ndarray:
@@ -102,13 +122,15 @@ def attend(
     entries: np.ndarray,
     scale: float,
     cap: float,
+    sinks: np.ndarray | None = None,
     hidden: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each query: the weighted values, the largest score and the sum of the weights.
 
-    `entries` is [position, key or value, element]. `hidden` is [query, position], and only floats can hide any.
+    `entries` is [position, key or value, element], and a latent's one vector is both. `sinks` is [query, 1].
+    `hidden` is [query, position], and only floats can hide any.
     """
-    keys, values = entries[:, 0], entries[:, 1]
+    keys, values = entries[:, 0], entries[:, -1]
     scores = numbers.apply("mul", numbers.scores(numbers.to_bf16(queries), keys), numbers.constant([scale]))
     if cap:
         limit = numbers.constant([cap])
@@ -118,6 +140,8 @@ def attend(
         finite = np.isfinite(values).all(axis=1)
         scores = np.where(hidden, -np.inf, np.where(finite, scores, np.nan))
         values = np.where(finite[:, None], values, 0)
+    if sinks is not None:
+        scores = np.hstack([scores, np.broadcast_to(sinks, (len(scores), 1))])
     largest = numbers.reduce("max", scores)
     weights = exponentials(numbers, scores, largest)
-    return numbers.mix(numbers.to_bf16(weights), values), largest, numbers.reduce("sum", weights)
+    return numbers.mix(numbers.to_bf16(weights[:, : len(values)]), values), largest, numbers.reduce("sum", weights)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.layers import Heads
-from mpkc.ir.ops import MAX_HEAD_SIZE
+from mpkc.ir.cache_entry import MAX_HEAD_SIZE
 from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
 

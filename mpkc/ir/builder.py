@@ -134,12 +134,33 @@ def cache_write(keys: Value, values: Value) -> Value:
     return make_value(ops.CacheWrite(), (keys, values), keys.shape)
 
 
+def latent_cache_write(keys: Value, latent: int) -> Value:
+    """A cache whose values are the first `latent` elements of its keys."""
+    return make_value(ops.CacheWrite(latent=latent), (keys,), keys.shape)
+
+
+def shared_cache(layer: int, heads: int, size: int) -> Value:
+    """Inside `stack`: the cache that an earlier layer writes. Attend to it with that layer's heads and window."""
+    return Value(ops.SharedCache(layer), (), (heads, size), _open_loop.get())
+
+
 def cache_read(keys: Value, values: Value, *own: Value) -> Value:
     return make_value(ops.CacheRead(), (keys, values, *own), (keys.shape[0], keys.shape[-1]))
 
 
-def attention(queries: Value, cache: Value, scale: float, window: Window | None = None, cap: float = 0.0) -> Value:
-    return make_value(ops.Attention(scale, window or Window(), cap), (queries, cache), queries.shape)
+def attention(
+    queries: Value,
+    cache: Value,
+    scale: float,
+    window: Window | None = None,
+    cap: float = 0.0,
+    sinks: Value | None = None,
+) -> Value:
+    """`sinks` is a `parameter` with a logit for each head."""
+    latent = isinstance(cache.op, ops.CacheWrite) and cache.op.latent
+    inputs = (queries, cache, sinks) if sinks else (queries, cache)
+    shape = (queries.shape[0], latent) if latent else queries.shape
+    return make_value(ops.Attention(scale, window or Window(), cap), inputs, shape)
 
 
 def repeat(iterations: int, initial: Value, body: Callable[[Value], Value]) -> Value:

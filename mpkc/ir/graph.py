@@ -143,6 +143,16 @@ class Graph:
     def has_state(self) -> bool:
         return any(isinstance(x.op, ops.StatefulOp) and x.op.declare_state(x, self) for x in self.values)
 
+    def cache_behind(self, cache: Value) -> Value | None:
+        """The `CacheWrite` that a `SharedCache` stands for, if there is just one. Any other cache is its own."""
+        if not isinstance(cache.op, ops.SharedCache):
+            return cache
+        ends = (x.inputs for x in self.values if isinstance(x.op, ops.Final))
+        bodies = next((own for end in ends if cache.loop in (own := {x.loop for x in end})), set())
+        writes = (x for x in self.values if isinstance(x.op, ops.CacheWrite) and x.loop in bodies)
+        found = [x for x in writes if cache.op.layer in x.layers]
+        return found[0] if len(found) == 1 else None
+
     @cached_property
     def arrays(self) -> tuple[Array, ...]:
         """The inputs and then the outputs of a function."""

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.state import PAGE_TOKENS, Declaration, StatePart, layers_type
-from runtime_loader.artifact.manifest import DType, StateKind
+from runtime_loader.artifact.manifest import CacheEncoding, DType, StateKind
 from runtime_loader.weights.containers import Scheme
-from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards, round_up
+from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards
 from runtime_loader.weights.origins import Origin, Recipe, View
 
 if TYPE_CHECKING:
@@ -28,12 +29,6 @@ MAX_EXPERTS = 512
 """A warp holds all their scores in registers."""
 MAX_CHOICES = MAX_GROUPS = 32
 """Top-k routing has a lane for each."""
-MAX_HEAD_SIZE = 256
-
-
-def padded_head_size(size: int) -> int:
-    """The size at which attention keeps a key or a value."""
-    return round_up(size, 16 if size <= 128 else 32)
 
 
 @dataclass(frozen=True)
@@ -228,16 +223,30 @@ class Route:
 class CacheWrite(StatefulOp):
     """Stores keys and values, each [heads, size], at the row's position. The result stands for the whole cache."""
 
+    latent: int = 0
+    """Unless it is 0, the keys are its only input, and a value is this many of its key's first elements."""
+    encoding: CacheEncoding = "bfloat16"
+
+    def entry(self, value: "Value") -> CacheEntry:
+        return CacheEntry(value.shape[-1], self.latent, self.encoding)
+
     def declare_state(self, value: "Value", graph: "Graph") -> list[Declaration]:
         """The layers in which its attention has a window keep only that many positions."""
-        (heads, size), attention = value.shape, graph.users[value][0].op
+        entry, attention = self.entry(value), graph.users[value][0].op
         assert isinstance(attention, Attention)
-        page_bytes, declarations = PAGE_TOKENS * heads * 4 * padded_head_size(size), []
+        shape, page_bytes, declarations = (entry.vectors, *value.shape), PAGE_TOKENS * value.shape[0] * entry.bytes, []
         for window in sorted({attention.window.size_at(layer) for layer in value.layers}):
             layers = tuple(layer for layer in value.layers if attention.window.size_at(layer) == window)
             kind: StateKind = "windowed" if window else "paged"
-            declarations.append(Declaration(kind, (2, heads, size), "bfloat16", page_bytes, layers, window))
+            declarations.append(Declaration(kind, shape, self.encoding, page_bytes, layers, window))
         return declarations
+
+
+@dataclass(frozen=True)
+class SharedCache:
+    """The cache that an earlier iteration of its loop has written, with the entries of this step."""
+
+    layer: int
 
 
 @dataclass(frozen=True)
@@ -269,7 +278,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention of queries [heads, size] over a cache. Neighbouring queries share a cache head."""
+    """Causal attention of queries [heads, size] over a cache. Neighbouring queries share a cache head.
+
+    A third input, a `Parameter`, may give each head a sink: one more score, which is not scaled and has no value.
+    """
 
     scale: float
     window: Window = Window()
@@ -324,6 +336,7 @@ Op = (
     | Dot
     | Route
     | CacheWrite
+    | SharedCache
     | CacheRead
     | Attention
     | Sample

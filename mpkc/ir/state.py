@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from runtime_loader.artifact.manifest import DType, StateKind
+from runtime_loader.artifact.manifest import CacheEncoding, DType, StateKind
 
 PAGE_TOKENS = 64
 
@@ -18,7 +18,7 @@ class Declaration:
 
     kind: StateKind
     shape: tuple[int, ...]
-    encoding: DType
+    encoding: DType | CacheEncoding
     layer_bytes: int
     """The size of a page or a slot in one layer."""
     layers: Layers
@@ -34,6 +34,11 @@ class StatePart:
     """The number of its state in the manifest."""
     offset: int
     """The bytes that a page or a slot takes in the parts before it."""
+    shared_layer: int | None = None
+    """Set for a reader in other layers, all of which use this layer's state."""
+
+    def layer_at(self, iteration: int) -> int:
+        return iteration if self.shared_layer is None else self.shared_layer
 
     @property
     def end(self) -> int:
@@ -41,15 +46,17 @@ class StatePart:
 
     @property
     def device_type(self) -> str:
-        layers = numbering_type(self.declared.layers)
-        return f"StatePart<{self.state}, {self.offset}, {self.declared.layer_bytes}, {layers}>"
+        offset, layers, size = self.offset, numbering_type(self.declared.layers), self.declared.layer_bytes
+        if self.shared_layer is not None:
+            offset, layers = offset + self.declared.layers.index(self.shared_layer) * size, "SomeLayers<0>"
+        return f"StatePart<{self.state}, {offset}, {size}, {layers}>"
 
     def __str__(self) -> str:
         return f"state{self.state}+{self.offset}"
 
 
 def part_at(parts: Iterable[StatePart], iteration: int) -> StatePart:
-    return next(part for part in parts if iteration in part.declared.layers)
+    return next(part for part in parts if part.layer_at(iteration) in part.declared.layers)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from mpkc.ir.state import Layers
 from runtime_loader.weights.layout import TILE_ROWS, Encoding, padded_columns, round_up
 
 Role = Literal["scratch", "carried", "output", "kept", "scattered"]
-Version = Literal["first", "current", "next", "last"]
+Version = Literal["first", "current", "next", "last"] | int
+"""A number is that of an earlier iteration of the reader's own loop."""
 Region = tuple[tuple[int, int], ...]
 """Disjoint half-open ranges of elements, in order."""
 
@@ -62,6 +63,8 @@ class BufferRef:
     version: Version
 
     def version_at(self, iteration: int, iterations: int) -> int:
+        if isinstance(self.version, int):
+            return self.version
         return {"first": 0, "current": iteration, "next": iteration + 1, "last": iterations}[self.version]
 
     def __str__(self) -> str:

@@ -10,7 +10,8 @@
 A wait names the stage that needs it in the low 16 bits, and above them the one that signals. A command is skipped in an
 iteration that does not run its stages.
 
-A counter is that of the event's first iteration, except under WAIT_LAST. Short lists are padded with SKIP.
+A counter is that of the event's first iteration, except under WAIT_LAST, which also serves an iteration that is given
+by its number. Short lists are padded with SKIP.
 The arrivals of a collective event are counted by those who signal: the last of each rank tells all ranks.
 """
 
@@ -65,9 +66,9 @@ def encode(schedule: Schedule) -> Tables:
                     stage = next(later.stage for later in commands[n:] if isinstance(later, Run))
                     counter = counters[event + 1] - 1 if instance == "last" else counters[event]
                     table[n] = (
-                        _WAITS[instance],
+                        _WAITS.get(instance, Opcode.WAIT_LAST),
                         stage | events[event].stage << 16,
-                        counter,
+                        counter + (instance if isinstance(instance, int) else 0),
                         0 if events[event].collective else events[event].arrivals,
                     )
                 case Signal(event):
@@ -87,9 +88,12 @@ def encode(schedule: Schedule) -> Tables:
 def decode(tables: Tables, without_lists: Schedule) -> Schedule:
     """Completes a schedule with the lists in `tables`, and refuses tables that it would not encode to again."""
     instances = {opcode: instance for instance, opcode in _WAITS.items()}
+    segments = {number: stage.segment for number, stage in enumerate(without_lists.graph.stages)}
 
     def command(opcode: int, a: int, b: int, c: int) -> Command:
         event = bisect_right(without_lists.counter_offsets, b) - 1
+        if opcode == Opcode.WAIT_LAST and segments.get(a & 0xFFFF) == segments.get(a >> 16):
+            return Wait(event, b - without_lists.counter_offsets[event])
         if opcode in instances:
             return Wait(event, instances[opcode])
         return Run(a, b, c) if opcode == Opcode.RUN else Signal(event) if opcode == Opcode.SIGNAL else EndSegment()

@@ -10,8 +10,9 @@ Handoff = Literal["tagged", "counted", "collective"]
 """How a buffer's readers learn that it is written: from a tag in each word, from an event of their own rank, or from an
 event of all ranks."""
 
-Instance = Literal["current", "previous", "last"]
-"""Which iteration of a producer is meant: the consumer's own, the one before it, or the last of an earlier segment."""
+Instance = Literal["current", "previous", "last"] | int
+"""Which iteration of a producer is meant: the consumer's own, the one before it, the last of an earlier segment, or an
+earlier one of the same segment by its number."""
 
 
 @dataclass(frozen=True)

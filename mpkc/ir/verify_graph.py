@@ -4,12 +4,13 @@ from math import inf, isfinite
 from typing import get_args
 
 from mpkc.ir import ops
+from mpkc.ir.cache_entry import MAX_HEAD_SIZE, MAX_LATENT_KEY_SIZE, MAX_NARROW_SIZE, CacheEntry
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS, MAX_GROUPS, MAX_HEAD_SIZE, padded_head_size
+from mpkc.ir.ops import MAX_CHOICES, MAX_EXPERTS, MAX_GROUPS
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights.layout import TILE_ROWS
 
-_CACHES = ops.CacheWrite | ops.CacheRead
+_CACHES = ops.CacheWrite | ops.SharedCache | ops.CacheRead
 _MAX_ARRAYS = 128
 """A kernel's parameters have 4 KiB."""
 
@@ -61,8 +62,10 @@ class _Structure:
         is_token = bool(value.inputs) and value.inputs[0].op == ops.Step("token")
         if isinstance(op, ops.Gather) and is_token and op.table.origin.shape[0] < vocabulary:
             return f"has no row for some of the {vocabulary} tokens that can be sampled"
-        if isinstance(op, _CACHES) and [(type(x.op), x.inputs[-1]) for x in users] != [(ops.Attention, value)]:
+        if isinstance(op, _CACHES) and [(type(x.op), *x.inputs[1:2]) for x in users] != [(ops.Attention, value)]:
             return "must be the cache of exactly one attention"
+        if isinstance(op, ops.SharedCache) and (problem := self._sharing_problem(value, op.layer)):
+            return problem
         if isinstance(op, ops.Exchange) and (graph.ranks < 2 or graph.users[value.inputs[0]] != [value]):
             return "needs several ranks, and must be the only user of what it sends"
         if value.loop is None and any(weight.per_iteration for weight in ops.weights_of(op)):
@@ -72,6 +75,17 @@ class _Structure:
         escapes = any(user.loop is not value.loop and not isinstance(user.op, ops.Final) for user in users)
         if value.loop and (escapes or value.loop not in self._finished_loops or value in graph.outputs.values()):
             return "is used outside its loop"
+        return None
+
+    def _sharing_problem(self, cache: Value, layer: int) -> str | None:
+        written = self._graph.cache_behind(cache)
+        if not written or layer >= cache.layers[0] or len(written.inputs) != 2:
+            return f"needs layer {layer} to be an earlier one of its loop, with one cache of keys and values"
+        reader, writer = (self._graph.users[x][0] for x in (cache, written))
+        assert isinstance(reader.op, ops.Attention) and isinstance(writer.op, ops.Attention)
+        windows = {writer.op.window.size_at(layer), *map(reader.op.window.size_at, cache.layers)}
+        if (cache.shape, reader.shape) != (written.shape, writer.shape) or len(windows) > 1:
+            return f"needs the heads and the window of layer {layer}"
         return None
 
     def _function_problem(self, value: Value) -> str | None:
@@ -135,6 +149,9 @@ def _operand_problem(value: Value) -> str | None:
             return "reaches past the last axis"
         case ops.Concat() if shapes[0][:-1] != shapes[1][:-1]:
             return "differs before the last axis"
+        case ops.CacheWrite(latent) if latent:
+            fits = len(shapes[0]) == 2 and 0 < latent <= MAX_HEAD_SIZE and latent <= shapes[0][1] <= MAX_LATENT_KEY_SIZE
+            return None if fits else f"needs keys of up to {MAX_LATENT_KEY_SIZE}, with values of up to {MAX_HEAD_SIZE}"
         case ops.CacheWrite() if shapes[0] != shapes[1] or len(shapes[0]) != 2 or shapes[0][1] > MAX_HEAD_SIZE:
             return f"needs keys and values of one shape [heads, size], with a size of at most {MAX_HEAD_SIZE}"
         case ops.PerIteration(rows) if (
@@ -145,6 +162,10 @@ def _operand_problem(value: Value) -> str | None:
             return "needs a finite scale, and a cap and a window that are not negative"
         case ops.Attention() if not isinstance(value.inputs[1].op, _CACHES):
             return "needs a cache as its second input"
+        case ops.Attention() if any(
+            not isinstance(x.op, ops.Parameter) or x.inputs or x.shape != value.shape[:1] for x in value.inputs[2:]
+        ):
+            return "needs sinks that are a parameter, with one for each head"
         case ops.Attention(window=window) if window.size and isinstance(value.inputs[1].op, ops.CacheRead):
             return "has no window over the caller's cache. Pass a slice of the cache"
         case ops.Attention() if shapes[0][1:] != shapes[1][1:] or shapes[0][0] % shapes[1][0]:
@@ -171,8 +192,8 @@ def cache_problem(keys: Value, values: Value, *own: Value) -> str | None:
     if len(keys.shape) != 3 or (keys.shape, keys.op.grows) != (values.shape, values.op.grows):
         return "needs keys and values of one shape [heads, length, size]"
     heads, _, size = keys.shape
-    if size > MAX_HEAD_SIZE or padded_head_size(size) != size:
-        return f"needs a head size that is a multiple of 16 up to 128, or of 32 up to {MAX_HEAD_SIZE}"
+    if size > MAX_NARROW_SIZE or CacheEntry(size).padded_size != size:
+        return f"needs a head size that is a multiple of 16 up to 128, or of 32 up to {MAX_NARROW_SIZE}"
     if any(x.shape != (heads, size) for x in own):
         return f"needs a new key and value of the shape {[heads, size]}"
     return None
@@ -205,7 +226,8 @@ def _experts_problem(matmul: Value, weights: tuple[ops.Weight, ...], choices: in
 
 def _name_problem(value: Value, named: dict[tuple[bool, str], ops.Shape]) -> str | None:
     """Adds the value's names to `named`, where inputs and weights are kept apart."""
-    shapes = [(weight.name, weight.origin.shape) for weight in ops.weights_of(value.op)]
+    # Bodies of a loop may differ in their shapes, so a name is taken as the first iteration has it.
+    shapes = [(x.name.replace("{}", str(value.layers[0])), x.origin.shape) for x in ops.weights_of(value.op)]
     if isinstance(value.op, ops.Input):
         shapes.append((value.op.name, value.shape))
     for name, shape in shapes:

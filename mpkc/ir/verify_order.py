@@ -80,7 +80,7 @@ class _StateLog:
 
     def note(self, access: StateAccess, task: str, sm: int, clocks: _Clocks, step: int, iteration: int) -> None:
         part = part_at(access.parts, iteration)
-        heads = [(part.state, part.offset, iteration, head) for head in access.heads]
+        heads = [(part.state, part.offset, part.layer_at(iteration), head) for head in access.heads]
         if access.kind == "write":
             for head in heads:
                 self._writes[head][step, sm] = clocks.tasks[_OWN_RANK, sm]
@@ -154,7 +154,7 @@ class _Player:
         """Adds what the event releases to `acquired`, for the next task."""
         event = self._schedule.events[wait.event]
         instances = {"current": iteration, "previous": iteration - 1, "last": self._iterations[event.segment] - 1}
-        instance = instances[wait.instance]
+        instance = wait.instance if isinstance(wait.instance, int) else instances[wait.instance]
         while self._signals.get((wait.event, step, instance), (0,))[0] < event.arrivals:
             yield f"e{wait.event}"
         released = self._signals[wait.event, step, instance][1]

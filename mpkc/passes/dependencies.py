@@ -33,14 +33,19 @@ def derive_dependencies(tasks: TaskGraph, target: Target) -> TaskGraph:
         return tuple(find_producers(read, segment, layers))
 
     def find_producers(read: Access, segment: int, layers: Layers) -> Iterator[Dependency]:
-        for version, instance in _SOURCES[read.ref.version]:
+        wanted = read.ref.version
+        for version, instance in (("current", wanted),) if isinstance(wanted, int) else _SOURCES[wanted]:
             for number, owners in writers.get(BufferRef(read.ref.buffer, version), {}).items():
                 # Every body of a loop writes the carried buffer, and only the one that runs counts.
                 if (writer := stages[number]).segment < segment:
                     meant: Instance | None = "last" if writer.runs_in(iterations[writer.segment] - 1) else None
+                elif isinstance(instance, int):
+                    meant = instance if writer.runs_in(instance) else None
                 else:
                     meant = instance if instance == "previous" or writer.layers == layers else None
-                if meant and (found := tuple(n for n in np.unique(owners[cells.of(read)]).tolist() if n >= 0)):
+                if meant is None:
+                    continue
+                if found := tuple(n for n in np.unique(owners[cells.of(read)]).tolist() if n >= 0):
                     yield Dependency(read.ref.buffer, found, meant)
 
     linked = []

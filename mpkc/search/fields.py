@@ -56,6 +56,9 @@ class Fields:
     def to_bf16(self, x: np.ndarray) -> np.ndarray:
         return x
 
+    def to_fp8(self, x: np.ndarray) -> np.ndarray:
+        return x
+
     def top_k(self, x: np.ndarray, count: int) -> tuple[Integers, np.ndarray]:
         """A field has no order. The last stand for the largest, with values that depend on every element."""
         return np.indices(x.shape)[-1][..., -count:], self.apply("mul", x[..., -count:], self.reduce("max", x))

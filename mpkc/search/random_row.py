@@ -1,5 +1,6 @@
 """One row with random inputs, weights and state, as both the op graph and its tasks see it."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
@@ -58,6 +59,7 @@ class RandomRow:
 
     def pool(self, part: StatePart, iteration: int) -> np.ndarray:
         """A recurrent state, or else the entries of all positions up to the row's. All start random."""
+        part, iteration = replace(part, shared_layer=None), part.layer_at(iteration)
         if (part, iteration) not in self._pools:
             shape = (*([] if part.declared.kind == "recurrent" else [self.position + 1]), *part.declared.shape)
             self._pools[part, iteration] = self.numbers.random(f"{part} {iteration}", shape).copy()

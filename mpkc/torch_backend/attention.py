@@ -9,9 +9,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from mpkc.graph import Graph
+from mpkc.ir.cache_entry import MAX_NARROW_SIZE, CacheEntry
 from mpkc.ir.graph import Value
-from mpkc.ir.ops import MAX_HEAD_SIZE
-from mpkc.kernels.attention.tasks import Cache
 from mpkc.torch_backend.arithmetic import is_number
 from mpkc.torch_backend.nodes import (
     Layout,
@@ -83,8 +82,8 @@ class _Attention:
             raise UnsupportedError("its operands are not [batch, heads, length, size]")
         keys, values = self.without_repeats(keys), self.without_repeats(values)
         (batch, heads, length, size), (cache_batch, cache_heads, cache_length, _) = shape_of(queries), shape_of(keys)
-        if not all(isinstance(n, int) for n in (heads, cache_heads, size)) or size > MAX_HEAD_SIZE:
-            raise UnsupportedError(f"its heads change size, or are larger than {MAX_HEAD_SIZE}")
+        if not all(isinstance(n, int) for n in (heads, cache_heads, size)) or size > MAX_NARROW_SIZE:
+            raise UnsupportedError(f"its heads change size, or are larger than {MAX_NARROW_SIZE}")
         pairs = [*zip(shape_of(keys), shape_of(values), strict=True), *[(batch, cache_batch)] * (cache_batch != 1)]
         if heads % cache_heads or not all(_may_be_equal(*pair) for pair in pairs):
             raise UnsupportedError("its keys and values differ in shape, or do not fit its queries")
@@ -112,7 +111,7 @@ class _Attention:
             )
         if length != 1 or is_causal:
             raise UnsupportedError("it is neither causal over its own tokens, nor one token over a cache")
-        if Cache(0, cache_heads, size).padded_size != size:
+        if CacheEntry(size).padded_size != size:
             raise UnsupportedError("a cache needs heads of a multiple of 16 up to 128, or of 32 above")
         absorbed, parts = list(self.absorbed), [self.without_new_token(x) for x in (keys, values)]
         if len(parts[0]) != len(parts[1]):

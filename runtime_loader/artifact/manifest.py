@@ -27,6 +27,7 @@ MAX_BATCH = 16
 EntryKind = Literal["single", "batch", "prefill"]
 StateKind = Literal["paged", "windowed", "recurrent"]
 DType = Literal["float32", "bfloat16", "float16"]
+CacheEncoding = Literal["bfloat16", "float8_e4m3"]
 
 
 class _Record(BaseModel):
@@ -129,7 +130,7 @@ class StatePart(_Record):
 
     shape: tuple[PositiveInt, ...]
     """Of one position in one layer, or of a whole recurrent state in one layer."""
-    encoding: DType
+    encoding: DType | CacheEncoding
     layers: tuple[NonNegativeInt, ...]
     """The iterations of its loop that keep it in this state."""
 

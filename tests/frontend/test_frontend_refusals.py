@@ -61,7 +61,7 @@ def assert_refused(config, message):
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings.*true or false"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"head_dim": 25}, "head_dim is 25.*even"),
-        ({"head_dim": 258}, "head_dim.*limit of 256"),
+        ({"head_dim": 514}, "head_dim.*limit of 512"),
         ({"num_hidden_layers": 1_000_000}, "num_hidden_layers.*limit of 1024"),
         ({"hidden_size": 65537}, "hidden_size.*limit of 65536"),
         ({"intermediate_size": 65537}, "intermediate_size.*limit of 65536"),

@@ -28,7 +28,7 @@ def escaping():
 
 
 def wide_heads():
-    head = b.reshape(b.gather(Weight("w", (258, 258)), b.token()), 1, 258)
+    head = b.reshape(b.gather(Weight("w", (514, 514)), b.token()), 1, 514)
     return attending(head, b.cache_write(head, head))
 
 
@@ -65,7 +65,7 @@ REFUSALS = [
     (attending(HEADS, b.cache_write(HEADS, b.reshape(HEADS, 4, 3))), "keys and values of one shape"),
     (attending(b.reshape(b.slice_last(EMBEDDED, 0, 8), 2, 4), CACHE), "whole number of query heads"),
     (b.decoder(b.attention(HEADS, CACHE, float("nan"))), "finite scale"),
-    (wide_heads(), "at most 256"),
+    (wide_heads(), "at most 512"),
     (b.decoder(b.repeat(2, HEADS, lambda h: b.attention(h, CACHE, 1.0))), "same loop as its cache write"),
 ]
 

@@ -41,17 +41,17 @@ class _Sequence:
             self.routes.append(routes[:, : outcome.fed])
 
 
-def assert_tour_matches(engine, folder, tour=ALL_ENTRIES, reference_device="cpu"):
-    comparison = _compare_tour(engine, folder, tour, reference_device)
+def assert_tour_matches(engine, folder, tour=ALL_ENTRIES, reference_device="cpu", reference=run_reference):
+    comparison = _compare_tour(engine, folder, tour, reference_device, reference)
     assert comparison.matches, str(comparison)
     if isinstance(engine.backend, Emulator):
         engine.backend.exact = True
-        exact = _compare_tour(engine, folder, tour, reference_device)
+        exact = _compare_tour(engine, folder, tour, reference_device, reference)
         engine.backend.exact = False
         assert exact.mean_error <= EXACT_ERROR and exact.routing_gap < 0.01, str(exact)
 
 
-def _compare_tour(engine, folder, tour, reference_device):
+def _compare_tour(engine, folder, tour, reference_device, run):
     manifest, numbers = engine.artifact.manifest, sorted({number for step in tour for number in step})
     length, has_experts = (
         1 + sum(rows for step in tour for rows, *_ in step.values()),
@@ -71,7 +71,7 @@ def _compare_tour(engine, folder, tour, reference_device):
     for each in sequences:
         routes = np.concatenate(each.routes, axis=1) if has_experts else None
         tokens = each.tokens[: each.state.length]
-        whole = run_reference(folder, tokens, reference_device, manifest.kernel.origins(), routes)
+        whole = run(folder, tokens, reference_device, manifest.kernel.origins(), routes)
         logits.append(whole.logits[list(each.logits)])
         errors.append(whole.bf16_errors[list(each.logits)])
         gap = max(gap, whole.routing_gap)

@@ -46,8 +46,9 @@ struct Elements {
 
 // Keys and values as [head][position][element] in BF16. A slot of the ring has a piece of the keys, then of the values.
 template <u32 kKeys, u32 kValues, u32 kLength, u32 kHeadCount, u32 kSize>
-struct CallerCache : CacheShape<kHeadCount, kSize> {
+struct CallerCache : CacheEntry<kSize, 0, false> {
   static constexpr bool kIsCallers = true;
+  static constexpr u32 kHeads = kHeadCount;
   static constexpr u32 kVectorBytes = 2 * kSize, kHalfBytes = CallerCache::kPieceTokens * kVectorBytes;
   static_assert(CallerCache::kPaddedSize == kSize);
 

@@ -9,7 +9,7 @@ from mpkc.frontend.layers import Heads, attend, fused_linears, layer_norm, linea
 from mpkc.frontend.model import Model
 from mpkc.ir import builder
 from mpkc.ir.builder import Graph, Value, Weight
-from mpkc.ir.ops import MAX_HEAD_SIZE
+from mpkc.ir.cache_entry import MAX_HEAD_SIZE
 from runtime_loader.artifact.settings import Lookup
 from runtime_loader.errors import MpkcError
 

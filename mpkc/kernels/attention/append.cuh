@@ -7,6 +7,7 @@
 template <class S>
 struct Append : Task {
   using Cache = typename S::Cache;
+  using Scratch = u16[Cache::kIsFp8 ? kWarps * Cache::kPaddedSize : 1];  // a vector for each warp, in blocks
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     mark(task, Moment::kInputsReady);
@@ -15,7 +16,7 @@ struct Append : Task {
     for (u32 n = first * Cache::kHeads + warp(); n < end; n += kWarps) {
       const Context c = task.at_row(n / Cache::kHeads);
       store<typename S::Keys>(c, n % Cache::kHeads, 0);
-      store<typename S::Values>(c, n % Cache::kHeads, 1);
+      if constexpr (!Cache::kIsLatent) store<typename S::Values>(c, n % Cache::kHeads, 1);
     }
 #pragma unroll 1
     for (u32 row = first; row < smaller(first + count, task.rows()); ++row) {
@@ -26,24 +27,32 @@ struct Append : Task {
 
  private:
   // Attention multiplies the values after a span's last row, up to the end of their piece, by zero. The sequence that
-  // had the page before may have left NaN there.
+  // had the page before may have left NaN there. In FP8, only a factor can be NaN.
   static MPKC_INLINE void clear_stale_values(const Context& last) {
-    constexpr u32 kBlocks = Cache::kPaddedSize / 8;
+    constexpr u32 kBlocks = Cache::kIsFp8 ? 1 : Cache::kPaddedValueSize / 8;
     const u32 end = round_up(last.position() + 1, Cache::kPieceTokens);
 #pragma unroll 1
     for (u32 position = last.position() + 1 + ptx::thread() % 8; position < end; position += 8) {
-      u16* first_head = Cache::vector(last, 0, 1, position);
+      char* first_head = Cache::group(last, 0, position, 1);
 #pragma unroll 1
       for (u32 n = ptx::thread() / 8; n < Cache::kHeads * kBlocks; n += kThreads / 8) {
-        u16* columns = first_head + n / kBlocks * (Cache::kHeadBytes / 2) + blocked(0, n % kBlocks * 8);
-        ptx::store_relaxed<4>(reinterpret_cast<u32*>(columns), {});
+        char* group = first_head + n / kBlocks * Cache::kHeadBytes;
+        if constexpr (Cache::kIsFp8) {
+          Cache::Vectors::factor_in(group, position % 8) = 0;
+        } else {
+          ptx::store_relaxed<4>(reinterpret_cast<u32*>(group + 2 * blocked(position % 8, n % kBlocks * 8)), {});
+        }
       }
     }
   }
 
   template <class F>
   static MPKC_INLINE void store(const Context& c, u32 head, u32 key_or_value) {
-    u16* vector = Cache::own(c, head, key_or_value);
+    char* group = Cache::group(c, head, c.position(), key_or_value);
+    const u32 row = c.position() % 8;
+    u16* vector =
+        Cache::kIsFp8 ? scratch<Scratch>() + blocked(warp(), 0) : reinterpret_cast<u16*>(group) + blocked(row, 0);
     sweep<F, 32>(c, head, nullptr, [&](u32 i, const auto& values) { store_bf16(vector + blocked(0, i), values); });
+    if constexpr (Cache::kIsFp8) Cache::Vectors::template encode<Cache::kHeadSize>(vector, group, row);
   }
 };

@@ -1,5 +1,6 @@
 // Attention of one group of query heads over one split of each row's cache. The ring brings the positions before the
 // row's span. The keys and values of the span's rows, up to the row's own, go to the tensor cores from shared memory.
+// A cache that an earlier layer has written holds those too, so there the ring brings all.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -14,27 +15,32 @@ struct Attend : Task {
   static constexpr u32 kHeads = S::kGroupHeads;
   static constexpr u32 kGroups = S::Queries::kVectors / kHeads;
   static constexpr u32 kHeadsPerCacheHead = S::Queries::kVectors / Cache::kHeads;
-  static constexpr u32 kChunkBytes = Cache::kChunkBytes;
   static constexpr u32 kPieceChunks = Cache::kPieceChunks;
-  // The values of a wide head do not fit one warp's registers, so several warps share them.
-  static constexpr u32 kWarpsPerChunk = kMovableRegisters                ? (kSize > 128 ? 2 : 1)
-                                        : kSize > 128 && kSize % 64 == 0 ? 4
-                                        : kSize > 64 && kSize % 32 == 0  ? 2
-                                                                         : 1;
-  static constexpr u32 kValueSize = kSize / kWarpsPerChunk;
+  // The values of a large head do not fit one warp's registers, so several warps share them.
+  static constexpr bool kSuitsFourWarps = Cache::kPaddedValueSize % 64 == 0 && kPieceChunks <= 2;
+  static constexpr u32 kWarpsPerChunk = Cache::kIsWide                                    ? 4
+                                        : kMovableRegisters                               ? (kSize > 128 ? 2 : 1)
+                                        : kSize > 128 && kSuitsFourWarps                  ? 4
+                                        : kSize > 64 && Cache::kPaddedValueSize % 32 == 0 ? 2
+                                                                                          : 1;
+  static constexpr u32 kValueSize = Cache::kPaddedValueSize / kWarpsPerChunk;
   static constexpr u32 kRoundChunks = kWarps / kWarpsPerChunk;
   static_assert(kRoundChunks % kPieceChunks == 0);
 
-  struct alignas(16) Partial {
-    float weighted[kSize], largest, weight;
+  struct Inputs {
+    u16 queries[8 * kSize];
+    // The keys of 16 rows, and then their values. For spans of one row, just 8 rows: the key, and then the value.
+    u16 own[(S::kLongSpans ? Cache::kVectors * kChunkTokens : 8) * kSize];
   };
 
-  struct Scratch {
-    u16 queries[8 * kSize];
-    // A chunk as the cache has it. For spans of one row, just 8 rows: the key in row 0, and the value in row 1.
-    u16 own[(S::kLongSpans ? 2 * kChunkTokens : 8) * kSize];
-    Partial partials[kRoundChunks][kHeads];
+  struct alignas(16) Partial {
+    float weighted[Cache::kPaddedValueSize], largest, weight;
   };
+  using Partials = Partial[kRoundChunks][kHeads];
+
+  // A wide head has no room for both, so its partial results take the place of its inputs.
+  static constexpr u32 kPartialsOffset = Cache::kIsWide ? 0 : sizeof(Inputs);
+  using Scratch = char[larger(sizeof(Inputs), kPartialsOffset + sizeof(Partials))];
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 unit, u32) {
     // How far a long span has moved is known only when the step before has ended.
@@ -43,7 +49,7 @@ struct Attend : Task {
     for (u32 row = 0; row < task.rows(); ++row) {
       const Context c = task.at_row(row);
       const Share share(c, unit);
-      const u32 end = share.idle() ? 0 : Cache::tokens(c), stride = share.splits * Cache::kPieceTokens;
+      const u32 end = share.idle() ? 0 : streamed_end(c), stride = share.splits * Cache::kPieceTokens;
       const u32 first = window_start(c) + share.split * Cache::kPieceTokens;
       if (S::kLongSpans && !ring.is_in_step(c)) return;
 #pragma unroll 1
@@ -53,9 +59,10 @@ struct Attend : Task {
           ring.copy_halves<Cache::kHalfBytes>(Cache::keys(c, head, start), Cache::values(c, head, start), bytes);
         } else {
           // The last chunk may race with the writes of the span's own positions. `Chunk` ignores that part.
-          const char* piece = Cache::chunk(c, share.cache_head(), start);
+          const char* piece = Cache::group(c, share.cache_head(), start);
           ring.wait_for_earlier_steps(c);
-          ring.copy(piece, smaller(kPieceChunks, ceil_div(end - start, kChunkTokens)) * kChunkBytes);
+          const u32 chunks = smaller(kPieceChunks, ceil_div(end - start, kChunkTokens));
+          Piece<Cache>::produce(ring, piece, chunks, Reuse::kReadOnce);
         }
       }
     }
@@ -82,11 +89,15 @@ struct Attend : Task {
     const u32 chunks = cached_chunks + share.has_own();
 
     // The wait for the queries hides the first chunk's way into registers, where there are enough of those for both.
-    constexpr bool kKeepsChunk = kMovableRegisters || kSize <= 64, kTakesEarly = kKeepsChunk && kWarpsPerChunk == 1;
+    constexpr bool kKeepsChunk = (kMovableRegisters && !Cache::kIsWide) || kSize <= 64;
+    constexpr bool kTakesEarly = kKeepsChunk && kWarpsPerChunk == 1;
     Chunk<kSize, kValueSize> chunk = {};
     if (kTakesEarly) take_round(chunk, ring, 0, cached_tokens);
+    Words<1> sink = {};
+    if constexpr (S::kHasSinks) S::Sinks::fetch(sink, c, share.head + smaller(lane() / 4, kHeads - 1));
     stage_inputs(c, share);
     RunningSoftmax<kSize, kValueSize> softmax;
+    if (S::kHasSinks && share.split == 0 && warp() < kWarpsPerChunk) softmax.start_from(sink[0]);
 #pragma unroll 1
     for (u32 base = 0; base < chunks; base += kRoundChunks) {
       if (!kKeepsChunk) chunk = {};  // frees its registers between rounds
@@ -95,18 +106,19 @@ struct Attend : Task {
       if (mine >= chunks) continue;
       const u32 hidden = S::Window::kExists && mine < cached_chunks ? share.hidden_tokens(c, mine) : 0;
       if (hidden > 0 && hidden >= smaller(chunk.tokens, kChunkTokens)) continue;
-      if (mine == cached_chunks) {
-        const char* own = reinterpret_cast<const char*>(scratch<Scratch>().own);
-        const char* keys = own + (S::kLongSpans ? Cache::lane_offset() : column_offset());
-        chunk.load(keys, keys + (S::kLongSpans ? kChunkBytes / 2 : 16) + value_offset(), own_rows(c));
-      }
-      softmax.template absorb<S>(chunk, reinterpret_cast<const u32*>(scratch<Scratch>().queries), hidden);
+      if (!S::kIsShared && mine == cached_chunks)
+        chunk.load(own(0), own(Cache::kVectors - 1), first_value(), queries(), own_rows(c));
+      softmax.template absorb<S>(chunk, queries(), hidden);
     }
 
+    if constexpr (Cache::kIsWide) sync_task();
     publish(softmax);
     sync_task();
-    if (ptx::thread() < kHeads * Split::kQuads)
-      combine(c, share, ptx::thread() / Split::kQuads, ptx::thread() % Split::kQuads);
+#pragma unroll 1
+    for (u32 n = ptx::thread(); n < kHeads * Split::kQuads; n += kThreads) {
+      combine(c, share, n / Split::kQuads, n % Split::kQuads);
+      if (kHeads * Split::kQuads <= kThreads) break;
+    }
     sync_task();
   }
 
@@ -124,8 +136,8 @@ struct Attend : Task {
 
     // Each split has one whole piece of every round. The rest of the cache goes to the first splits.
     MPKC_INLINE u32 cached_tokens(const Context& c) const {
-      if (splits == 1) return Cache::tokens(c) - window_start(c);
-      const u32 tokens = Cache::tokens(c) - window_start(c);
+      if (splits == 1) return streamed_end(c) - window_start(c);
+      const u32 tokens = streamed_end(c) - window_start(c);
       const u32 rounds = tokens / Cache::kPieceTokens / splits;
       const u32 start_of_rest = (rounds * splits + split) * Cache::kPieceTokens;
       return rounds * Cache::kPieceTokens + smaller(Cache::kPieceTokens, larger(tokens, start_of_rest) - start_of_rest);
@@ -133,14 +145,20 @@ struct Attend : Task {
 
     // Those of one of its chunks that lie before the window. Only the first piece of split 0 has any.
     MPKC_INLINE u32 hidden_tokens(const Context& c, u32 chunk) const {
-      const u32 of_piece = split == 0 ? S::Window::first_cached(c) % Cache::kPieceTokens : 0;
+      const u32 of_piece = split == 0 ? first_streamed(c) % Cache::kPieceTokens : 0;
       return larger(of_piece, chunk * kChunkTokens) - chunk * kChunkTokens;
     }
   };
 
+  static MPKC_INLINE u32 first_streamed(const Context& c) {
+    return S::kIsShared ? S::Window::first_visible(c, c.position()) : S::Window::first_cached(c);
+  }
+
+  static MPKC_INLINE u32 streamed_end(const Context& c) { return S::kIsShared ? c.position() + 1 : Cache::tokens(c); }
+
   // The start of the piece in which the window begins.
   static MPKC_INLINE u32 window_start(const Context& c) {
-    return S::Window::first_cached(c) / Cache::kPieceTokens * Cache::kPieceTokens;
+    return first_streamed(c) / Cache::kPieceTokens * Cache::kPieceTokens;
   }
 
   // How many rows of its span the row sees, itself among them.
@@ -148,33 +166,40 @@ struct Attend : Task {
     return S::kLongSpans ? smaller(c.row_in_span() + 1, S::Window::size(c)) : 1;
   }
 
-  static MPKC_INLINE u32 column_offset() { return lane() / 8 % 2 * kBlockBytes; }
-  static MPKC_INLINE u32 value_offset() { return warp() % kWarpsPerChunk * kValueSize / 8 * kBlockBytes; }
+  static MPKC_INLINE u32 first_value() { return warp() % kWarpsPerChunk * kValueSize; }
+  static MPKC_INLINE const u32* queries() { return reinterpret_cast<const u32*>(scratch<Inputs>().queries); }
+  static MPKC_INLINE Partials& partials() { return *reinterpret_cast<Partials*>(scratch<Scratch>() + kPartialsOffset); }
+
+  // The staged keys (0) or values (1) as a chunk. The one row of a short span stands for all its positions.
+  static MPKC_INLINE auto own(u32 which) {
+    using Staged = ChunkVectors<kSize, false>;
+    const char* first = reinterpret_cast<const char*>(scratch<Inputs>().own);
+    if constexpr (S::kLongSpans) return Staged::at(first + which * 2 * Staged::kGroupBytes, Staged::kGroupBytes);
+    return Staged{first + lane() / 8 % 2 * kBlockBytes + which * 16};
+  }
 
   // Passes over the slots that hold the round of chunks from `base`, and keeps this warp's chunk.
   static MPKC_INLINE void take_round(Chunk<kSize, kValueSize>& chunk, RingConsumer& ring, u32 base, u32 tokens) {
     const u32 mine = base + warp() / kWarpsPerChunk, chunks = ceil_div(tokens, kChunkTokens);
 #pragma unroll 1
-    for (u32 piece = base; piece < smaller(base + kRoundChunks, chunks); piece += kPieceChunks) {
-      const Held slot = ring.acquire();
-      if (mine - piece < kPieceChunks && mine < chunks) {
+    for (u32 first = base; first < smaller(base + kRoundChunks, chunks); first += kPieceChunks) {
+      const Piece<Cache> piece(ring);
+      if (const u32 n = mine - first; n < kPieceChunks && mine < chunks) {
         if constexpr (Cache::kIsCallers) {
-          const char* keys = slot.data + (mine - piece) * (kChunkBytes / 2);
-          const char* values = keys + Cache::kHalfBytes + warp() % kWarpsPerChunk * (2 * kValueSize);
-          chunk.load_rows(keys, values, tokens - mine * kChunkTokens);
+          const char* keys = piece.data() + n * (Cache::kChunkBytes / 2);
+          chunk.load_rows(keys, keys + Cache::kHalfBytes + 2 * first_value(), tokens - mine * kChunkTokens);
         } else {
-          const char* row = slot.data + (mine - piece) * kChunkBytes + Cache::lane_offset();
-          chunk.load(row, row + kChunkBytes / 2 + value_offset(), tokens - mine * kChunkTokens);
+          chunk.load(piece.keys(n), piece.values(n), first_value(), queries(), tokens - mine * kChunkTokens);
         }
       }
-      ring.release(slot);
+      piece.release(ring);
     }
   }
 
   // One warp for each vector: the queries, and the key and the value of each row of the span that the row sees.
   static MPKC_INLINE void stage_inputs(const Context& c, const Share& share) {
     mark(c, Moment::kStreamReady);
-    u16* queries = scratch<Scratch>().queries;
+    u16* queries = scratch<Inputs>().queries;
     if (warp() < kHeads) {
       clear_padding(queries, warp());
       sweep<typename S::Queries, 32>(c, share.head + warp(), nullptr, [&](u32 i, const auto& values) {
@@ -182,11 +207,15 @@ struct Attend : Task {
       });
     }
     if constexpr (S::kHasOwn) {
-      const u32 vectors = share.has_own() ? 2 * own_rows(c) : 0;
+      const u32 vectors = share.has_own() ? Cache::kVectors * own_rows(c) : 0;
 #pragma unroll 1
       for (u32 n = (warp() + kWarps - kHeads % kWarps) % kWarps; n < vectors; n += kWarps) {
-        const u32 age = S::kLongSpans ? n / 2 : 0;
-        n % 2 == 0 ? append<typename S::Keys, 0>(c, share, age) : append<typename S::Values, 1>(c, share, age);
+        const u32 age = S::kLongSpans ? n / Cache::kVectors : 0;
+        if (n % Cache::kVectors == 0) {
+          append<typename S::Keys, 0>(c, share, age);
+        } else if constexpr (!Cache::kIsLatent) {
+          append<typename S::Values, 1>(c, share, age);
+        }
         if (!S::kLongSpans) break;
       }
     }
@@ -198,24 +227,32 @@ struct Attend : Task {
   // cache, and the event that ends the step orders those plain stores before the next step's copies.
   template <class F, u32 kWhich>
   static MPKC_INLINE void append(const Context& c, const Share& share, u32 age) {
-    u16* own = scratch<Scratch>().own + (S::kLongSpans ? (2 * kWhich + age / 8) * 8 * kSize : 0);
+    u16* own = scratch<Inputs>().own + (S::kLongSpans ? (2 * kWhich + age / 8) * 8 * kSize : 0);
     const u32 row = S::kLongSpans ? age % 8 : kWhich;
     const bool caches = !Cache::kIsCallers && age == 0 && share.head % kHeadsPerCacheHead == 0;
-    u16* cached = nullptr;
-    if constexpr (!Cache::kIsCallers) cached = Cache::own(c, share.cache_head(), kWhich);
+    char* group = nullptr;
+    if constexpr (!Cache::kIsCallers) group = Cache::group(c, share.cache_head(), c.position(), kWhich);
+    u16* cached = reinterpret_cast<u16*>(group) + blocked(c.position() % 8, 0);
     clear_padding(own, row);
     sweep<F, 32>(c.at_row(c.row - age), share.cache_head(), nullptr, [&](u32 i, const auto& values) {
       store_bf16(own + blocked(row, i), values);
-      if (caches) store_bf16(cached + blocked(0, i), values);
+      if (caches && !Cache::kIsFp8) store_bf16(cached + blocked(0, i), values);
     });
+    if constexpr (Cache::kIsFp8) {
+      Cache::Vectors::template encode<Cache::kHeadSize>(own + blocked(row, 0), caches ? group : nullptr,
+                                                        c.position() % 8);
+    }
   }
 
   static MPKC_INLINE void clear_padding(u16* rows, u32 row) {
-    if (Cache::kHeadSize + lane() < kSize) rows[blocked(row, Cache::kHeadSize + lane())] = 0;
+#pragma unroll
+    for (u32 i = Cache::kHeadSize; i < kSize; i += 32) {
+      if (i + lane() < kSize) rows[blocked(row, i + lane())] = 0;
+    }
   }
 
   static MPKC_INLINE void publish(const RunningSoftmax<kSize, kValueSize>& softmax) {
-    Partial* partials = scratch<Scratch>().partials[warp() / kWarpsPerChunk];
+    Partial* partials = Attend::partials()[warp() / kWarpsPerChunk];
     const float weight = softmax.whole_weight();
     if (warp() % kWarpsPerChunk == 0 && lane() % 4 == 0 && lane() / 4 < kHeads) {
       partials[lane() / 4].largest = softmax.largest, partials[lane() / 4].weight = weight;
@@ -223,14 +260,14 @@ struct Attend : Task {
 #pragma unroll
     for (u32 b = 0; b < 2; ++b) {
       if (lane() % 4 * 2 + b >= kHeads) continue;
-      float* column = partials[lane() % 4 * 2 + b].weighted + warp() % kWarpsPerChunk * kValueSize + lane() / 4;
+      float* column = partials[lane() % 4 * 2 + b].weighted + first_value() + lane() / 4;
 #pragma unroll
       for (u32 n = 0; n < kValueSize / 8; ++n) column[8 * n] = softmax.weighted[n / 2][n % 2 * 2 + b];
     }
   }
 
   static MPKC_INLINE void combine(const Context& c, const Share& share, u32 head, u32 quad) {
-    const auto& partials = scratch<Scratch>().partials;
+    const auto& partials = Attend::partials();
     float largest = minus_infinity(), weight = 0, weighted[4] = {};
 #pragma unroll
     for (u32 n = 0; n < kRoundChunks; ++n) largest = fmaxf(largest, partials[n][head].largest);
@@ -245,7 +282,8 @@ struct Attend : Task {
       const float inverse = ptx::divide(1, weight);
 #pragma unroll
       for (u32 e = 0; e < 4; ++e) weighted[e] *= inverse;
-      store_within<typename S::Output, Cache::kHeadSize>(c, (share.head + head) * Cache::kHeadSize, 4 * quad, weighted);
+      store_within<typename S::Output, Cache::kValueSize>(c, (share.head + head) * Cache::kValueSize, 4 * quad,
+                                                          weighted);
     } else if constexpr (S::kSplits > 1) {
       const u32 record = Split::record(share.head + head, share.split);
       S::Records::store(c, record + 4 * quad, weighted);

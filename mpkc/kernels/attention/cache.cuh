@@ -1,60 +1,89 @@
-// One layer's KV cache: [page][head][chunk]. A chunk is 16 keys and then 16 values, each as
-// two groups of 8 positions in 8x8 blocks. `Cache` in mpkc/kernels/attention/tasks.py has the same sizes, and
-// arrays.cuh has the cache that a caller keeps.
+// One layer's KV cache: [page][head][group]. A group is the keys and then the values of 8 positions, in 8x8 blocks, and
+// two groups make a chunk. A latent has only keys. mpkc/ir/cache_entry.py and `Cache` in tasks.py have the same sizes,
+// and arrays.cuh has the cache that a caller keeps.
 #pragma once
+#include "ring.cuh"
 #include "state.cuh"
 #include "storage.cuh"
+#include "attention/vectors.cuh"
 
 constexpr u32 kChunkTokens = 16;
 
-template <u32 kHeadCount, u32 kSize>
-struct CacheShape {
-  static constexpr u32 kHeads = kHeadCount, kHeadSize = kSize;
-  static constexpr u32 kPaddedSize = round_up(kSize, kSize <= 128 ? 16 : 32);
-  static constexpr u32 kTokenBytes = 4 * kPaddedSize, kChunkBytes = kChunkTokens * kTokenBytes;
-  // A piece fills a slot of the ring as far as it can without crossing a page.
-  static constexpr u32 kPieceChunks = 4 * kChunkBytes <= kSlotBytes ? 4 : 2 * kChunkBytes <= kSlotBytes ? 2 : 1;
-  static constexpr u32 kPieceTokens = kPieceChunks * kChunkTokens;
-  static_assert(kPageTokens % kPieceTokens == 0);
+template <u32 kSize, u32 kLatent, bool kFp8>
+struct CacheEntry {
+  static constexpr bool kIsLatent = kLatent > 0, kIsFp8 = kFp8, kIsWide = kSize > 256;
+  static constexpr u32 kHeadSize = kSize, kValueSize = kIsLatent ? kLatent : kSize, kVectors = kIsLatent ? 1 : 2;
+  static constexpr u32 kGrain = kSize <= 128 ? 16 : kIsWide ? 64 : 32;
+  static constexpr u32 kPaddedSize = round_up(kSize, kGrain), kPaddedValueSize = round_up(kValueSize, kGrain);
 
-  // The row that this lane names to `ldmatrix`, from the start of the keys or the values, for their first 16 columns.
-  static MPKC_INLINE u32 lane_offset() {
-    return lane() / 16 * (kChunkBytes / 4) + lane() / 8 % 2 * kBlockBytes + lane() % 8 * 16;
-  }
+  using Vectors = ChunkVectors<kPaddedSize, kFp8>;
+  static constexpr u32 kValuesOffset = (kVectors - 1) * Vectors::kGroupBytes;
+  static constexpr u32 kGroupBytes = kVectors * Vectors::kGroupBytes, kChunkBytes = 2 * kGroupBytes;
+
+  // A piece fills a slot of the ring as far as it can without crossing a page, and a slot grows by its scales. If not
+  // even a chunk fits, each of its groups takes a slot.
+  static constexpr u32 kChunksThatFit = kSlotBytes / (kChunkTokens * kVectors * kPaddedSize * (kFp8 ? 1 : 2));
+  static constexpr u32 kPieceChunks = kChunksThatFit >= 4 ? 4 : kChunksThatFit >= 2 ? 2 : 1;
+  static constexpr u32 kPieceTokens = kPieceChunks * kChunkTokens;
+  static constexpr bool kTakesTwoSlots = kChunksThatFit == 0;
+  static_assert(kPageTokens % kPieceTokens == 0);
 };
 
-template <class Part, u32 kHeadCount, u32 kSize>
-struct PagedCache : CacheShape<kHeadCount, kSize> {
-  using Shape = CacheShape<kHeadCount, kSize>;
-  using Shape::kHeads, Shape::kPaddedSize, Shape::kTokenBytes, Shape::kChunkBytes;
+// A piece of a cache in the ring.
+template <class Cache>
+class Piece {
+ public:
+  static MPKC_INLINE void produce(RingProducer& ring, const char* from, u32 chunks, Reuse reuse) {
+    if constexpr (Cache::kTakesTwoSlots) {
+#pragma unroll 1
+      for (u32 group = 0; group < 2; ++group) ring.copy(from + group * Cache::kGroupBytes, Cache::kGroupBytes, reuse);
+    } else {
+      ring.copy<Cache::kPieceChunks * Cache::kChunkBytes>(from, chunks * Cache::kChunkBytes, reuse);
+    }
+  }
+
+  MPKC_INLINE explicit Piece(RingConsumer& ring)
+      : first_(ring.acquire()), second_(Cache::kTakesTwoSlots ? ring.acquire() : first_) {}
+
+  MPKC_INLINE void release(RingConsumer& ring) const {
+    ring.release(first_);
+    if (Cache::kTakesTwoSlots) ring.release(second_);
+  }
+
+  MPKC_INLINE const char* data() const { return first_.data; }
+  MPKC_INLINE auto keys(u32 chunk) const { return Cache::Vectors::at(data() + chunk * Cache::kChunkBytes, gap()); }
+  MPKC_INLINE auto values(u32 chunk) const {
+    return Cache::Vectors::at(data() + chunk * Cache::kChunkBytes + Cache::kValuesOffset, gap());
+  }
+
+ private:
+  MPKC_INLINE int gap() const { return Cache::kTakesTwoSlots ? second_.data - first_.data : Cache::kGroupBytes; }
+
+  const Held first_, second_;
+};
+
+template <class Part, u32 kHeadCount, class Entry>
+struct PagedCache : Entry {
   static constexpr bool kIsCallers = false;
-  static constexpr u64 kHeadBytes = kPageTokens * kTokenBytes, kPageBytes = kHeads * kHeadBytes;
+  static constexpr u32 kHeads = kHeadCount;
+  static constexpr u64 kHeadBytes = kPageTokens / 8 * Entry::kGroupBytes, kPageBytes = kHeads * kHeadBytes;
 
   // The positions before the row's span.
   static MPKC_INLINE u32 tokens(const Context& c) { return c.past(); }
 
-  static MPKC_INLINE char* chunk(const Context& c, u32 head, u32 position) {
+  // The group that has a position's key (0) or value (1).
+  static MPKC_INLINE char* group(const Context& c, u32 head, u32 position, u32 key_or_value = 0) {
     u32 page[1];
     ptx::load_constant(page, Part::table(c) + position / kPageTokens);
     return Part::layer(c) + page[0] * kPageBytes + head * kHeadBytes +
-           position % kPageTokens / kChunkTokens * kChunkBytes;
-  }
-
-  // Where the row's own key (0) or value (1) goes: element i is at `blocked(0, i)` from here.
-  static MPKC_INLINE u16* own(const Context& c, u32 head, u32 key_or_value) {
-    return vector(c, head, key_or_value, c.position());
-  }
-
-  static MPKC_INLINE u16* vector(const Context& c, u32 head, u32 key_or_value, u32 position) {
-    const u32 group = key_or_value * 2 + position / 8 % 2;
-    return reinterpret_cast<u16*>(chunk(c, head, position)) + group * 8 * kPaddedSize + blocked(position % 8, 0);
+           (position % kPageTokens / 8 * Entry::kGroupBytes + key_or_value * Entry::kValuesOffset);
   }
 };
 
 // How attention shares out a cache at run time. `_SplitStage` in tasks.py is the same rule.
 template <class S>
 struct Splitting {
-  static constexpr u32 kQuads = ceil_div(S::Cache::kHeadSize, 4);
+  static constexpr u32 kQuads = ceil_div(S::Cache::kValueSize, 4);
   static constexpr u32 kRecordSize = 4 * kQuads + 4;
 
   static MPKC_INLINE u32 splits(const Context& c) {

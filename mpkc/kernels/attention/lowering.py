@@ -1,31 +1,48 @@
 """An `Attention` as stages."""
 
+from dataclasses import replace
 from typing import Any
 
 from mpkc.ir import ops
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.graph import Graph, Value
 from mpkc.ir.lowering import Fusion, lowers
+from mpkc.ir.state import part_at
+from mpkc.ir.storage import BufferRef
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Cache, CallerCache
 
 
 @lowers(ops.Attention)
 def add_attention(fusion: Fusion, attention: Value, op: ops.Attention) -> None:
-    (queries, source), heads = attention.inputs, attention.shape[0]
+    graph, (queries, source, *sinks), heads = fusion.graph, attention.inputs, attention.shape[0]
     cache, own = _cache_of(fusion, source)
-    keys, values = [fusion.formula(value) for value in own] or (None, None)
+    keys, values, *_ = *map(fusion.formula, own), None, None
     fields: dict[str, Any] = {"cache": cache, "scale": op.scale, "window": op.window, "cap": float(op.cap)}
-    result = _output_that_is(fusion.graph, attention) or attention
+    fields["sinks"] = fusion.pack(sinks[0]) if sinks else None
+    result = _output_that_is(graph, attention) or attention
     if fusion.rows_of(attention).kind == "prefill":
-        appended = fusion.buffer(attention, "appended", 1, "kept")
-        fusion.add(Append, "append", attention, keys=keys, values=values, cache=cache, appended=appended)
+        appended = _appended(fusion, source, 1)
+        if keys:
+            fusion.add(Append, "append", attention, keys=keys, values=values, cache=cache, appended=appended)
         fields |= {"queries": fusion.store(queries), "heads": heads, "appended": appended}
         fields |= {"output": fusion.write(result, "attention", scattered=True), "tasks": min(fusion.sms, result.size)}
         fusion.add(PrefillAttend, "attention", attention, **fields)
     else:
+        if cache.is_shared or any(graph.cache_behind(x) is source for x in graph.values if x is not source):
+            most_tasks = max(fusion.sms, heads)
+            fields |= {"appended": _appended(fusion, source, most_tasks), "appended_size": most_tasks}
         fields |= {"queries": fusion.formula(queries), "keys": keys, "values": values}
         fields |= {"output": fusion.write(result, "attention"), "group_heads": max(cache.group_sizes(heads))}
         fusion.add(Attend, "attention", attention, **fields)
+
+
+def _appended(fusion: Fusion, source: Value, size: int) -> BufferRef:
+    """The buffer that stands for a cache in the dependencies, in the version of the layer that writes it."""
+    written = fusion.graph.cache_behind(source)
+    assert written is not None
+    ref = fusion.buffer(written, "appended", size, "kept")
+    return replace(ref, version=source.op.layer) if isinstance(source.op, ops.SharedCache) else ref
 
 
 def _output_that_is(graph: Graph, value: Value) -> Value | None:
@@ -41,8 +58,14 @@ def _cache_of(fusion: Fusion, source: Value) -> tuple[Cache, tuple[Value, ...]]:
     """The cache, and the values that are each row's own key and value."""
     heads, size = source.shape
     if isinstance(source.op, ops.CacheWrite):
-        return Cache(heads, size, source.op.parts), source.inputs
+        return Cache(heads, source.op.entry(source), source.op.parts), source.inputs
+    if isinstance(source.op, ops.SharedCache):
+        written, layer = fusion.graph.cache_behind(source), source.op.layer
+        assert written and isinstance(written.op, ops.CacheWrite)
+        part = replace(part_at(written.op.parts, layer), shared_layer=layer)
+        return Cache(heads, written.op.entry(written), (part,)), ()
     keys, values = (array.op for array in source.inputs[:2])
     assert isinstance(keys, ops.Input) and isinstance(values, ops.Input)
     length = 0 if keys.grows else source.inputs[0].shape[1]
-    return Cache(heads, size, callers=CallerCache(fusion.array(keys), fusion.array(values), length)), source.inputs[2:]
+    callers = CallerCache(fusion.array(keys), fusion.array(values), length)
+    return Cache(heads, CacheEntry(size), callers=callers), source.inputs[2:]

@@ -10,8 +10,12 @@ struct Merge : Task {
   using Split = Splitting<S>;
   using Records = typename S::Records;
   // As many rows at once as leave a lane at most four splits.
-  static constexpr u32 kRowLanes =
-      smaller(32, round_up_to_power_of_two(larger(32 / round_up_to_power_of_two(S::kRows), ceil_div(S::kSplits, 4))));
+  // One row of wide heads has several units for each warp, which takes those at once instead.
+  static constexpr bool kSharesUnits = S::kRows == 1 && S::Cache::kIsWide;
+  static constexpr u32 kRowLanes = smaller(
+      32, round_up_to_power_of_two(kSharesUnits
+                                       ? ceil_div(S::kSplits, 5)
+                                       : larger(32 / round_up_to_power_of_two(S::kRows), ceil_div(S::kSplits, 4))));
   static constexpr u32 kWarpRows = 32 / kRowLanes, kPerLane = ceil_div(S::kSplits, kRowLanes);
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
@@ -19,6 +23,14 @@ struct Merge : Task {
     const bool is_split = lane() < task.rows() && Split::splits(task.at_row(lane())) > 1;
     u32 split_rows = ptx::warp_sum(is_split << lane());
     if (split_rows == 0) return;
+    if constexpr (kSharesUnits) {
+#pragma unroll 1
+      for (u32 start = first + warp() * kWarpRows; start < first + count; start += kWarps * kWarpRows) {
+        const u32 unit = start + lane() / kRowLanes;
+        merge(task, unit / Split::kQuads, unit % Split::kQuads, unit < first + count ? Split::splits(task) : 0);
+      }
+      return sync_task();
+    }
 #pragma unroll 1
     for (u32 row = 0; split_rows; row += kWarpRows, split_rows >>= kWarpRows) {
       if (split_rows % (1 << kWarpRows) == 0) continue;
@@ -70,6 +82,6 @@ struct Merge : Task {
 #pragma unroll
     for (u32 e = 0; e < 4; ++e) sums[e] = across_warp<kRowLanes>(sums[e], add) * inverse;
     if (lane() % kRowLanes == 0 && splits > 0)
-      store_within<typename S::Output, S::Cache::kHeadSize>(c, head * S::Cache::kHeadSize, 4 * quad, sums);
+      store_within<typename S::Output, S::Cache::kValueSize>(c, head * S::Cache::kValueSize, 4 * quad, sums);
   }
 };

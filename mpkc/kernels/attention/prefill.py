@@ -7,7 +7,7 @@ from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
 from mpkc.ir.stages import WARPS, Stage
 from mpkc.ir.state import StateAccess
-from mpkc.ir.storage import Access, BufferRef
+from mpkc.ir.storage import Access, BufferRef, WeightRef
 from mpkc.kernels.attention.tasks import Cache
 from runtime_loader.weights.layout import ceil_div
 
@@ -17,7 +17,8 @@ class Append(Stage):
     """A unit is a row."""
 
     keys: Formula
-    values: Formula
+    values: Formula | None
+    """None for a latent."""
     cache: Cache
     appended: BufferRef
     """Stands for the cache in the dependencies. Nothing is stored in it."""
@@ -40,7 +41,12 @@ class Append(Stage):
         return first, first + count
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        return [*self.keys.all_reads, *self.values.all_reads, Access(self.appended, ((0, 1),), writes=True)]
+        reads = [read for formula in (self.keys, self.values) if formula for read in formula.all_reads]
+        return [*reads, Access(self.appended, ((0, 1),), writes=True)]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 2 * WARPS * self.cache.entry.padded_size if self.cache.entry.is_fp8 else 0
 
     def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         return [StateAccess(self.cache.parts, range(self.cache.heads), "write")]
@@ -51,6 +57,7 @@ class PrefillAttend(Stage):
     """The spans decide the work, so a unit is just a task, and the tasks take the items in turn.
 
     An item is a block of one span's positions for one head, or for half its values if it is too wide for the registers.
+    The columns of a wide head are shared among teams of warps instead, which makes the blocks shorter.
     """
 
     queries: BufferRef
@@ -61,14 +68,29 @@ class PrefillAttend(Stage):
     cache: Cache
     appended: BufferRef
     output: BufferRef
+    sinks: WeightRef | None = None
 
     header = "attention/prefill_attend.cuh"
 
-    _BLOCK_ROWS = 16 * WARPS
+    @property
+    def _block_rows(self) -> int:
+        return 16 * WARPS // (4 if self.cache.entry.is_wide else 1)
 
     @property
     def _parts(self) -> int:
-        return 2 if self.cache.padded_size > 128 else 1
+        return 2 if self.cache.entry.size > 128 and not self.cache.entry.is_wide else 1
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Two sets of each warp's part of the scores."""
+        return 2 * 4 * WARPS * 16 * self.cache.piece_tokens if self.cache.entry.is_wide else 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.cache.slot_bytes
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"has_sinks": self.sinks is not None}
 
     @property
     def units(self) -> int:
@@ -84,22 +106,26 @@ class PrefillAttend(Stage):
         `spans` has each span's positions. `for_each_item` in prefill_attend.cuh is the same rule.
         """
         blocks = [
-            (number, range(max(start, span.start), min(start + self._BLOCK_ROWS, span.stop)))
+            (number, range(max(start, span.start), min(start + self._block_rows, span.stop)))
             for number, span in enumerate(spans)
-            for start in reversed(range(span.start // 16 * 16, span.stop, self._BLOCK_ROWS))
+            for start in reversed(range(span.start // 16 * 16, span.stop, self._block_rows))
         ]
-        per_block, width = self.heads * self._parts, self.cache.padded_size // self._parts
+        per_block, width = self.heads * self._parts, self.cache.entry.padded_value_size // self._parts
         for turn in range(ceil_div(len(blocks) * per_block, self.tasks)):
             block, within = divmod(turn * self.tasks + (self.tasks - 1 - task if turn % 2 else task), per_block)
             head, part = divmod(within, self._parts)
             if block < len(blocks):
-                yield *blocks[block], head, range(part * width, min((part + 1) * width, self.cache.head_size))
+                yield *blocks[block], head, range(part * width, min((part + 1) * width, self.cache.entry.value_size))
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         """The share that it claims of its output is nominal: whoever reads a scattered buffer waits for all of it."""
-        size = self.heads * self.cache.head_size
+        size = self.heads * self.cache.entry.value_size
         written = Access(self.output, ((size * first // self.tasks, size * (first + 1) // self.tasks),), writes=True)
-        return [Access(self.appended, ((0, 1),)), Access(self.queries, ((0, size),)), written]
+        return [
+            Access(self.appended, ((0, 1),)),
+            Access(self.queries, ((0, self.heads * self.cache.entry.size),)),
+            written,
+        ]
 
     @property
     def streamed_buffers(self) -> tuple[BufferRef, ...]:
@@ -114,7 +140,7 @@ class PrefillAttend(Stage):
         return tokens * self.cache.token_bytes
 
     def busy_tasks(self, sms: int, position: int) -> int:
-        return self.rows.count // self._BLOCK_ROWS * self.heads * self._parts
+        return self.rows.count // self._block_rows * self.heads * self._parts
 
     def step_bytes(self, position: int) -> int:
-        return self.busy_tasks(0, position) * (position + self._BLOCK_ROWS) * self.cache.token_bytes
+        return self.busy_tasks(0, position) * (position + self._block_rows) * self.cache.token_bytes

@@ -1,6 +1,9 @@
 // Causal attention of many rows, with a running softmax. An item is one head of a block of 128 positions of one span.
 // Each warp has 16 of those, and all warps read every piece of the cache that the ring brings.
 //
+// Neither the queries nor the values of a wide head fit one warp's registers. So a team of four warps has the same 16
+// rows, each with a quarter of the columns, and they add up their parts of the scores.
+//
 // Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero, so `Append`
 // clears those after the span. A NaN can then pass back only among a warp's rows. Those start at a multiple of 16
 // positions and so lie in one page, and a page that other sequences share never depends on a token after it.
@@ -14,33 +17,48 @@ template <class S>
 struct PrefillAttend : Task {
   using Cache = typename S::Cache;
 
-  static constexpr u32 kSize = Cache::kPaddedSize, kChunks = Cache::kPieceChunks;
-  static constexpr u32 kParts = kSize > 128 ? 2 : 1, kValueSize = kSize / kParts;
-  static constexpr u32 kBlockRows = 16 * kWarps;
+  static constexpr u32 kChunks = Cache::kPieceChunks;
+  static constexpr u32 kTeam = Cache::kIsWide ? 4 : 1, kParts = Cache::kHeadSize > 128 && kTeam == 1 ? 2 : 1;
+  // The columns that one warp takes.
+  static constexpr u32 kSize = Cache::kPaddedSize / kTeam, kValueSize = Cache::kPaddedValueSize / kTeam / kParts;
+  static constexpr u32 kBlockRows = 16 * kWarps / kTeam;
+
+  using Scores = float[2 * kChunks][4];
+  // Pieces take turns between two sets, so that one barrier for each is enough.
+  struct TeamScores {
+    float of[2][kWarps][8 * kChunks][32];
+  };
+  using Scratch = char[kTeam > 1 ? sizeof(TeamScores) : 1];
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 number, u32) {
     for_each_item(task, number, [&](const Context& c, const Item& item) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 start = item.window_start(c); start < item.stop && !ring.stopped(); start += Cache::kPieceTokens) {
-        const char* piece = Cache::chunk(c, item.head / (S::kHeads / Cache::kHeads), start);
-        ring.copy(piece, kChunks * Cache::kChunkBytes, Reuse::kReadAgain);
+        const char* piece = Cache::group(c, item.head / (S::kHeads / Cache::kHeads), start);
+        Piece<Cache>::produce(ring, piece, kChunks, Reuse::kReadAgain);
       }
     });
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& task, u32 number, u32) {
+    u32 turn = 0;
     for_each_item(task, number, [&](const Context& c, const Item& item) MPKC_INLINE_LAMBDA {
-      const u32 first = item.block + 16 * warp();
+      const u32 first = item.block + 16 * (warp() / kTeam);
       Rows rows;
+      if constexpr (S::kHasSinks) rows.start_from_sink(c, item.head);
       rows.load_queries(c, first, item);
       mark(c, Moment::kInputsReady);
 #pragma unroll 1
       for (u32 start = item.window_start(c); start < item.stop; start += Cache::kPieceTokens) {
-        const Held slot = ring.acquire();
-        if (start < first + 16 && first < item.stop) {
-          rows.absorb(slot.data + Cache::lane_offset(), item.part, int(first - start), S::Window::size(c));
+        const Piece<Cache> piece(ring);
+        const bool is_seen = start < first + 16 && first < item.stop;
+        if (is_seen || kTeam > 1) {
+          Scores scores = {};
+          rows.multiply(piece, scores);
+          if constexpr (kTeam > 1) add_across_team(scores, turn ^= 1);
+          if (is_seen) rows.absorb(piece, scores, item.first_value(), int(first - start), S::Window::size(c));
         }
-        ring.release(slot);
+        piece.release(ring);
       }
       rows.store(c, first, item);
     });
@@ -52,6 +70,8 @@ struct PrefillAttend : Task {
     u32 part, head;
     u32 block;        // the position of the first warp's first row
     u32 start, stop;  // the positions of the block that belong to the span
+
+    MPKC_INLINE u32 first_value() const { return (kTeam > 1 ? warp() % kTeam : part) * kValueSize; }
 
     // The start of the piece in which the window of its first row begins.
     MPKC_INLINE u32 window_start(const Context& c) const {
@@ -87,6 +107,22 @@ struct PrefillAttend : Task {
     }
   }
 
+  static MPKC_INLINE u32 first_key() { return warp() % kTeam * kSize; }
+
+  // Each warp adds in the same order, so all get the same bits.
+  static MPKC_INLINE void add_across_team(Scores& scores, u32 turn) {
+    auto& parts = scratch<TeamScores>().of[turn];
+#pragma unroll
+    for (u32 n = 0; n < 8 * kChunks; ++n) parts[warp()][n][lane()] = scores[n / 4][n % 4];
+    sync_task();
+#pragma unroll
+    for (u32 n = 0; n < 8 * kChunks; ++n) {
+      float& sum = scores[n / 4][n % 4] = 0;
+#pragma unroll
+      for (u32 member = 0; member < kTeam; ++member) sum += parts[warp() / kTeam * kTeam + member][n][lane()];
+    }
+  }
+
   // A lane has two rows, lane / 4 and 8 after it. Element 2 r + e of a fragment is column lane % 4 * 2 + e of row r.
   struct Rows {
     u32 queries[kSize / 16][4];
@@ -97,12 +133,19 @@ struct PrefillAttend : Task {
     // A row may see nothing of the first pieces, and infinity less infinity is NaN.
     static MPKC_INLINE float no_score() { return S::Window::kExists ? -1e30f : minus_infinity(); }
 
+    // A sink is a score with no value.
+    MPKC_INLINE void start_from_sink(const Context& c, u32 head) {
+      Words<1> sink;
+      S::Sinks::fetch(sink, c, head);
+      largest[0] = largest[1] = fmaxf(sink[0] * kLog2E, no_score()), weight[0] = weight[1] = lane() % 4 == 0;
+    }
+
     MPKC_INLINE void load_queries(const Context& c, u32 first, const Item& item) {
       constexpr int kWidth = Cache::kHeadSize % 2 == 0 ? 2 : 1;
 #pragma unroll
       for (u32 n = 0; n < kSize / 4; ++n) {
         const Context row = item.row_at(c, first + lane() / 4 + n % 2 * 8);
-        const u32 column = n / 2 * 8 + lane() % 4 * 2;
+        const u32 column = first_key() + n / 2 * 8 + lane() % 4 * 2;
         Words<kWidth> pair[2 / kWidth] = {};
 #pragma unroll
         for (u32 e = 0; e < 2; e += kWidth) {
@@ -113,19 +156,24 @@ struct PrefillAttend : Task {
       }
     }
 
-    // `visible` is the last position of the piece that the warp's first row may see.
-    MPKC_INLINE void absorb(const char* piece, u32 part, int visible, int window) {
-      float scores[2 * kChunks][4] = {};
+    MPKC_INLINE void multiply(const Piece<Cache>& piece, Scores& scores) const {
+      typename Cache::Vectors chunks[kChunks];
+#pragma unroll
+      for (u32 chunk = 0; chunk < kChunks; ++chunk) chunks[chunk] = piece.keys(chunk);
 #pragma unroll
       for (u32 k = 0; k < kSize / 16; ++k) {
 #pragma unroll
         for (u32 chunk = 0; chunk < kChunks; ++chunk) {
           u32 keys[4];
-          ptx::load_matrices(keys, piece + chunk * Cache::kChunkBytes + k * 2 * kBlockBytes);
+          chunks[chunk].template load<false>(keys, first_key() / 16 + k);
           ptx::mma(scores[2 * chunk], queries[k], keys[0], keys[1]);
           ptx::mma(scores[2 * chunk + 1], queries[k], keys[2], keys[3]);
         }
       }
+    }
+
+    // `visible` is the last position of the piece that the warp's first row may see.
+    MPKC_INLINE void absorb(const Piece<Cache>& piece, Scores& scores, u32 first_value, int visible, int window) {
 #pragma unroll
       for (u32 n = 0; n < 8 * kChunks; ++n) scores[n / 4][n % 4] = capped<S>(scores[n / 4][n % 4]);
       if (visible < int(Cache::kPieceTokens) || (S::Window::kExists && visible + 15 >= window))
@@ -140,19 +188,18 @@ struct PrefillAttend : Task {
         for (u32 n = 0; n < 4; ++n) {
           weights[n] = ptx::to_bf16x2(scores[2 * chunk + n / 2][n % 2 * 2], scores[2 * chunk + n / 2][n % 2 * 2 + 1]);
         }
-        const char* row =
-            piece + chunk * Cache::kChunkBytes + Cache::kChunkBytes / 2 + part * kValueSize / 8 * kBlockBytes;
+        const auto all_values = piece.values(chunk);
 #pragma unroll
         for (u32 n = 0; n < kValueSize / 16; ++n) {
           u32 values[4];
-          ptx::load_matrices_transposed(values, row + n * 2 * kBlockBytes);
+          all_values.template load<true>(values, first_value / 16 + n);
           ptx::mma(weighted[2 * n], weights, values[0], values[2]);
           ptx::mma(weighted[2 * n + 1], weights, values[1], values[3]);
         }
       }
     }
 
-    static MPKC_INLINE void mask(float (&scores)[2 * kChunks][4], int visible, int window) {
+    static MPKC_INLINE void mask(Scores& scores, int visible, int window) {
 #pragma unroll
       for (u32 n = 0; n < 8 * kChunks; ++n) {
         const int position = n / 4 * 8 + lane() % 4 * 2 + n % 2, row = lane() / 4 + n / 2 % 2 * 8;
@@ -161,7 +208,7 @@ struct PrefillAttend : Task {
       }
     }
 
-    MPKC_INLINE void to_weights(float (&scores)[2 * kChunks][4], u32 r) {
+    MPKC_INLINE void to_weights(Scores& scores, u32 r) {
       constexpr float kScale = S::kScale * kLog2E;
       static_assert(kScale > 0);
       float top = minus_infinity();
@@ -191,8 +238,8 @@ struct PrefillAttend : Task {
 #pragma unroll
         for (u32 n = 0; n < kValueSize / 8; ++n) {
           const float values[2] = {weighted[n][2 * r] * inverse, weighted[n][2 * r + 1] * inverse};
-          const u32 column = item.part * kValueSize + n * 8 + lane() % 4 * 2;
-          store_within<typename S::Output, Cache::kHeadSize>(row, item.head * Cache::kHeadSize, column, values);
+          const u32 column = item.first_value() + n * 8 + lane() % 4 * 2;
+          store_within<typename S::Output, Cache::kValueSize>(row, item.head * Cache::kValueSize, column, values);
         }
       }
     }

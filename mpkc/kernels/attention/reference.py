@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mpkc.evaluation.formulas import Evaluator
-from mpkc.evaluation.numbers import attend, exponentials
+from mpkc.evaluation.numbers import attend, exponentials, to_cache
 from mpkc.evaluation.tasks import Memory, Runner, SpanRows, reference
 from mpkc.ir.index import Integers
 from mpkc.ir.state import part_at
@@ -15,7 +15,7 @@ from mpkc.kernels.attention.tasks import Attend, Cache, Merge
 
 @reference.register
 def _attend(stage: Attend, unit: int, count: int) -> Runner:
-    (head, cache_head), size = stage.heads_of(unit), stage.cache.head_size
+    (head, cache_head), size = stage.heads_of(unit), stage.cache.entry.value_size
     queries, append = Evaluator(stage.queries, head, stage.group_heads), _appender(stage, cache_head, 1)
 
     def run_row(memory: Memory, span: SpanRows, position: int, split: int, splits: int) -> None:
@@ -25,7 +25,9 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
         if stage.keys and split == splits - 1:
             visible = span.rows_at(stage.window.first_visible(position, memory.iteration), position + 1)
             entries = np.concatenate([entries, append(memory, visible)[:, :, 0]])
-        weighted, largest, weight = attend(memory.numbers, queries(memory, row)[0], entries, stage.scale, stage.cap)
+        sinks = _sinks(memory, stage, head, stage.group_heads) if split == 0 else None
+        sums, largest, weight = attend(memory.numbers, queries(memory, row)[0], entries, stage.scale, stage.cap, sinks)
+        weighted = sums[:, :size]
         if splits == 1 or stage.records is None:
             memory.write(stage.output, row.start, head * size, memory.numbers.apply("div", weighted, weight)[None])
             return
@@ -38,6 +40,9 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
         for span, row, position, splits in _split_rows(memory, stage):
             if (split := stage.split_of(unit, row)) < splits:
                 run_row(memory, span, position, split, splits)
+        if stage.appended and not stage.cache.is_shared:
+            start, stop = stage.appended_share(unit)
+            memory.mark(stage.appended, rows, start, stop - start)
 
     return run
 
@@ -45,7 +50,7 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
 @reference.register
 def _merge(stage: Merge, first: int, count: int) -> Runner:
     start, stop = stage.outputs(first, count)
-    heads, elements = divmod(np.arange(start, stop)[:, None], stage.cache.head_size)
+    heads, elements = divmod(np.arange(start, stop)[:, None], stage.cache.entry.value_size)
 
     def run(memory: Memory, rows: slice) -> None:
         numbers = memory.numbers
@@ -75,7 +80,7 @@ def _append(stage: Append, first: int, count: int) -> Runner:
 
 @reference.register
 def _prefill_attend(stage: PrefillAttend, task: int, count: int) -> Runner:
-    size = stage.cache.head_size
+    size, value_size = stage.cache.entry.size, stage.cache.entry.value_size
 
     def run_item(memory: Memory, span: SpanRows, block: range, head: int, values: range) -> None:
         rows = span.rows_at(block.start, block.stop)
@@ -84,15 +89,20 @@ def _prefill_attend(stage: PrefillAttend, task: int, count: int) -> Runner:
         ages = np.array(block)[:, None] - positions
         hidden = (ages < 0) | (ages >= (stage.window.size_at(memory.iteration) or len(positions)))
         queries = memory.read(stage.queries, rows)[:, head * size : (head + 1) * size]
-        weighted, _, weight = attend(memory.numbers, queries, entries, stage.scale, stage.cap, hidden)
+        sinks = _sinks(memory, stage, head, 1)
+        weighted, _, weight = attend(memory.numbers, queries, entries, stage.scale, stage.cap, sinks, hidden)
         output = memory.numbers.apply("div", weighted[:, values.start : values.stop], weight)
-        memory.write(stage.output, rows.start, head * size + values.start, output)
+        memory.write(stage.output, rows.start, head * value_size + values.start, output)
 
     def run(memory: Memory, rows: slice) -> None:
         for number, block, head, values in stage.items(task, [span.positions for span in memory.spans]):
             run_item(memory, memory.spans[number], block, head, values)
 
     return run
+
+
+def _sinks(memory: Memory, stage: Attend | PrefillAttend, first_head: int, heads: int) -> np.ndarray | None:
+    return memory.vector(stage.sinks)[first_head : first_head + heads, None] if stage.sinks else None
 
 
 def _split_rows(memory: Memory, stage: Attend | Merge) -> Iterator[tuple[SpanRows, int, int, int]]:
@@ -107,7 +117,8 @@ def _appender(stage: Attend | Append, first_head: int, heads: int) -> Callable[[
     cache, evaluators = stage.cache, [Evaluator(x, first_head, heads) for x in (stage.keys, stage.values) if x]
 
     def append(memory: Memory, rows: slice) -> np.ndarray:
-        entries = memory.numbers.to_bf16(np.stack([evaluate(memory, rows) for evaluate in evaluators], axis=1))
+        vectors = np.stack([evaluate(memory, rows) for evaluate in evaluators], axis=1)
+        entries = to_cache(memory.numbers, cache.entry, vectors)
         if not cache.callers:
             within = np.s_[:, first_head : first_head + heads]
             memory.store_entries(part_at(cache.parts, memory.iteration), rows.start, within, entries)

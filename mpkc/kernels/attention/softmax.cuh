@@ -6,20 +6,49 @@
 #include "attention/cache.cuh"
 #include "attention/scores.cuh"
 
-// The whole keys of a chunk and `kValueSize` columns of its values.
+// Queries x keys for one chunk. `queries` is 8 rows of BF16 in blocks.
+struct Products {
+  float chains[2][2][4] = {};  // two for each half, to shorten them
+
+  MPKC_INLINE void add(const u32* queries, const u32 (&keys)[4], u32 step) {
+    const u32 q[4] = {queries[step * 64 + lane()], 0, queries[step * 64 + 32 + lane()], 0};
+    ptx::mma(chains[0][step % 2], q, keys[0], keys[1]);
+    ptx::mma(chains[1][step % 2], q, keys[2], keys[3]);
+  }
+
+  MPKC_INLINE float of(u32 half, u32 element) const { return chains[half][0][element] + chains[half][1][element]; }
+};
+
+// The whole keys of a chunk and `kValueSize` columns of its values. The keys of a wide head don't fit the registers, so
+// they are multiplied as they are loaded.
 template <u32 kKeySize, u32 kValueSize>
 struct Chunk {
-  u32 keys[kKeySize / 16][4], values[kValueSize / 16][4];
+  static constexpr bool kHoldsKeys = kKeySize <= 256;
+
+  u32 keys[kHoldsKeys ? kKeySize / 16 : 1][4], values[kValueSize / 16][4];
+  Products early_products;
   u32 tokens;  // how many positions are real; the others may hold anything, NaN included
 
-  // Each lane names a row of 8 elements: position lane % 8 + lane / 16 * 8, from column lane / 8 % 2 * 8.
-  MPKC_INLINE void load(const char* key_row, const char* value_row, u32 real_tokens) {
+  template <class Vectors>
+  MPKC_INLINE void load(Vectors all_keys, Vectors all_values, u32 first_value, const u32* queries, u32 real_tokens) {
+    if constexpr (!kHoldsKeys) early_products = {};
 #pragma unroll
-    for (u32 n = 0; n < kKeySize / 16; ++n) ptx::load_matrices(keys[n], key_row + n * 2 * kBlockBytes);
+    for (u32 n = 0; n < kKeySize / 16; ++n) {
+      all_keys.template load<false>(keys[kHoldsKeys ? n : 0], n);
+      if constexpr (!kHoldsKeys) early_products.add(queries, keys[0], n);
+    }
 #pragma unroll
-    for (u32 n = 0; n < kValueSize / 16; ++n) ptx::load_matrices_transposed(values[n], value_row + n * 2 * kBlockBytes);
+    for (u32 n = 0; n < kValueSize / 16; ++n) all_values.template load<true>(values[n], first_value / 16 + n);
     tokens = real_tokens;
     if (tokens < kChunkTokens) clear_unreal_values();
+  }
+
+  MPKC_INLINE Products products(const u32* queries) const {
+    if constexpr (!kHoldsKeys) return early_products;
+    Products sums;
+#pragma unroll
+    for (u32 n = 0; kHoldsKeys && n < kKeySize / 16; ++n) sums.add(queries, keys[n], n);
+    return sums;
   }
 
   // From 16 whole keys and as many whole values, one after the other.
@@ -75,21 +104,18 @@ struct RunningSoftmax {
   // [n][2 a + b] is column 16 n + 8 a + lane / 4 of head lane % 4 * 2 + b.
   float weighted[kValueSize / 16][4] = {};
 
-  // `queries` is 8 rows of BF16 in blocks. Rows without a head give results that nobody reads.
+  // A sink is a score with no value.
+  MPKC_INLINE void start_from(float sink) { largest = sink * kLog2E, weight = lane() % 4 == 0; }
+
+  // Rows of `queries` without a head give results that nobody reads.
   // The chunk's first `hidden` tokens lie before the window, and at least one real token does not.
   template <class S>
   MPKC_INLINE void absorb(const Chunk<kKeySize, kValueSize>& chunk, const u32* queries, u32 hidden) {
-    float products[2][2][4] = {};  // two chains for each half, to shorten them
-#pragma unroll
-    for (u32 n = 0; n < kKeySize / 16; ++n) {
-      const u32 q[4] = {queries[n * 64 + lane()], 0, queries[n * 64 + 32 + lane()], 0};
-      ptx::mma(products[0][n % 2], q, chunk.keys[n][0], chunk.keys[n][1]);
-      ptx::mma(products[1][n % 2], q, chunk.keys[n][2], chunk.keys[n][3]);
-    }
+    const Products products = chunk.products(queries);
     float scores[4], top = largest;
 #pragma unroll
     for (u32 n = 0; n < 4; ++n) {
-      const float product = products[n / 2][0][n % 2] + products[n / 2][1][n % 2];
+      const float product = products.of(n / 2, n % 2);
       const bool is_seen =
           chunk.is_real(n / 2, n % 2) && !(S::Window::kExists && n / 2 * 8 + lane() % 4 * 2 + n % 2 < hidden);
       scores[n] = is_seen ? capped<S>(product) * (S::kScale * kLog2E) : minus_infinity();

@@ -7,19 +7,22 @@ from typing import Literal
 
 import numpy as np
 
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
-from mpkc.ir.ops import Window, padded_head_size
+from mpkc.ir.ops import Window
 from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, Stage
 from mpkc.ir.state import PAGE_TOKENS, StateAccess, StatePart, layers_type
-from mpkc.ir.storage import Access, Buffer, BufferRef
-from runtime_loader.weights.layout import ceil_div
+from mpkc.ir.storage import Access, Buffer, BufferRef, WeightRef
+from runtime_loader.weights.layout import ceil_div, round_up
 
 CHUNK_TOKENS = 16
 _MAX_GROUP_HEADS = 8
 """The N of an `mma` tile."""
 _MAX_GROUP_ELEMENTS = 1024
 """Bounds the shared memory in which a task's warps combine their results."""
+_WIDE_ROUND_CHUNKS = 2
+"""How many chunks of a wide head a task's warps take at once."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Cache:
     """One attention's state, or the caller's arrays. cache.cuh has the layout."""
 
     heads: int
-    head_size: int
+    entry: CacheEntry
     parts: tuple[StatePart, ...] = ()
     """Two if only some layers have a window."""
     callers: CallerCache | None = None
@@ -45,34 +48,48 @@ class Cache:
     @property
     def device_type(self) -> str:
         if callers := self.callers:
-            return f"CallerCache<{callers.keys}, {callers.values}, {callers.length}, {self.heads}, {self.head_size}>"
+            return f"CallerCache<{callers.keys}, {callers.values}, {callers.length}, {self.heads}, {self.entry.size}>"
         part = ", ".join(part.device_type for part in self.parts)
         if len(self.parts) > 1:
             part = f"EitherPart<{layers_type(self.parts[0].declared.layers)}, {part}>"
-        return f"PagedCache<{part}, {self.heads}, {self.head_size}>"
+        return f"PagedCache<{part}, {self.heads}, {self.entry.device_type}>"
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether an earlier layer writes it. It then holds the step's own positions too."""
+        return any(part.shared_layer is not None for part in self.parts)
 
     def tokens(self, past: int) -> int:
         """How many it holds for a span that starts at position `past`."""
         return (self.callers and self.callers.length) or past
 
     def group_sizes(self, query_heads: int) -> list[int]:
-        """The numbers of query heads that a task can take."""
-        most = min(_MAX_GROUP_HEADS, _MAX_GROUP_ELEMENTS // self.padded_size)
+        """The numbers of query heads that a task can take. Wide heads have fewer sets of results to combine."""
+        entry = self.entry
+        most = _MAX_GROUP_HEADS if entry.is_wide else min(_MAX_GROUP_HEADS, _MAX_GROUP_ELEMENTS // entry.padded_size)
         return [n for n in range(1, most + 1) if query_heads // self.heads % n == 0]
 
     @property
-    def padded_size(self) -> int:
-        return padded_head_size(self.head_size)
-
-    @property
     def token_bytes(self) -> int:
-        """One head's key and value, in BF16."""
-        return 4 * self.padded_size
+        """For one head."""
+        return self.entry.bytes
 
     @property
     def piece_tokens(self) -> int:
-        """How many positions of one head go into one slot of the ring."""
-        return next(n for n in (PAGE_TOKENS, 32, CHUNK_TOKENS) if n * self.token_bytes <= SLOT_BYTES)
+        """How many positions of one head go through the ring together."""
+        return next((n for n in (PAGE_TOKENS, 32) if self._fits_a_slot(n)), CHUNK_TOKENS)
+
+    @property
+    def piece_slots(self) -> int:
+        return 1 if self._fits_a_slot(CHUNK_TOKENS) else 2
+
+    @property
+    def slot_bytes(self) -> int:
+        return max(SLOT_BYTES, round_up(self.piece_tokens * self.token_bytes // self.piece_slots, 128))
+
+    def _fits_a_slot(self, tokens: int) -> bool:
+        """Scales are left out, as a slot grows by them."""
+        return tokens * self.entry.vectors * self.entry.padded_size * (1 if self.entry.is_fp8 else 2) <= SLOT_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +110,7 @@ class _SplitStage(Stage):
 
     @property
     def quads(self) -> int:
-        return ceil_div(self.cache.head_size, 4)
+        return ceil_div(self.cache.entry.value_size, 4)
 
     @property
     def record_size(self) -> int:
@@ -133,16 +150,22 @@ class Attend(_SplitStage):
     A unit is one split of every row, for one group of query heads. Which split moves on from row to row, so that
     rows with few splits fall on different SMs. A row with one split gets its output here; the
     others get records for `Merge`. The last split also takes the keys and values of the row's span, up to its own.
+    A shared cache has those already, and they stream with the rest.
     """
 
     queries: Formula
     keys: Formula | None
     values: Formula | None
-    """None if the row adds nothing to the caller's cache."""
+    """None where the row adds none to the cache."""
     scale: float
     cap: float
     group_heads: int
+    sinks: WeightRef | None = None
+    """Split 0 counts them."""
     records: BufferRef | None = None
+    appended: BufferRef | None = None
+    """Stands for a cache that layers share, in the dependencies. Nothing is stored in it."""
+    appended_size: int = 0
 
     header = "attention/attend.cuh"
     waits_for_last_step = True
@@ -173,10 +196,23 @@ class Attend(_SplitStage):
 
     @property
     def needs_cached_tokens(self) -> bool:
-        return self.keys is None and self.cache.tokens(0) == 0
+        return self.keys is None and self.cache.tokens(0) == 0 and not self.cache.is_shared
+
+    @property
+    def streamed_buffers(self) -> tuple[BufferRef, ...]:
+        return (self.appended,) if self.appended and self.cache.is_shared else ()
+
+    @property
+    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+        """A tag would not order the writes to the cache."""
+        return {self.appended.buffer: "events"} if self.appended else {}
+
+    def appended_share(self, unit: int) -> tuple[int, int]:
+        return self.appended_size * unit // self.units, self.appended_size * (unit + 1) // self.units
 
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         own = {"row_step": self.row_step, "has_own": self.keys is not None, "long_spans": self.has_long_spans}
+        own |= {"has_sinks": self.sinks is not None, "is_shared": self.cache.is_shared}
         return super().constants(movable_registers) | own
 
     def split_of(self, unit: int, row: int) -> int:
@@ -190,6 +226,7 @@ class Attend(_SplitStage):
     def cached_positions(self, split: int, position: int, iteration: int, past: int | None = None) -> Integers:
         """Those that a split takes from the cache, for a row whose span starts at `past`: by default, at the row."""
         tokens, size = self.cache.tokens(position if past is None else past), self.cache.piece_tokens
+        tokens = position + 1 if self.cache.is_shared else tokens
         first = min(self.window.first_visible(position, iteration), tokens)
         pieces = np.arange(first, tokens) // size - first // size
         return first + np.flatnonzero(pieces % self.variant_at(position, iteration, past) == split)
@@ -198,12 +235,16 @@ class Attend(_SplitStage):
         """Any split may be the last, so all of them claim the key and the value."""
         head, cache_head = self.heads_of(first)
         own = [read for formula in (self.keys, self.values) if formula for read in formula.reads(cache_head, 1)]
-        return self.queries.reads(head, self.group_heads) + own
+        shared = [Access(ref, ((0, self.appended_size),)) for ref in self.streamed_buffers]
+        return self.queries.reads(head, self.group_heads) + own + shared
 
     def accesses(self, first: int, count: int, variant: int) -> list[Access]:
         splits = {row: split for row in range(self.rows.count) if (split := self.split_of(first, row)) < variant}
         writes = [replace(self._write(first, split, variant), rows=(row, row + 1)) for row, split in splits.items()]
-        return super().accesses(first, count, variant) + writes if writes else []
+        accesses = super().accesses(first, count, variant) + writes if writes else []
+        if self.appended and not self.cache.is_shared:
+            accesses.append(Access(self.appended, (self.appended_share(first),), writes=True, rows=self.rows.all))
+        return accesses
 
     def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         """The first group of a cache head's queries appends to it, in whichever split is the last."""
@@ -211,14 +252,15 @@ class Attend(_SplitStage):
             return []
         head, cache_head = self.heads_of(first)
         write = StateAccess(self.cache.parts, range(cache_head, cache_head + 1), "write")
-        read = replace(write, kind="read_past", by_producer=True)
-        return [read] if head % (self.queries.vectors // self.cache.heads) else [read, write]
+        read = replace(write, kind="read_all" if self.cache.is_shared else "read_past", by_producer=True)
+        return [read] if self.cache.is_shared or head % (self.queries.vectors // self.cache.heads) else [read, write]
 
     def split(self, sms: int, unsplit_bytes: int, add_buffer: Callable[[Buffer], int]) -> list[Stage]:
         heads, most = self.queries.vectors, max(1, sms // self.groups)
         # Rows that are not split keep as many SMs busy as there are rows, so more rows can each stay whole for longer.
         whole_bytes = unsplit_bytes * (1 + self.rows.count // 4)
-        pieces = max(1, whole_bytes // (self.cache.piece_tokens * self.cache.token_bytes))
+        piece_bytes = self.cache.piece_tokens * self.cache.token_bytes
+        pieces = max(1, whole_bytes // (2 * SLOT_BYTES if self.cache.entry.is_wide else min(SLOT_BYTES, piece_bytes)))
         # The caller's caches all have one length, so the fewest splits that load the SMs evenly are enough.
         usual = most // gcd(most, self.rows.count) if self.cache.callers else most
         stage = replace(self, max_splits=most, splits=min(most, self.splits or usual), max_unsplit_pieces=pieces)
@@ -242,7 +284,7 @@ class Attend(_SplitStage):
         return turns * (costs.ATTEND_SECONDS + costs.sweep_seconds(self.queries, THREADS // WARPS))
 
     def _write(self, unit: int, split: int, splits: int) -> Access:
-        head, size = self.heads_of(unit)[0], self.cache.head_size
+        head, size = self.heads_of(unit)[0], self.cache.entry.value_size
         if splits == 1 or self.records is None:
             return Access(self.output, ((head * size, (head + self.group_heads) * size),), writes=True)
         starts = [self.record(head + n, split) for n in range(self.group_heads)]
@@ -250,8 +292,14 @@ class Attend(_SplitStage):
 
     @property
     def scratch_bytes(self) -> int:
-        staged_vectors = 2 * (8 + (2 * CHUNK_TOKENS if self.has_long_spans else 8)) * self.cache.padded_size
-        return staged_vectors + 4 * WARPS * self.group_heads * (self.cache.padded_size + 4)
+        entry = self.cache.entry
+        inputs = 2 * (8 + (entry.vectors * CHUNK_TOKENS if self.has_long_spans else 8)) * entry.padded_size
+        partials = 4 * self.group_heads * (entry.padded_value_size + 4)
+        return max(inputs, _WIDE_ROUND_CHUNKS * partials) if entry.is_wide else inputs + WARPS * partials
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.cache.slot_bytes
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         splits = (self.split_of(first, row) for row in range(self.rows.count))
@@ -290,7 +338,7 @@ class Merge(_SplitStage):
     def outputs(self, first: int, count: int) -> tuple[int, int]:
         def start(unit: int) -> int:
             head, quad = divmod(unit, self.quads)
-            return head * self.cache.head_size + 4 * quad
+            return head * self.cache.entry.value_size + 4 * quad
 
         return start(first), start(first + count)
 

@@ -9,7 +9,7 @@ from mpkc.ir import builder, ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.passes.rewriting.rule import Sites, derived, is_function, matmul, pairs_of_terms, plain_weight
 
-_STAND_ALONE = ops.CacheWrite | ops.CacheRead | ops.Exchange | ops.Carried | ops.Final | ops.Sample
+_STAND_ALONE = ops.CacheWrite | ops.SharedCache | ops.CacheRead | ops.Exchange | ops.Carried | ops.Final | ops.Sample
 
 _PART_COUNTS = (16, 128)
 _SHORTEST_PART = 256

@@ -62,11 +62,14 @@ class Parts:
                 return self.of(value.inputs[0], split.within(value.inputs[0].size, start))
             case ops.Slice() | ops.Concat() | ops.Reduce() if len(value.shape) > 1:
                 return part(*(self.of(x, split) for x in value.inputs))
-            case ops.Reshape() | ops.CacheWrite() | ops.TaskOp(splits_first_axis=True):
+            case ops.Reshape() | ops.CacheWrite() | ops.SharedCache() | ops.TaskOp(splits_first_axis=True):
                 return part(*(self.of(x, split) for x in value.inputs))
             case ops.Attention():
-                (queries, cache), self._in_heads = value.inputs, True
-                return part(self.of(queries, split), self.of(cache, split.of_cache(cache.shape[0])))
+                (queries, cache, *sinks), self._in_heads = value.inputs, True
+                # All heads read the one latent, so every rank has it whole.
+                is_latent = isinstance(cache.op, ops.CacheWrite) and cache.op.latent
+                own_cache = self._whole[cache] if is_latent else self.of(cache, split.of_cache(cache.shape[0]))
+                return part(self.of(queries, split), own_cache, *(self.of(x, split) for x in sinks))
         raise UnsplittableError
 
     def _broadcast(self, operand: Value, user: Value, split: Split) -> Value:
