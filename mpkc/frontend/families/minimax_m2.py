@@ -9,7 +9,7 @@ from mpkc.frontend.layers import attend, linear, linears, rotary
 from mpkc.frontend.model import Model
 from mpkc.frontend.rope import RopeKeys
 from mpkc.ir.builder import Value
-from mpkc.ir.ops import MAX_HEAD_SIZE
+from mpkc.ir.cache_entry import MAX_HEAD_SIZE
 
 DEFAULTS = Defaults(
     vocab_size=200064,
