@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.text.media import media_refusal
 
 MAX_PIPED_BYTES = 64 << 20
 
@@ -86,6 +87,8 @@ def _json_prompts(text: str, where: str) -> list[Prompt]:
 
 def _json_prompt(value: object, where: str) -> Prompt:
     match value:
+        case dict() if refusal := media_refusal(value):
+            raise UsageError(f"{where}, {refusal}.")
         case str(text):
             return Prompt(text, where)
         case {"prompt": str(text), **others} if not others:

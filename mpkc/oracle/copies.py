@@ -15,6 +15,7 @@ from mpkc.frontend.rope import UNSCALED_KEYS
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.errors import MpkcError
 from runtime_loader.support.files import parse_json
+from runtime_loader.weights.binding import narrowed_to
 from runtime_loader.weights.origins import Origin
 
 _NOT_IN_A_PLAIN_COPY = ("quantization_config", "transformers_weights")
@@ -29,7 +30,7 @@ def in_plain_utf8(folder: Path) -> Iterator[Path]:
                 _write_config(parse_json(path.read_bytes(), repr(str(path))), Path(name))
             elif path.name.endswith(".safetensors.index.json"):
                 with suppress(MpkcError):  # The engine has read the index that counts, so this one is a stray.
-                    Path(name, path.name).write_text(json.dumps(parse_json(path.read_bytes(), repr(str(path)))))
+                    _write_index(path, Path(name))
             elif path.suffix != ".json":
                 Path(name, path.name).symlink_to(path)
         yield Path(name)
@@ -39,11 +40,15 @@ def in_plain_utf8(folder: Path) -> Iterator[Path]:
 def dequantized(folder: Path, origins: Sequence[Origin]) -> Iterator[Path]:
     """A copy of the checkpoint, with the values that the kernel decodes."""
     tensors = {}
-    with open_checkpoint(folder) as checkpoint, tempfile.TemporaryDirectory(prefix="mpkc-reference-") as name:
+    checkpoint = narrowed_to(open_checkpoint(folder), origins)
+    with checkpoint, tempfile.TemporaryDirectory(prefix="mpkc-reference-") as name:
         for origin in origins:
             view = origin.view_in(checkpoint.tensor_infos())
             if view.experts:
-                tensors[origin.views[0].tensor] = origin.values(checkpoint)
+                values = origin.values(checkpoint)
+                if view.tensor not in tensors:
+                    tensors[view.tensor] = np.zeros(view.stored_shape, values.dtype)
+                origin.part_of(tensors[view.tensor], view)[...] = values
             elif view.tensor not in tensors:
                 values = replace(origin, shape=view.shape, views=(replace(view, first_row=0),)).values(checkpoint)
                 tensors[view.tensor] = np.ascontiguousarray(values.T if view.transposed else values)
@@ -54,9 +59,22 @@ def dequantized(folder: Path, origins: Sequence[Origin]) -> Iterator[Path]:
         yield Path(name)
 
 
+def _write_index(path: Path, folder: Path) -> None:
+    """Leaves out the shards that were not downloaded, such as a vision tower's. transformers makes up their tensors."""
+    index = parse_json(path.read_bytes(), repr(str(path)))
+    if isinstance(shards := index.get("weight_map"), dict):
+        index["weight_map"] = {name: file for name, file in shards.items() if (path.parent / str(file)).exists()}
+    (folder / path.name).write_text(json.dumps(index))
+
+
 def _write_config(config: dict[str, Any], folder: Path) -> None:
+    text = {"text_config": _with_theta_kept(config["text_config"])} if config.get("text_config") else {}
+    (folder / "config.json").write_text(json.dumps(_with_theta_kept(config) | text))
+
+
+def _with_theta_kept(config: dict[str, Any]) -> dict[str, Any]:
     """Repeats the model's theta in an added `rope_scaling`, beside which transformers would drop it."""
     if (added := config.get("rope_scaling")) and (own := config.get("rope_parameters")):
         own = own.get("full_attention") or own
         config = config | {"rope_scaling": {key: own[key] for key in UNSCALED_KEYS if key in own} | added}
-    (folder / "config.json").write_text(json.dumps(config))
+    return config

@@ -20,7 +20,7 @@ from runtime_loader.artifact.manifest import BUNDLE_FOLDER, Kernel, Manifest, Mo
 from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json
-from runtime_loader.weights.binding import check_origins, check_ties
+from runtime_loader.weights.binding import check_origins, check_ties, narrowed_to
 from runtime_loader.weights.formats import quantized_formats
 
 logger = logging.getLogger("mpkc")
@@ -79,6 +79,7 @@ class BuildJob:
             tensors = () if options.config_only else self._checkpoint
             self._model = lower_model(self._checkpoint.config(), options.quantize, tensors)
             if not options.config_only:
+                self._checkpoint = narrowed_to(self._checkpoint, self._model.graph.origins, self._model.tied)
                 check_origins(self._model.graph.origins, self._checkpoint.tensor_infos(), self._model.tied)
             self._text_files = read_text_files(self._checkpoint)
         self._targets = with_plans([x.model_copy(update=shaping) for x in targets], self._model.graph, tunings)

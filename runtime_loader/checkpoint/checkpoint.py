@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -22,15 +22,16 @@ _MAX_CONFIG_BYTES = 16 * 2**20
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{_NAME}/)?{_NAME}", re.ASCII)
+_LAYER = re.compile(r".*?\.\d+\.")
 _NOT_A_GIT_REVISION = re.compile(r"^$|^/|\.\.|[\s\\\0]")
 
 
 class Checkpoint:
     """What `open_checkpoint` returns. Nothing is read or downloaded until it is asked for."""
 
-    def __init__(self, store: Store, is_bundle: bool = False) -> None:
+    def __init__(self, store: Store, is_bundle: bool = False, prefixes: tuple[str, ...] = ("",)) -> None:
         self.source = store.source
-        self._store, self._is_bundle = store, is_bundle
+        self._store, self._is_bundle, self._prefixes = store, is_bundle, prefixes
         self._mapped_files: dict[str, np.ndarray] = {}
 
     def read_bytes(self, name: str) -> bytes | None:
@@ -56,7 +57,15 @@ class Checkpoint:
         return self._infos
 
     def __contains__(self, tensor: object) -> bool:
-        return tensor in self._infos
+        return isinstance(tensor, str) and tensor in self.narrowed([tensor]).tensor_infos()
+
+    def narrowed(self, tensors: Iterable[str]) -> "Checkpoint":
+        """Without the shards that hold nothing of these tensors' layers or modules, such as a vision tower's.
+
+        Not even their headers are read, so a cache that lacks them needs no network.
+        """
+        prefixes = {layer[0] if (layer := _LAYER.match(name)) else name.removesuffix(".weight") for name in tensors}
+        return Checkpoint(self._store, self._is_bundle, tuple(prefixes))
 
     def weight_files(self) -> dict[str, Path]:
         """The local paths of the index, if any, and of the files with weights, downloaded if need be."""
@@ -94,7 +103,7 @@ class Checkpoint:
         named = self.config().get(WEIGHTS_KEY) if self._store.has(CONFIG_FILE) else None
         if self._is_bundle and not (isinstance(named, str) and self._store.has(named)):
             named = None  # Format 1 lets a bundle hold the usual files, whatever its config names.
-        return read_layout(self._store, named)
+        return read_layout(self._store, named, self._prefixes)
 
     @cached_property
     def _infos(self) -> dict[str, TensorInfo]:

@@ -27,11 +27,11 @@ class WeightLayout:
     tensors: dict[str, StoredTensor]
 
 
-def read_layout(store: Store, named: object) -> WeightLayout:
-    """`named` is the config's value of `WEIGHTS_KEY`."""
+def read_layout(store: Store, named: object, prefixes: tuple[str, ...]) -> WeightLayout:
+    """`named` is the config's value of `WEIGHTS_KEY`. A shard counts if one of its tensors has one of `prefixes`."""
     file = _usual_file(store) if named is None else _named_file(store, named)
     if file.endswith(_INDEX_SUFFIX):
-        return _read_sharded_layout(store, file)
+        return _read_sharded_layout(store, file, prefixes)
     return WeightLayout((file,), read_header(store, file))
 
 
@@ -52,11 +52,13 @@ def _named_file(store: Store, named: object) -> str:
     return named
 
 
-def _read_sharded_layout(store: Store, index: str) -> WeightLayout:
+def _read_sharded_layout(store: Store, index: str, prefixes: tuple[str, ...]) -> WeightLayout:
     shard_of_tensor = _read_index(store, index)
-    shards = sorted(set(shard_of_tensor.values()))
+    for shard in sorted(set(shard_of_tensor.values())):
+        checked_relative_path(shard, store.source.describe_file(index))
+    shards = sorted({shard for name, shard in shard_of_tensor.items() if name.startswith(prefixes)})
     for shard in shards:
-        if not store.has(checked_relative_path(shard, store.source.describe_file(index))):
+        if not store.has(shard):
             raise MpkcError(
                 f"{store.source.describe_file(shard)} is missing, though the index names it. "
                 "Download or copy the model again."
@@ -67,6 +69,8 @@ def _read_sharded_layout(store: Store, index: str) -> WeightLayout:
     # As in transformers, a tensor counts even if the index omits it. The index decides between duplicates.
     tensors = {name: tensor for header in headers.values() for name, tensor in header.items()}
     for name, shard in shard_of_tensor.items():
+        if shard not in headers:
+            continue
         if name not in headers[shard]:
             raise MpkcError(
                 f"The index puts tensor {name!r} in {store.source.describe_file(shard)}, which lacks it. "

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from runtime_loader.server.bounded_json import BoundedJson
 from runtime_loader.server.errors import Json
+from runtime_loader.text.media import media_refusal
 
 
 class Shape(BaseModel):
@@ -51,6 +52,13 @@ class Message(Shape):
     reasoning_content: str | None = None
     tool_calls: list[PastToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (refusal := media_refusal(data)):
+            raise ValueError(f"it {refusal}")
+        return data
 
     @field_validator("content", mode="before")
     @classmethod

@@ -19,6 +19,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 TEXT_FILES = (MODEL_CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE)
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 TEMPLATE_FOLDER, TEMPLATE_SUFFIX = "additional_chat_templates", ".jinja"
 
 Json = dict[str, Any]
@@ -28,7 +29,7 @@ _MODEL_TYPES_WITH_CLASS_STEPS = (None, "llama", "gpt2")
 _CLASS_OF_MODEL_TYPE = {
     "gpt2": "GPT2Tokenizer",
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
 }
 """The class that transformers takes if the checkpoint declares none."""
 _END_OF_TEXT = "<|endoftext|>"
@@ -36,8 +37,14 @@ _END_OF_TEXT = "<|endoftext|>"
 
 def collect_text_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """A folder that holds these files tokenizes and stops as the checkpoint does."""
-    names = (*TEXT_FILES, *additional_templates(checkpoint))
+    names = (*TEXT_FILES, *PROCESSOR_FILES, *additional_templates(checkpoint))
     return {name: data for name in names if (data := checkpoint.read_bytes(name)) is not None}
+
+
+def config_levels(checkpoint: Checkpoint, name: str) -> list[Json]:
+    """A JSON file's top level, and then its text model's if it describes a multimodal one."""
+    config = checkpoint.read_json(name) or {}
+    return [config, inner] if isinstance(inner := config.get("text_config"), dict) else [config]
 
 
 def additional_templates(checkpoint: Checkpoint) -> list[str]:

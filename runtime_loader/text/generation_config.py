@@ -9,7 +9,7 @@ from typing import Any
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.scheduling.sampling import Sampling
-from runtime_loader.text.files import GENERATION_CONFIG, MODEL_CONFIG
+from runtime_loader.text.files import GENERATION_CONFIG, MODEL_CONFIG, config_levels
 
 logger = logging.getLogger("mpkc")
 
@@ -55,7 +55,8 @@ class GenerationConfig:
     def __init__(self, checkpoint: Checkpoint) -> None:
         name = MODEL_CONFIG if checkpoint.read_bytes(GENERATION_CONFIG) is None else GENERATION_CONFIG
         self._where = checkpoint.source.describe_file(name)
-        self._values = {key: value for key, value in (checkpoint.read_json(name) or {}).items() if value is not None}
+        levels = reversed(config_levels(checkpoint, name))
+        self._values = {key: value for level in levels for key, value in level.items() if value is not None}
         self._has_warned = False
 
     def sampling(self) -> Sampling:

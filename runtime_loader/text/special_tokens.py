@@ -12,6 +12,7 @@ from runtime_loader.text.files import (
     SPECIAL_TOKENS_MAP,
     TOKENIZER,
     TOKENIZER_CONFIG,
+    config_levels,
     convention_for,
 )
 
@@ -79,20 +80,21 @@ def end_token_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
 
     A model that was tuned from a base model often names the token that ends its turn only in its tokenizer.
     """
-    ids = [*_end_tokens_in(checkpoint, GENERATION_CONFIG), *_end_tokens_in(checkpoint, MODEL_CONFIG)]
+    ids = [
+        token_id
+        for name in (GENERATION_CONFIG, MODEL_CONFIG)
+        for level in config_levels(checkpoint, name)
+        for token_id in _end_tokens(level.get("eos_token_id"), checkpoint.source.describe_file(name))
+    ]
     return tuple(dict.fromkeys(ids + _tokenizer_end_tokens(checkpoint)))
 
 
-def _end_tokens_in(checkpoint: Checkpoint, name: str) -> list[int]:
-    value = (checkpoint.read_json(name) or {}).get("eos_token_id")
+def _end_tokens(value: Any, where: str) -> list[int]:
     if value is None:
         return []
     ids = value if isinstance(value, list) else [value]
     if not all(type(token_id) is int for token_id in ids):
-        raise MpkcError(
-            f"eos_token_id is {value!r} in {checkpoint.source.describe_file(name)}. "
-            "Make it a token id or a list of token ids."
-        )
+        raise MpkcError(f"eos_token_id is {value!r} in {where}. Make it a token id or a list of token ids.")
     return [token_id for token_id in ids if token_id >= 0]  # Some checkpoints write -1 for none.
 
 

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.text.control_tokens import ChatText, Marker, first_word, without_marks
-from runtime_loader.text.files import CHAT_TEMPLATE, TEMPLATE_SUFFIX, TOKENIZER_CONFIG, additional_templates
+from runtime_loader.text.files import (
+    CHAT_TEMPLATE,
+    PROCESSOR_FILES,
+    TEMPLATE_SUFFIX,
+    TOKENIZER_CONFIG,
+    additional_templates,
+)
+from runtime_loader.text.media import media_refusal
 from runtime_loader.text.prompts import PromptTooLong
 
 if TYPE_CHECKING:
@@ -49,6 +56,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], /, **variables: Any) -> ChatText:
         if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise UsageError("A chat needs a list of one or more messages, each with a role and content.")
+        if refusal := next(filter(None, map(media_refusal, messages)), None):
+            raise UsageError(f"A message {refusal}.")
         own = self._marked({**self.special_tokens, **self.own_variables})
         variables = {"tools": None, "documents": None, "add_generation_prompt": True} | own | variables
         template, words = self._compile(has_tools=variables["tools"] is not None)
@@ -109,7 +118,10 @@ class ChatTemplate:
 def find_chat_template(
     checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
 ) -> ChatTemplate | None:
-    """Templates in files of their own replace all those in the tokenizer's config, as in transformers."""
+    """Templates in files of their own replace all those in the tokenizer's config, as in transformers.
+
+    A multimodal checkpoint may give one only to its processor, which counts if the tokenizer has none.
+    """
     describe = checkpoint.source.describe_file
     names = {"default": CHAT_TEMPLATE} | {
         name.rpartition("/")[2].removesuffix(TEMPLATE_SUFFIX): name for name in additional_templates(checkpoint)
@@ -119,8 +131,10 @@ def find_chat_template(
         where = describe(names[next(iter(files))])
         variants = {variant: _decode(data, describe(names[variant])) for variant, data in files.items() if data}
     else:
-        where = describe(TOKENIZER_CONFIG)
-        variants = _variants(tokenizer_config.get("chat_template"), where)
+        for name in (TOKENIZER_CONFIG, *PROCESSOR_FILES):
+            config = tokenizer_config if name == TOKENIZER_CONFIG else checkpoint.read_json(name) or {}
+            if variants := _variants(config.get("chat_template"), where := describe(name)):
+                break
     return ChatTemplate(variants, special_tokens, where) if variants else None
 
 

@@ -9,7 +9,7 @@ from runtime_loader.artifact.manifest import BUNDLE_FOLDER
 from runtime_loader.artifact.settings import check_settings
 from runtime_loader.checkpoint import Checkpoint, Source, open_bundle, open_checkpoint, open_source
 from runtime_loader.errors import MpkcError, option
-from runtime_loader.weights.binding import check_origins, check_ties, refuse_foreign_quantization
+from runtime_loader.weights.binding import check_origins, check_ties, narrowed_to, refuse_foreign_quantization
 
 logger = logging.getLogger("mpkc")
 
@@ -70,14 +70,16 @@ def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
     model = artifact.manifest.model
     if model:
         check_settings(model.settings, checkpoint.config())
-    infos, origins = checkpoint.tensor_infos(), artifact.manifest.kernel.origins()
+    origins, tied = artifact.manifest.kernel.origins(), model.tied if model else {}
+    checkpoint = narrowed_to(checkpoint, origins, tied)
+    infos = checkpoint.tensor_infos()
     try:
-        check_origins(origins, infos, model.tied if model else {})
+        check_origins(origins, infos, tied)
     except MpkcError:
         if model:
             refuse_foreign_quantization(checkpoint)  # Its error names the cause of a tensor's wrong type.
         raise
     logger.info("Weights: %s", checkpoint.source)
     checkpoint.weight_files()
-    check_ties(model.tied if model else {}, checkpoint, origins)
+    check_ties(tied, checkpoint, origins)
     return checkpoint
