@@ -4,6 +4,7 @@ transformers runs the model in FP32, once as it is and once with the weights tha
 """
 
 import sys
+from collections.abc import Iterable
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -15,8 +16,9 @@ from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.text import Tokenizer
 from runtime_loader.weights.formats import quantized_formats
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 2048
-TOPICS = ("objects", "execmodel", "exceptions", "import")
+TEXT = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions", "import")).split())
 """Prose of the Python language reference, which every Python has."""
 
 
@@ -25,21 +27,30 @@ def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    checkpoint = open_checkpoint(model)
-    folder = next(iter(checkpoint.weight_files().values())).parent
-    text = " ".join(" ".join(topics[name] for name in TOPICS).split())
-    tokens = Tokenizer.from_checkpoint(checkpoint).encode_raw(text)[: TOKENS + 1]
-    print("Weights  Perplexity  KL divergence  Same likeliest token")
-    for code in (None, *quantized_formats()):
-        origins = lower_model(checkpoint.config(), code).graph.origins
-        actual = log_probabilities(run_reference(folder, tokens[:-1], origins=origins).logits)
-        if code is None:
+def print_accuracy(heading: str, runs: Iterable[tuple[str, NDArray[np.float32]]], next_tokens: list[int]) -> None:
+    """Each run has a name and logits, and is compared with the first."""
+    print(f"{heading}  Perplexity  KL divergence  Same likeliest token")
+    for number, (name, logits) in enumerate(runs):
+        actual = log_probabilities(logits)
+        if number == 0:
             plain = actual
-        perplexity = np.exp(-actual[np.arange(len(actual)), tokens[1:]].mean())
+        perplexity = np.exp(-actual[np.arange(len(actual)), next_tokens].mean())
         divergence = (np.exp(plain) * (plain - actual)).sum(axis=1).mean()
         agreement = (plain.argmax(axis=1) == actual.argmax(axis=1)).mean()
-        print(f"{code or 'bf16':<7}  {perplexity:>10.2f}  {divergence:>13.4f}  {agreement:>20.1%}")
+        print(f"{name:<{len(heading)}}  {perplexity:>10.2f}  {divergence:>13.4f}  {agreement:>20.1%}")
+
+
+def main(model: str = MODEL) -> None:
+    checkpoint = open_checkpoint(model)
+    folder = next(iter(checkpoint.weight_files().values())).parent
+    tokens = Tokenizer.from_checkpoint(checkpoint).encode_raw(TEXT)[: TOKENS + 1]
+
+    def logits_with(code: str | None) -> NDArray[np.float32]:
+        return run_reference(folder, tokens[:-1], origins=lower_model(checkpoint.config(), code).graph.origins).logits
+
+    print_accuracy(
+        "Weights", ((code or "bf16", logits_with(code)) for code in (None, *quantized_formats())), tokens[1:]
+    )
 
 
 if __name__ == "__main__":

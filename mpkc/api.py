@@ -35,6 +35,7 @@ def build(
     config_only: bool = False,
     bundle_weights: bool = False,
     quantize: str | None = None,
+    kv_cache_dtype: str = "bf16",
     tuning: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     no_cache: bool = False,
@@ -56,6 +57,7 @@ def build(
         config_only=config_only,
         bundle_weights=bundle_weights,
         quantize=quantize,
+        kv_cache_dtype=kv_cache_dtype,
         tuning=tuning,
     )
     check_replaceable(folder := real_path(out))

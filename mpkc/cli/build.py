@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from mpkc import api
+from runtime_loader.artifact.manifest import CACHE_DTYPES
 from runtime_loader.weights.formats import quantized_formats
 
 
@@ -22,6 +23,13 @@ from runtime_loader.weights.formats import quantized_formats
 @click.option("--max-batch", type=int, default=8, show_default=True, help="The most sequences in a step, up to 16.")
 @click.option(
     "--quantize", type=click.Choice([*quantized_formats()]), help="Quantize the layers' matrices as they are loaded."
+)
+@click.option(
+    "--kv-cache-dtype",
+    type=click.Choice([*CACHE_DTYPES]),
+    default="bf16",
+    show_default=True,
+    help="How keys and values are kept. fp8 takes half the memory.",
 )
 @click.option(
     "--tuning",

@@ -55,7 +55,8 @@ def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
         if state.kind == "recurrent":
             yield "State", f"{size} for each slot of recurrent state"
         else:
-            yield "KV cache", f"{size} {page}" + (f", within a window of {state.window}" if state.window else "")
+            window = f", within a window of {state.window}" if state.window else ""
+            yield "KV cache", f"{'fp8, ' if state.is_fp8 else ''}{size} {page}{window}"
     yield "Tuning", str(read_graph(artifact)[1].plan)
     ms = 1e3 * kernel.predicted_step_seconds
     predicted = f"{ms:.2f} ms a token" if artifact.manifest.model else f"{1e3 * ms:.1f} µs a launch"

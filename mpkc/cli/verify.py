@@ -70,8 +70,9 @@ def _compare_logits(count: int, loading: dict[str, Any]) -> None:
     from mpkc.oracle import run_reference
 
     assert checkpoint is not None
+    kernel = engine.artifact.manifest.kernel
     comparison = run_reference(
-        _local_folder(checkpoint), token_ids, origins=engine.artifact.manifest.kernel.origins(), routes=routes
+        _local_folder(checkpoint), token_ids, origins=kernel.origins(), routes=routes, fp8_cache=kernel.has_fp8_cache
     ).compare(logits)
     click.echo(f"Logits: {len(token_ids)} positions on {engine.backend.name}, {comparison}")
     if not comparison.matches:

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from runtime_loader.artifact.manifest import CacheEncoding
-
-CACHE_DTYPES: dict[str, CacheEncoding] = {"bf16": "bfloat16", "fp8": "float8_e4m3"}
+from runtime_loader.artifact.manifest import CACHE_DTYPES
 
 
 def with_cache_dtype(graph: Graph, dtype: str) -> Graph:

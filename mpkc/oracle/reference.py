@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from mpkc.oracle.comparison import Reference, position_errors
 from mpkc.oracle.copies import dequantized, in_plain_utf8
+from mpkc.oracle.kv_cache import Fp8Cache
 from mpkc.oracle.routing import Ranking, Routes, impose_routes, routing_gap
 from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.backend import Floats
@@ -26,6 +28,7 @@ def run_reference(
     device: str = "cpu",
     origins: Sequence[Origin] = (),
     routes: Routes | None = None,
+    fp8_cache: bool = False,
 ) -> Reference:
     """`origins` are those of the engine's weights. They matter only if some are quantized.
 
@@ -33,24 +36,26 @@ def run_reference(
     """
     folder, is_quantized = Path(folder).absolute(), any(origin.scheme for origin in origins)
     with _quiet_and_without_tf32(), dequantized(folder, origins) if is_quantized else in_plain_utf8(folder) as plain:
-        exact, rankings = _run(plain, token_ids, torch.float32, device, routes)
-        rounded, rounded_rankings = _run(plain, token_ids, torch.bfloat16, device, routes)
+        exact, rankings = _run(plain, token_ids, torch.float32, device, routes, fp8_cache)
+        rounded, rounded_rankings = _run(plain, token_ids, torch.bfloat16, device, routes, fp8_cache)
     gap = 0.0 if routes is None else max(map(routing_gap, rankings, rounded_rankings, routes))
     return Reference(exact, position_errors(rounded, exact), gap)
 
 
 def _run(
-    folder: Path, token_ids: Sequence[int], dtype: torch.dtype, device: str, routes: Routes | None
+    folder: Path, token_ids: Sequence[int], dtype: torch.dtype, device: str, routes: Routes | None, fp8_cache: bool
 ) -> tuple[Floats, list[Ranking]]:
     """The logits, and with `routes` the ranking of each router."""
     # Each type is loaded afresh, because casting a loaded model would round its RoPE frequencies too.
     model = _load(folder, dtype)
     rankings = [] if routes is None else impose_routes(model, routes)
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # Its earlier name.
+    caching = {keyword: Fp8Cache(model.config)} if fp8_cache else {}
     try:
         with torch.no_grad():
             for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
                 matrix.data = matrix.bfloat16().to(device).to(dtype)
-            output = model.to(device)(torch.tensor([list(token_ids)], device=device), use_cache=False)
+            output = model.to(device)(torch.tensor([list(token_ids)], device=device), use_cache=fp8_cache, **caching)
     except torch.OutOfMemoryError as error:
         raise MpkcError(f"the reference model does not fit on {device} in {dtype}. Run it on the CPU.") from error
     return output.logits[0].float().cpu().numpy(), rankings

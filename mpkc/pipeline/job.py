@@ -3,11 +3,12 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
 from mpkc.frontend import Model, lower_model
+from mpkc.frontend.kv_cache import with_cache_dtype
 from mpkc.ir.rows import BATCH_ROWS
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
 from mpkc.pipeline.model_source import open_model, read_text_files
@@ -16,7 +17,7 @@ from mpkc.pipeline.target_selection import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
 from mpkc.targets.target import MAX_GPUS, TargetArgument, presets
 from runtime_loader.artifact.folder import describe_file
-from runtime_loader.artifact.manifest import BUNDLE_FOLDER, Kernel, Manifest, ModelInfo
+from runtime_loader.artifact.manifest import BUNDLE_FOLDER, CACHE_DTYPES, Kernel, Manifest, ModelInfo
 from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json
@@ -37,6 +38,7 @@ class Options:
     config_only: bool = False
     bundle_weights: bool = False
     quantize: str | None = None
+    kv_cache_dtype: str = "bf16"
     tuning: TuningArgument | Sequence[TuningArgument] | None = None
 
     def __post_init__(self) -> None:
@@ -53,6 +55,9 @@ class Options:
         if self.quantize not in (None, *quantized_formats()):
             names = " or ".join(quantized_formats())
             raise UsageError(f"{option('quantize')} must be {names}, not {self.quantize!r}.")
+        if self.kv_cache_dtype not in (*CACHE_DTYPES,):
+            names = " or ".join(CACHE_DTYPES)
+            raise UsageError(f"{option('kv_cache_dtype')} must be {names}, not {self.kv_cache_dtype!r}.")
         if not 1 <= self.gpus <= MAX_GPUS:
             raise UsageError(f"{option('gpus')} must be from 1 to {MAX_GPUS}, not {self.gpus}.")
         if not 1 <= self.max_batch <= BATCH_ROWS:
@@ -82,6 +87,7 @@ class BuildJob:
                 self._checkpoint = narrowed_to(self._checkpoint, self._model.graph.origins, self._model.tied)
                 check_origins(self._model.graph.origins, self._checkpoint.tensor_infos(), self._model.tied)
             self._text_files = read_text_files(self._checkpoint)
+        self._model = replace(self._model, graph=with_cache_dtype(self._model.graph, options.kv_cache_dtype))
         self._targets = with_plans([x.model_copy(update=shaping) for x in targets], self._model.graph, tunings)
         self._info = ModelInfo(
             name=name,

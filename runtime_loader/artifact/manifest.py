@@ -28,6 +28,8 @@ EntryKind = Literal["single", "batch", "prefill"]
 StateKind = Literal["paged", "windowed", "recurrent"]
 DType = Literal["float32", "bfloat16", "float16"]
 CacheEncoding = Literal["bfloat16", "float8_e4m3"]
+CACHE_DTYPES: dict[str, CacheEncoding] = {"bf16": "bfloat16", "fp8": "float8_e4m3"}
+"""By the names that `--kv-cache-dtype` has for them."""
 
 
 class _Record(BaseModel):
@@ -145,6 +147,10 @@ class State(_Record):
     """The size on each rank of a page or a slot, over all parts and layers."""
     parts: tuple[StatePart, ...]
 
+    @property
+    def is_fp8(self) -> bool:
+        return any(part.encoding == "float8_e4m3" for part in self.parts)
+
 
 class Kernel(_Record):
     """What follows from the graph and the target alone. The sizes of buffers and pages are those on each rank."""
@@ -173,6 +179,10 @@ class Kernel(_Record):
     def device_bytes(self) -> int:
         """All but the KV pool."""
         return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return any(state.is_fp8 for state in self.states)
 
     def rows(self, kind: EntryKind) -> int:
         return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)

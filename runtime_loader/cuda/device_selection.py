@@ -125,6 +125,8 @@ def _build_command(manifest: Manifest, model: ModelInfo, gpus: int) -> str:
         words += ["--max-batch", str(rows)]
     schemes = {step.origin.scheme for step in manifest.kernel.pack_steps}
     words += [word for x in schemes if x and x.container == "floats" for word in ("--quantize", x.code)]
+    if manifest.kernel.has_fp8_cache:
+        words += ["--kv-cache-dtype", "fp8"]
     if manifest.bundles_weights:
         words.append("--bundle-weights")
     return f"mpkc build {shlex.join(words)} -o OUT"

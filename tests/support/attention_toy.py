@@ -87,9 +87,8 @@ class AttentionToy:
         write_weights(folder, graph := self.graph())
         return build_graph(device, folder, graph, **{"sms": 2} | ALL_ENTRY_POINTS | EARLY_SPLIT | target_changes)
 
-    def reference(self, engine, folder, tokens, *_):
+    def reference(self, folder, tokens, device, origins, routes, is_rounded):
         """It stands in for `run_reference`."""
-        is_rounded = self.cache_dtype == "fp8" and not getattr(engine.backend, "exact", False)
         exact, rough = (self._logits(folder, tokens, dtype, is_rounded) for dtype in (torch.float32, torch.bfloat16))
         return Reference(exact, position_errors(rough, exact))
 

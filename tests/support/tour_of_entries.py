@@ -68,10 +68,11 @@ def _compare_tour(engine, folder, tour, reference_device, run):
                 first_row += span.rows
 
     logits, errors, gap = [], [], 0.0
+    fp8_cache = manifest.kernel.has_fp8_cache and not getattr(engine.backend, "exact", False)
     for each in sequences:
         routes = np.concatenate(each.routes, axis=1) if has_experts else None
         tokens = each.tokens[: each.state.length]
-        whole = run(folder, tokens, reference_device, manifest.kernel.origins(), routes)
+        whole = run(folder, tokens, reference_device, manifest.kernel.origins(), routes, fp8_cache)
         logits.append(whole.logits[list(each.logits)])
         errors.append(whole.bf16_errors[list(each.logits)])
         gap = max(gap, whole.routing_gap)
