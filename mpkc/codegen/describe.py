@@ -49,6 +49,12 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
             for weight in value.op.weights
         ),
         cache_bytes_per_token=_cache_bytes_per_token(original),
+        recurrent_bytes_per_sequence=sum(
+            state.layer_bytes * len(state.layers)
+            for value in original.values
+            if isinstance(value.op, ops.TaskOp)
+            for state in value.op.declare_state(value, original)
+        ),
         predicted_step_seconds=predict_step_seconds(graph, target),
         arrays=graph.arrays,
     )

@@ -30,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0),
     "floor": np.floor,
+    "softplus": lambda x: np.logaddexp(x, 0),
 }
 _REDUCTIONS = {"sum": np.add, "max": np.maximum}
 

@@ -21,7 +21,7 @@ Routing = Literal["broadcast", "scatter"]
 
 ARITY = {
     **dict.fromkeys(["copy", "neg", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu"], 1),
-    "floor": 1,
+    **dict.fromkeys(["floor", "softplus"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "max"], 2),
 }
 

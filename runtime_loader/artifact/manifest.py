@@ -171,6 +171,8 @@ class Kernel(_Record):
     """What a step has to read at the least, on all ranks together, without padding."""
     cache_bytes_per_token: dict[int, int]
     """The KV bytes that a step reads for each cached token, by window size; 0 means no window."""
+    recurrent_bytes_per_sequence: NonNegativeInt = 0
+    """The recurrent state that a step reads for each sequence, on all ranks together."""
     predicted_step_seconds: float
     arrays: tuple[Array, ...]
     """In the order of the kernel's parameters."""
@@ -199,7 +201,8 @@ class Kernel(_Record):
 
     def cache_bytes(self, tokens: float) -> float:
         """What a row has to read at the least, when it attends to that many tokens."""
-        return sum(size * min(tokens, window or tokens) for window, size in self.cache_bytes_per_token.items())
+        cached = sum(size * min(tokens, window or tokens) for window, size in self.cache_bytes_per_token.items())
+        return cached + self.recurrent_bytes_per_sequence
 
 
 class ModelInfo(_Record):

@@ -29,6 +29,7 @@ MPKC_INLINE float erf(float x) { return erff(x); }
 MPKC_INLINE float sigmoid(float x) { return div(1, 1 + exp(-x)); }
 MPKC_INLINE float relu(float x) { return x < 0 ? 0 : x; }
 MPKC_INLINE float floor(float x) { return floorf(x); }
+MPKC_INLINE float softplus(float x) { return relu(x) + log1pf(exp(-fabsf(x))); }
 
 MPKC_INLINE float sum(float a, float b) { return a + b; }
 MPKC_INLINE float max(float a, float b) { return a < b || b != b ? b : a; }

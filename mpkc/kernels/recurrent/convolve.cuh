@@ -1,5 +1,5 @@
-// A short causal convolution. A thread takes one channel of one row. The inputs before the row's come from the earlier
-// rows of its span, and then from the sequence's state, which holds [tap][channel] with the oldest input first.
+// A short causal convolution. A thread takes a few channels of one row. The inputs before the row's come from the
+// earlier rows of its span, and then from the sequence's state, which holds [tap][channel] with the oldest input first.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -9,48 +9,81 @@ template <class S>
 struct Convolve : Task {
   using State = RecurrentState<typename S::State>;
 
+  static constexpr u32 kWidth = S::kWidth, kBlocks = ceil_div(S::kChannels, kThreads* kWidth);
+
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
-    const bool by_row = task.entry == Entry::kPrefill;
-    const u32 rows = by_row ? smaller(first + count, task.rows()) : task.rows();
-    const u32 channels = by_row ? S::kChannels : smaller((first + count) * kThreads, S::kChannels);
+    const u32 unit_blocks = task.entry == Entry::kPrefill ? kBlocks : 1;
 #pragma unroll 1
-    for (u32 row = by_row ? first : 0; row < rows; ++row) {
-#pragma unroll 1
-      for (u32 channel = (by_row ? 0 : first * kThreads) + ptx::thread(); channel < channels; channel += kThreads) {
-        convolve(task.at_row(row), channel);
-      }
+    for (u32 n = first * unit_blocks; n < smaller((first + count) * unit_blocks, task.rows() * kBlocks); ++n) {
+      const u32 channel = (n % kBlocks * kThreads + ptx::thread()) * kWidth;
+      if (channel < S::kChannels) convolve(task.at_row(task.entry == Entry::kSingle ? 0 : n / kBlocks), channel);
     }
     mark(task, Moment::kInputsReady);
     sync_task();
   }
 
  private:
-  static MPKC_INLINE void convolve(const Context& c, u32 channel) {
-    constexpr u32 kLast = S::kTaps - 1;
-    const u32* state = State::before_span(c) + channel;
-    Words<1> weights[S::kTaps], inputs[S::kTaps] = {};
+  using F = typename S::Input;
+  static constexpr u32 kLast = S::kTaps - 1, kPieces = kWidth / F::kWidth;
+
+  // A thread's channels of one row's input.
+  struct Input {
+    typename F::Loads pieces[kPieces];
+
+    MPKC_INLINE void start(const Context& c, u32 channel) {
 #pragma unroll
-    for (u32 tap = 0; tap < S::kTaps; ++tap) {
-      S::Weights::fetch(weights[tap], c, channel * S::kTaps + tap);
-      if (const u32 age = kLast - tap; age <= c.row_in_span()) {
-        S::Input::fetch(inputs[tap], c.at_row(c.row - age), channel);
-      } else if (age <= c.position()) {
-        ptx::load_relaxed(inputs[tap].word, state + (tap + c.row_in_span()) * S::kChannels);
+      for (u32 n = 0; n < kPieces; ++n) {
+        F::prefetch(pieces[n], c, channel / F::kSize, channel % F::kSize + n * F::kWidth);
+        fetch(c, channel, n);
       }
     }
-    // Only a step of one row has tags.
-    poll<1>([&](u32) { S::Input::fetch(inputs[kLast], c, channel); },
-            [&](u32) { return S::Input::arrived(inputs[kLast], c); });
-    inputs[kLast].word[0] = ptx::as_bits(S::Input::value(inputs[kLast], 0));
 
-    float sum = 0;
+    MPKC_INLINE void fetch(const Context& c, u32 channel, u32 n) {
+      F::fetch(pieces[n], c, channel / F::kSize, channel % F::kSize + n * F::kWidth);
+    }
+
+    MPKC_INLINE void finish(const Context& c, u32 channel, Words<kWidth>& to) {
+      poll<kPieces>([&](u32 n) { fetch(c, channel, n); }, [&](u32 n) { return F::arrived(pieces[n], c); });
 #pragma unroll
-    for (u32 tap = 0; tap < S::kTaps; ++tap) sum += weights[tap][0] * inputs[tap][0];
-    S::Output::template store<1>(c, channel, {sum});
+      for (u32 e = 0; e < kWidth; ++e) {
+        to.word[e] = ptx::as_bits(F::compute(0, pieces[e / F::kWidth], c, channel / F::kSize, channel % F::kSize + e,
+                                             e % F::kWidth, nullptr, nullptr));
+      }
+    }
+  };
+
+  static MPKC_INLINE void convolve(const Context& c, u32 channel) {
+    const u32 earlier_rows = c.entry == Entry::kSingle ? 0 : c.row_in_span();
+    Words<kWidth> weights[S::kTaps], inputs[S::kTaps] = {};
+    Input fed[S::kTaps] = {};
+#pragma unroll
+    for (u32 n = 0; n < S::kTaps; ++n) S::Weights::fetch(weights[n], c, channel * S::kTaps + n * kWidth);
+    const u32* state = earlier_rows < kLast && c.past() ? State::before_span(c) : State::any_slot(c);
+#pragma unroll
+    for (u32 tap = 0; tap < S::kTaps; ++tap) {
+      if (const u32 age = kLast - tap; age <= earlier_rows) {
+        fed[tap].start(c.at_row(c.row - age), channel);
+      } else if (age <= c.position()) {
+        ptx::load_relaxed(inputs[tap].word, state + (tap + earlier_rows) * S::kChannels + channel);
+      }
+    }
+#pragma unroll
+    for (u32 tap = 0; tap < S::kTaps; ++tap) {
+      if (const u32 age = kLast - tap; age <= earlier_rows)
+        fed[tap].finish(c.at_row(c.row - age), channel, inputs[tap]);
+    }
+
+    float sums[kWidth] = {};
+#pragma unroll
+    for (u32 n = 0; n < kWidth * S::kTaps; ++n) {
+      sums[n / S::kTaps] += weights[n / kWidth][n % kWidth] * inputs[n % S::kTaps][n / S::kTaps];
+    }
+    S::Output::store(c, channel, sums);
     State::for_each_slot_after_row(c, [&](u32* slot) {
 #pragma unroll
-      for (u32 tap = 0; tap < kLast; ++tap)
+      for (u32 tap = 0; tap < kLast; ++tap) {
         ptx::store_relaxed(slot + tap * S::kChannels + channel, inputs[tap + 1].word);
+      }
     });
   }
 };

@@ -13,6 +13,9 @@ class RecurrentState {
     return words(c, c.step == 0 ? slots(c).initial : after(c, c.past()));
   }
 
+  // Memory that may be read where a span has no state yet.
+  static MPKC_INLINE const u32* any_slot(const Context& c) { return words(c, 0); }
+
   template <class Visit>
   static MPKC_INLINE void for_each_slot_after_row(const Context& c, Visit visit) {
     const u32 tokens = c.position() + 1, later_rows = c.span_rows() - 1 - c.row_in_span();

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 
-from mpkc.ir import ops
+from mpkc.ir import builder, ops
+from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, make_value
 from mpkc.ir.lowering import Fusion, lowers
 from mpkc.ir.stages import THREADS, Stage
@@ -12,6 +14,7 @@ from mpkc.ir.storage import Access, BufferRef, WeightRef
 from runtime_loader.weights.layout import ceil_div
 
 MAX_TAPS = 8
+_WIDEST_LOAD = 4
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,11 @@ def causal_conv(x: Value, weights: Value) -> Value:
 
 @dataclass(frozen=True, kw_only=True)
 class Convolve(Stage):
-    """In a prefill a unit is a row. Otherwise it is a channel for each thread, in all rows."""
+    """In a prefill a unit is a row. Otherwise it is one block of a row, which has `width` channels for each thread."""
 
-    input: BufferRef
+    input: Formula
+    """Its vectors are runs of channels, which no block cuts."""
     weights: WeightRef
-    channels: int
     taps: int
     state: StatePart
     output: BufferRef
@@ -53,12 +56,28 @@ class Convolve(Stage):
     header = "recurrent/convolve.cuh"
 
     @property
+    def channels(self) -> int:
+        return self.input.vectors * self.input.size
+
+    @property
     def _by_row(self) -> bool:
         return self.rows.kind == "prefill"
 
     @property
+    def _width(self) -> int:
+        return gcd(self.channels, _WIDEST_LOAD)
+
+    @property
+    def _row_units(self) -> int:
+        return 1 if self._by_row else ceil_div(self.channels, THREADS * self._width)
+
+    @property
     def units(self) -> int:
-        return self.rows.count if self._by_row else ceil_div(self.channels, THREADS)
+        return self.rows.count * self._row_units
+
+    @property
+    def section_units(self) -> int:
+        return self.units if self._by_row else self._row_units
 
     @property
     def min_units(self) -> int:
@@ -69,32 +88,36 @@ class Convolve(Stage):
         return self.rows.short_prompt_cuts
 
     def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        return (first, first + count) if self._by_row else self.rows.all
+        return first // self._row_units, ceil_div(first + count, self._row_units)
 
     def channels_of(self, first: int, count: int) -> tuple[int, int]:
-        return (0, self.channels) if self._by_row else (first * THREADS, min((first + count) * THREADS, self.channels))
+        block, size = first % self._row_units, THREADS * self._width
+        return (0, self.channels) if self._by_row else (block * size, min((block + count) * size, self.channels))
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"width": self._width, "channels": self.channels}
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        region = (self.channels_of(first, count),)
-        return [Access(self.input, region), Access(self.output, region, writes=True)]
+        (start, stop), run = self.channels_of(first, count), self.input.size
+        reads = self.input.all_reads if self._by_row else self.input.reads(start // run, (stop - start) // run)
+        return [*reads, Access(self.output, ((start, stop),), writes=True)]
 
     def accesses(self, first: int, count: int, variant: int) -> list[Access]:
-        read, write = super().accesses(first, count, variant)
-        return [replace(read, rows=(max(0, read.rows[0] - self.taps + 1), read.rows[1])), write]
+        *reads, write = super().accesses(first, count, variant)
+        return [*(replace(read, rows=(max(0, read.rows[0] - self.taps + 1), read.rows[1])) for read in reads), write]
 
     def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         """A step writes other slots than those that it reads, or else a thread rewrites only what it has read."""
-        blocks = range(1) if self._by_row else range(first, first + count)
+        blocks = range(1) if self._by_row else range(first % self._row_units, first % self._row_units + count)
         return [StateAccess((self.state,), blocks, "read_past"), StateAccess((self.state,), blocks, "write")]
 
 
 @lowers(CausalConv)
 def add_convolution(fusion: Fusion, value: Value, op: CausalConv) -> None:
     x, weights = value.inputs
-    fields = {
-        "input": fusion.store(x),
-        "weights": fusion.pack(weights),
-        "taps": weights.shape[-1],
-        "state": op.parts[0],
-    }
-    fusion.add(Convolve, "conv", value, channels=x.size, output=fusion.write(value, "conv"), **fields)
+    run = gcd(x.size, THREADS * gcd(x.size, _WIDEST_LOAD))
+    if (formula := fusion.formula(runs := builder.reshape(x, x.size // run, run))).totals:
+        fusion.store(x)  # A thread has only a few channels, so it cannot reduce over them all.
+        formula = fusion.formula(runs)
+    fields = {"input": formula, "weights": fusion.pack(weights), "taps": weights.shape[-1], "state": op.parts[0]}
+    fusion.add(Convolve, "conv", value, output=fusion.write(value, "conv"), **fields)

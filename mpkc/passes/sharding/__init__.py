@@ -7,6 +7,7 @@ That includes a router, so each rank has its part of every expert and makes the 
 """
 
 from dataclasses import replace
+from math import gcd
 
 from mpkc.ir import builder, ops
 from mpkc.ir.graph import Graph, Value, make_value
@@ -102,6 +103,9 @@ class _Sharding:
             value = pending.pop()
             if isinstance(value.op, ops.Attention):
                 return Split.of_heads(value.shape[0], value.inputs[1].shape[0], self._ranks).over(vector.size)
+            if isinstance(value.op, ops.TaskOp) and len(value.shape) > 1:
+                # Its heads share inputs in groups, and a rank takes whole groups.
+                return Split.evenly(gcd(*(x.shape[0] for x in value.inputs)), self._ranks).over(vector.size)
             if not isinstance(value.op, ops.MatMul):
                 pending += [operand for operand in value.inputs if operand not in seen]
                 seen.update(value.inputs)

@@ -16,6 +16,7 @@ using u64 = unsigned long long;
 extern "C" {
 float floorf(float) noexcept;
 float erff(float) noexcept, fabsf(float) noexcept, logf(float) noexcept, rintf(float) noexcept, tanhf(float) noexcept;
+float log1pf(float) noexcept;
 float fmaxf(float, float) noexcept, fminf(float, float) noexcept, fmaf(float, float, float) noexcept;
 }
 
