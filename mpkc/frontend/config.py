@@ -125,7 +125,7 @@ class ConfigReader:
         for value in values:
             if not isinstance(value, str) or value not in supported:
                 raise MpkcError(
-                    f"config.json: {_name(lookup)} has {show(value)}, which is not supported. "
+                    f"config.json: {lookup.label} has {show(value)}, which is not supported. "
                     f"Use a model with only {', '.join(sorted(supported))}."
                 )
         self._record(lookup, values)
@@ -139,22 +139,16 @@ class ConfigReader:
         self._record(lookup, value)
 
     def _record(self, lookup: Lookup, value: JsonValue) -> None:
-        self._settings.append(Setting(name=_name(lookup), lookup=lookup, value=value))
-
-
-def _name(lookup: Lookup) -> str:
-    """The setting as transformers 5 spells it."""
-    path = lookup.name or lookup.paths[0]
-    return lookup.sections[-1] + path if path.startswith(".") else path
+        self._settings.append(Setting(name=lookup.label, lookup=lookup, value=value))
 
 
 def _invalid(lookup: Lookup, value: object, requirement: str) -> MpkcError:
-    return MpkcError(f"config.json: {_name(lookup)} is {_describe(value)}. It must be {requirement}.")
+    return MpkcError(f"config.json: {lookup.label} is {_describe(value)}. It must be {requirement}.")
 
 
 def _unsupported(lookup: Lookup, value: object, supported: str) -> MpkcError:
     return MpkcError(
-        f"config.json: {_name(lookup)} is {_describe(value)}, which is not supported. Use a model with {supported}."
+        f"config.json: {lookup.label} is {_describe(value)}, which is not supported. Use a model with {supported}."
     )
 
 

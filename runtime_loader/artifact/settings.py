@@ -36,6 +36,12 @@ class Lookup(_Frozen):
     is_list: bool = False
     """Whether a string stands for the list of its letters. Synonyms then apply to the items."""
 
+    @property
+    def label(self) -> str:
+        """The setting as transformers 5 spells it."""
+        path = self.name or self.paths[0]
+        return self.sections[-1] + path if path.startswith(".") else path
+
     def resolve(self, config: Mapping[str, Any]) -> Any:
         config = scoped(config, self.scope)
         if not any(all(condition.holds(config) for condition in alternative) for alternative in self.only_if):

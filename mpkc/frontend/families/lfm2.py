@@ -8,11 +8,10 @@ from mpkc.frontend.decoder import LAYER, Decoder, Layer, read_decoder, read_laye
 from mpkc.frontend.dimensions import MAX_WIDTH, Defaults
 from mpkc.frontend.layers import attend, fused_linears, linear, linears, rotary
 from mpkc.frontend.model import Model
+from mpkc.frontend.recurrent import read_taps, short_convolution
 from mpkc.frontend.rope import RopeKeys
 from mpkc.frontend.window import FULL
-from mpkc.ir import builder
-from mpkc.ir.builder import Value, Weight
-from mpkc.kernels.recurrent.tasks import MAX_TAPS, causal_conv
+from mpkc.ir.builder import Value
 from runtime_loader.artifact.settings import Condition
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights.layout import round_up
@@ -64,12 +63,10 @@ def _mlp_width(config: ConfigReader, width: int) -> int:
 
 
 def _convolve(config: ConfigReader, x: Value) -> Value:
-    taps = config.integer(key("conv_L_cache", 3), minimum=2, limit=MAX_TAPS)
+    taps = read_taps(config, key("conv_L_cache", 3))
     bias, block = config.flag(key("conv_bias", False)), f"{LAYER}.conv"
     before, after, inner = fused_linears(x, f"{block}.in_proj", dict.fromkeys("bcx", x.size), bias=bias)
-    convolved = causal_conv(before * inner, builder.parameter(Weight(f"{block}.conv.weight", (x.size, 1, taps))))
-    if bias:
-        convolved += builder.parameter(Weight(f"{block}.conv.bias", (x.size,)))
+    convolved = short_convolution(before * inner, f"{block}.conv", taps, bias=bias)
     return linear(after * convolved, f"{block}.out_proj", x.size, bias=bias)
 
 
