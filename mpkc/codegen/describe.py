@@ -17,7 +17,6 @@ from mpkc.ir.storage import BufferRef
 from mpkc.targets.target import Target
 from mpkc.version import VERSION
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes, State, StatePart
-from runtime_loader.weights.layout import ceil_div
 
 
 def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Target, cubin: nvrtc.Cubin) -> Kernel:
@@ -61,10 +60,8 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
 
 
 def _fewest_bytes(weight: ops.Weight) -> int:
-    """Its codes, and each scale once in 16 bits."""
-    (rows, columns), scheme = weight.shape, weight.scheme
-    scales = ceil_div(rows, scheme.block_rows) * ceil_div(columns, scheme.group or columns) if scheme else 0
-    return rows * columns * weight.encoding.bits // 8 + 2 * scales
+    rows, columns = weight.shape
+    return weight.scheme.fewest_bytes(rows, columns) if weight.scheme else 2 * rows * columns
 
 
 def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:

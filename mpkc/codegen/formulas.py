@@ -112,8 +112,8 @@ class _Emitter:
                 return f"{self._bindings.buffer(ref)}::value(in.v{n}, e)"
             case f.ReadArray() | f.ReadVector() | f.ReadRow() | f.ReadTable():
                 return f"in.v{n}[e]"
-            case f.Accumulator(way):
-                return f"accumulators[{way}]"
+            case f.Accumulator(way, factor):
+                return f"accumulators[{way}]" + (f" * {float_literal(factor)}" if factor != 1 else "")
             case f.OperandTotal(total):
                 assert self._operand is not None
                 return f"totals[{self._operand.totals.index(total)}]"

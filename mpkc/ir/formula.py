@@ -79,6 +79,8 @@ class Accumulator(_Instruction):
     """In an epilogue: output `g` of one of the interleaved matmuls."""
 
     way: int
+    factor: float = 1.0
+    """Only device code sets this, for a weight format whose strips decode to a fraction of the weights."""
     kind: Literal["accumulator"] = "accumulator"
 
 

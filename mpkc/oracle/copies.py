@@ -4,7 +4,6 @@ import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from mpkc.frontend.rope import UNSCALED_KEYS
-from runtime_loader.checkpoint import open_checkpoint
+from runtime_loader.checkpoint import Checkpoint, open_checkpoint
 from runtime_loader.errors import MpkcError
 from runtime_loader.support.files import parse_json
 from runtime_loader.weights.binding import narrowed_to
+from runtime_loader.weights.formats import to_bf16
 from runtime_loader.weights.origins import Origin
 
 _NOT_IN_A_PLAIN_COPY = ("quantization_config", "transformers_weights")
@@ -39,19 +39,9 @@ def in_plain_utf8(folder: Path) -> Iterator[Path]:
 @contextmanager
 def dequantized(folder: Path, origins: Sequence[Origin]) -> Iterator[Path]:
     """A copy of the checkpoint, with the values that the kernel decodes."""
-    tensors = {}
     checkpoint = narrowed_to(open_checkpoint(folder), origins)
     with checkpoint, tempfile.TemporaryDirectory(prefix="mpkc-reference-") as name:
-        for origin in origins:
-            view = origin.view_in(checkpoint.tensor_infos())
-            if view.experts:
-                values = origin.values(checkpoint)
-                if view.tensor not in tensors:
-                    tensors[view.tensor] = np.zeros(view.stored_shape, values.dtype)
-                origin.part_of(tensors[view.tensor], view)[...] = values
-            elif view.tensor not in tensors:
-                values = replace(origin, shape=view.shape, views=(replace(view, first_row=0),)).values(checkpoint)
-                tensors[view.tensor] = np.ascontiguousarray(values.T if view.transposed else values)
+        tensors = _plain_tensors(checkpoint, origins)
         save_file(tensors, Path(name, "model.safetensors"), {"format": "pt"})
         config = {key: value for key, value in checkpoint.config().items() if key not in _NOT_IN_A_PLAIN_COPY}
         _write_config(config, Path(name))
@@ -65,6 +55,21 @@ def _write_index(path: Path, folder: Path) -> None:
     if isinstance(shards := index.get("weight_map"), dict):
         index["weight_map"] = {name: file for name, file in shards.items() if (path.parent / str(file)).exists()}
     (folder / path.name).write_text(json.dumps(index))
+def _plain_tensors(checkpoint: Checkpoint, origins: Sequence[Origin]) -> dict[str, np.ndarray]:
+    """Each has the name and the layout that it would have in an unquantized checkpoint."""
+    tensors: dict[str, np.ndarray] = {}
+    for origin in origins:
+        view = origin.view_in(checkpoint.tensor_infos())
+        if view.tensor not in tensors:
+            is_coded = origin.stored_scheme is not None
+            tensors[view.tensor] = (
+                to_bf16(np.zeros(view.stored_shape, "u1")) if is_coded else checkpoint.tensor(view.tensor)
+            )
+        if origin.scheme:
+            if not tensors[view.tensor].flags.writeable:
+                tensors[view.tensor] = to_bf16(tensors[view.tensor])
+            origin.part_of(tensors[view.tensor], view)[...] = origin.values(checkpoint)
+    return tensors
 
 
 def _write_config(config: dict[str, Any], folder: Path) -> None:

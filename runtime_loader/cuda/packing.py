@@ -16,7 +16,7 @@ from runtime_loader.cuda.staging import RANDOM_COLUMNS_JOB, RANDOM_JOB, STAGING_
 from runtime_loader.cuda.structs import Struct
 from runtime_loader.errors import MpkcError
 from runtime_loader.support.progress import byte_progress
-from runtime_loader.weights.codes import Codes, Offsets
+from runtime_loader.weights.codes import Codes, Offsets, as_slice
 from runtime_loader.weights.formats import QuantizedFormat, quantized_formats
 from runtime_loader.weights.layout import STRIP_COLUMNS, Encoding, Shard, ceil_div, round_up
 from runtime_loader.weights.origins import Origin
@@ -34,8 +34,8 @@ QUANTIZE_JOB = Struct(
     "QuantizeJob",
     source="const void*",  # [row, column], with a row for each block.
     codes="unsigned char*",  # [row, column], each in whole bytes.
-    scales="float*",  # [row, group]
-    zeros="unsigned char*",  # [row, group], or null for a format without zero points.
+    scales="float*",  # [row, group], in the format's `scale_type`.
+    extras="unsigned char*",  # Zero points as [row, group], an FP32 global scale for each row, or null.
     source_type="u32",
     packer="u32",  # An index into MPKC_PACKERS.
     columns="u64",
@@ -44,8 +44,8 @@ QUANTIZE_JOB = Struct(
 CODES_JOB = Struct(
     "CodesJob",
     codes="const unsigned char*",
-    scales="const float*",  # [row, scales_in_row]
-    zeros="const unsigned char*",  # [row, scales_in_row], or null for a format without zero points.
+    scales="const float*",  # [row, scales_in_row], in the format's `scale_type`.
+    extras="const unsigned char*",  # Zero points as [row, scales_in_row], an FP32 global scale for each row, or null.
     # Three tables let one kernel read every container. In them, ~0 marks padding.
     row_offsets="const u32*",  # One for each block.
     column_offsets="const u32*",  # One for each column of the target. With a row's offset, it gives a code's place.
@@ -156,11 +156,12 @@ class _RankPacker:
 
     def _stage(self, codes: Codes, rows: range, columns: Shard) -> _StagedCodes:
         piece, row_offsets, column_offsets = codes.packing.piece(codes.tensor, rows, range(columns.start, columns.stop))
-        put, part = self.staging.put, slice(rows.start, rows.stop)
+        put, part = self.staging.put, as_slice(rows)
+        extras = codes.global_scales if codes.format.has_global_scales else codes.zeros
         fields = {
             "codes": put("codes", piece),
             "scales": put("scales", codes.scales[part]),
-            "zeros": 0 if codes.zeros is None else put("zeros", codes.zeros[part]),
+            "extras": 0 if extras is None else put("extras", extras[part]),
             "packer": self._packers.index(codes.format),
             "source_bits": 4 if codes.packing.words_along else 8 * piece.itemsize,
             "scales_in_row": codes.scales.shape[1],
@@ -168,17 +169,19 @@ class _RankPacker:
         return _StagedCodes(fields, row_offsets, column_offsets, codes.groups[columns.start : columns.stop])
 
     def _quantize(self, origin: Origin, rows: range, columns: Shard) -> _StagedCodes:
-        """Quantizes whole groups, so that a shard gets the same codes as the whole matrix would."""
+        """Quantizes all that shares a scale, so that a shard gets the same codes as the whole matrix would."""
         assert origin.scheme is not None
         format, group, reserve = origin.scheme.format, origin.scheme.group_at_load, self.staging.reserve
-        whole = Shard(columns.start // group * group, min(round_up(columns.stop, group), origin.shape[1]))
+        shared = origin.shape[1] if format.has_global_scales else group
+        whole = Shard(columns.start // shared * shared, min(round_up(columns.stop, shared), origin.shape[1]))
         tensor = origin.read_floats(self._checkpoint) if self._checkpoint else None
         source, width = self.staging.put_floats(origin, tensor, rows, whole), whole.stop - whole.start
         groups, code_bytes = ceil_div(width, group), ceil_div(format.bits, 8)
+        extra_bytes = 4 if format.has_global_scales else groups if format.has_zero_points else 0
         fields = {
             "codes": reserve("codes", len(rows) * width * code_bytes),
             "scales": reserve("scales", 4 * len(rows) * groups),
-            "zeros": reserve("zeros", len(rows) * groups) if format.has_zero_points else 0,
+            "extras": reserve("extras", len(rows) * extra_bytes) if extra_bytes else 0,
             "packer": self._packers.index(format),
             "source_bits": 8 * code_bytes,
             "scales_in_row": groups,

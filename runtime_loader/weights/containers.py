@@ -11,13 +11,15 @@ import numpy as np
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights.codes import Codes, Packing
-from runtime_loader.weights.formats import FormatName, QuantizedFormat, ZeroPoints, quantized_formats
+from runtime_loader.weights.formats import Floats, FormatName, QuantizedFormat, ZeroPoints, quantized_formats
 from runtime_loader.weights.layout import STRIP_COLUMNS, ceil_div
 
 FLOATS = ("BF16", "F16", "F32")
-_WORDS = ("I32",)
+_WORDS, _BYTES, _E4M3 = ("I32",), ("U8",), ("F8_E4M3",)
 
-ContainerName = Literal["floats", "fp8", "awq", "gptq", "gptq_v2", "compressed-tensors"]
+ContainerName = Literal[
+    "floats", "fp8", "awq", "gptq", "gptq_v2", "compressed-tensors", "mxfp4", "modelopt-nvfp4", "compressed-nvfp4"
+]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Scheme:
         """The group size when the loader itself quantizes, as it also must for random weights."""
         return gcd(self.group, STRIP_COLUMNS)
 
+    def fewest_bytes(self, rows: int, columns: int) -> int:
+        """What a matrix takes without padding: its codes, and each scale once, in 16 bits at the most."""
+        scales = ceil_div(rows, self.block_rows) * ceil_div(columns, self.group or columns)
+        return rows * columns * self.format.bits // 8 + scales * min(self.format.scale_bytes, 2)
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -54,27 +61,54 @@ class Expected:
 
 
 class Container(ABC):
-    """One module's matrix in a checkpoint. Its tensors are called by their suffix, which follows the module's name."""
+    """One module's matrix in a checkpoint. Its tensors are called by their suffix, which follows the module's name.
+
+    Unless `experts` is 0, each tensor has one more axis in front, with the matrices of that many experts.
+    """
 
     codes_suffix: str
     packing: Packing
 
-    def __init__(self, module: str, shape: tuple[int, ...], scheme: Scheme, infos: Mapping[str, TensorInfo]) -> None:
+    def __init__(
+        self, module: str, shape: tuple[int, ...], scheme: Scheme, infos: Mapping[str, TensorInfo], experts: int = 0
+    ) -> None:
         self.module, (self.outputs, self.inputs), self.scheme, self._infos = module, shape, scheme, infos
-        self.group = scheme.group or self.inputs
+        self.experts, self.group = experts, scheme.group or self.inputs
         self.groups = ceil_div(self.inputs, self.group)
 
-    def info(self, suffix: str) -> TensorInfo | None:
-        return self._infos.get(f"{self.module}.{suffix}")
+    @classmethod
+    def can_hold(cls, *, fused: bool, transposed: bool) -> bool:
+        """Whether the tool can store what, unquantized, is a tensor with all experts, or with the inputs first."""
+        return not fused
+
+    @property
+    def is_there(self) -> bool:
+        return self._has(self.codes_suffix)
 
     def tensors(self) -> dict[str, Expected]:
-        return {f"{self.module}.{suffix}": each for suffix, each in self._expected().items()}
+        first = (self.experts,) if self.experts else ()
+        return {self._name(suffix): Expected((*first, *x.shape), x.types) for suffix, x in self._expected().items()}
 
-    def read(self, checkpoint: Checkpoint) -> Codes:
-        stored = {suffix: checkpoint.tensor(f"{self.module}.{suffix}") for suffix in self._expected()}
-        scales, zeros = self._scales_and_zeros(stored)
-        codes, groups = stored[self.codes_suffix], self._column_groups(stored)
-        return Codes(self.scheme.format, codes, self.packing, scales.astype(np.float32), zeros, groups)
+    def read(self, checkpoint: Checkpoint, expert: int = 0) -> Codes:
+        """The codes stay in the checkpoint's memory, and so do scales that the packer takes as they are."""
+        index = (expert, ...) if self.experts else ...
+        stored = {suffix: checkpoint.tensor(self._name(suffix))[index] for suffix in self._expected()}
+        format, (scales, zeros) = self.scheme.format, self._scales_and_zeros(stored)
+        codes, scales = stored[self.codes_suffix], scales.astype(format.scale_type, copy=False)
+        groups, global_scales = self._column_groups(stored), self._global_scales(stored)
+        return Codes(format, codes.reshape(len(codes), -1), self.packing, scales, zeros, groups, global_scales)
+
+    def _name(self, suffix: str) -> str:
+        """Fused experts are a parameter, and not a module with a `weight`."""
+        return self.module + suffix.removeprefix("weight") if self.experts else f"{self.module}.{suffix}"
+
+    def _has(self, suffix: str) -> bool:
+        return self._name(suffix) in self._infos
+
+    def _shape_among(self, suffix: str, usual: tuple[int, ...], *others: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that one matrix has in the tensor, if that is one of the `others`."""
+        shape = tuple(self._infos[self._name(suffix)].shape[bool(self.experts) :]) if self._has(suffix) else usual
+        return shape if shape in others else usual
 
     @abstractmethod
     def _expected(self) -> dict[str, Expected]:
@@ -87,6 +121,9 @@ class Container(ABC):
     def _column_groups(self, stored: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.arange(self.inputs) // self.group
 
+    def _global_scales(self, stored: Mapping[str, np.ndarray]) -> Floats | None:
+        return None
+
     def _unpack_zeros(self, words: np.ndarray) -> ZeroPoints:
         """Zero points are packed as the codes are, but always along the outputs."""
         return replace(self.packing, words_along="outputs").unpack(words, range(self.outputs), range(self.groups))
@@ -95,18 +132,22 @@ class Container(ABC):
 class _Fp8(Container):
     codes_suffix, packing = "weight", Packing()
 
+    @classmethod
+    def can_hold(cls, *, fused: bool, transposed: bool) -> bool:
+        return not (fused and transposed)
+
     @property
     def _scales_suffix(self) -> str:
         """A `weight_scale_inv` multiplies too, whatever its name says."""
-        return "weight_scale" if self.info("weight_scale") else "weight_scale_inv"
+        return "weight_scale" if self._has("weight_scale") else "weight_scale_inv"
 
     def _expected(self) -> dict[str, Expected]:
         # A config does not always say whether a scale is for a block, a row or the whole tensor. Its shape does.
-        info, shape = self.info(self._scales_suffix), (ceil_div(self.outputs, self.scheme.block_rows), self.groups)
-        coarser = (), (1,), (1, 1), (self.outputs,), (self.outputs, 1)
+        blocks = ceil_div(self.outputs, self.scheme.block_rows)
+        others = (), (1,), (1, 1), (self.outputs,), (self.outputs, 1), (blocks, 1, self.groups, 1)
         return {
-            "weight": Expected((self.outputs, self.inputs), ("F8_E4M3",)),
-            self._scales_suffix: Expected(info.shape if info and info.shape in coarser else shape),
+            "weight": Expected((self.outputs, self.inputs), _E4M3),
+            self._scales_suffix: Expected(self._shape_among(self._scales_suffix, (blocks, self.groups), *others)),
         }
 
     def _scales_and_zeros(self, stored: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ZeroPoints]:
@@ -155,7 +196,7 @@ class _GptqV2(_Awq):
     packing = Packing(inputs_first=True, words_along="inputs")
 
     def _expected(self) -> dict[str, Expected]:
-        order = {"g_idx": Expected((self.inputs,), _WORDS)} if self.scheme.reordered or self.info("g_idx") else {}
+        order = {"g_idx": Expected((self.inputs,), _WORDS)} if self.scheme.reordered or self._has("g_idx") else {}
         return super()._expected() | {"qweight": Expected((ceil_div(self.inputs, 8), self.outputs), _WORDS)} | order
 
     def _column_groups(self, stored: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -177,10 +218,59 @@ class _Gptq(_GptqV2):
         return super()._unpack_zeros(words.view(np.uint32) + np.uint32(0x11111111))
 
 
+class _Mxfp4(Container):
+    """Holds only fused experts, with the outputs first however the unquantized tensor has them."""
+
+    codes_suffix, packing = "_blocks", Packing(words_along="inputs")
+
+    @classmethod
+    def can_hold(cls, *, fused: bool, transposed: bool) -> bool:
+        return fused
+
+    def _expected(self) -> dict[str, Expected]:
+        return {
+            "_blocks": Expected((self.outputs, self.groups, self.group // 2), _BYTES),
+            "_scales": Expected((self.outputs, self.groups), _BYTES),
+        }
+
+    def _scales_and_zeros(self, stored: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ZeroPoints]:
+        return stored["_scales"].view(self.scheme.format.scale_type), None
+
+
+class _ModelOptNvfp4(Container):
+    codes_suffix, global_suffix, packing = "weight", "weight_scale_2", Packing(words_along="inputs")
+
+    def _expected(self) -> dict[str, Expected]:
+        return {
+            self.codes_suffix: Expected((self.outputs, ceil_div(self.inputs, 2)), _BYTES),
+            "weight_scale": Expected((self.outputs, self.groups), _E4M3),
+            self.global_suffix: Expected(self._shape_among(self.global_suffix, (), (1,))),
+        }
+
+    def _scales_and_zeros(self, stored: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ZeroPoints]:
+        return stored["weight_scale"], None
+
+    def _global_scales(self, stored: Mapping[str, np.ndarray]) -> Floats:
+        return np.full((self.outputs, 1), stored[self.global_suffix], np.float32)
+
+
+class _CompressedNvfp4(_ModelOptNvfp4):
+    """Has ModelOpt's tensors under other names, and its global scale divides."""
+
+    codes_suffix, global_suffix = "weight_packed", "weight_global_scale"
+
+    def _global_scales(self, stored: Mapping[str, np.ndarray]) -> Floats:
+        with np.errstate(divide="ignore"):
+            return np.reciprocal(super()._global_scales(stored))
+
+
 CONTAINERS: dict[ContainerName, type[Container]] = {
     "fp8": _Fp8,
     "awq": _Awq,
     "gptq": _Gptq,
     "gptq_v2": _GptqV2,
     "compressed-tensors": _CompressedTensors,
+    "mxfp4": _Mxfp4,
+    "modelopt-nvfp4": _ModelOptNvfp4,
+    "compressed-nvfp4": _CompressedNvfp4,
 }

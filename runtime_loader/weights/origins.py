@@ -87,27 +87,25 @@ class Origin:
 
     def view_in(self, infos: Mapping[str, TensorInfo]) -> View:
         def is_there(view: View) -> bool:
-            if not self.stored_scheme:
-                return view.tensor in infos
-            return f"{view.module}.{CONTAINERS[self.stored_scheme.container].codes_suffix}" in infos
+            return self._container(view, infos).is_there if self.stored_scheme else view.tensor in infos
 
         def misfits(view: View) -> bool:
             return view.tensor in infos and tuple(infos[view.tensor].shape) != view.stored_shape
 
         return min(filter(is_there, self.views), key=misfits, default=self.views[0])
 
-    def _container(self, infos: Mapping[str, TensorInfo]) -> Container:
-        assert self.stored_scheme is not None
-        view = self.view_in(infos)
-        return CONTAINERS[self.stored_scheme.container](view.module, view.shape, self.stored_scheme, infos)
+    def _container(self, view: View, infos: Mapping[str, TensorInfo]) -> Container:
+        scheme = self.stored_scheme
+        assert scheme is not None
+        return CONTAINERS[scheme.container](view.module, view.shape, scheme, infos, view.experts)
 
     def tensors(self, infos: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         """The tensors that it reads from a checkpoint with these headers."""
         if self.recipe:
             return {name: each for part in self.recipe.parts for name, each in part.tensors(infos).items()}
-        if self.stored_scheme:
-            return self._container(infos).tensors()
         view = self.view_in(infos)
+        if self.stored_scheme:
+            return self._container(view, infos).tensors()
         return {view.tensor: Expected(view.stored_shape)}
 
     def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
@@ -123,9 +121,9 @@ class Origin:
         return (own.T if view.transposed else own)[view.first_row :: view.row_step][: self.shape[0]]
 
     def read_codes(self, checkpoint: Checkpoint) -> tuple[Codes, range]:
-        """The codes of the whole tensor, and which of its rows are this weight's."""
-        infos = checkpoint.tensor_infos()
-        return self._container(infos).read(checkpoint), self.view_in(infos).rows(self.shape[0])
+        """The codes of the whole tensor, or of its expert, and which of those rows are this weight's."""
+        view = self.view_in(infos := checkpoint.tensor_infos())
+        return self._container(view, infos).read(checkpoint, self.expert), view.rows(self.shape[0])
 
     def values(self, checkpoint: Checkpoint | None) -> np.ndarray:
         """The weight, quantized as the kernel has it. With no checkpoint, it is random."""

@@ -28,6 +28,19 @@ MPKC_INLINE float read_source(const Job& job, u64 at) {
                                    : ptx::as_float(u32(halves[at]) << 16);
 }
 
+MPKC_INLINE u32 multiply_bf16x2(u32 a, u32 b) {
+  constexpr u32 kMinusZeros = 0x80008000;  // adding them changes no number
+  return ptx::multiply_add_bf16x2(a, b, kMinusZeros);
+}
+
+// A block of `mpkc_pack_codes` takes one row. These say where that row goes.
+MPKC_INLINE u32 row_in_tile(const CodesJob& job) { return (job.first_row + ptx::block()) % kTileRows; }
+
+MPKC_INLINE char* strip_at(const CodesJob& job, u32 column) {
+  const u64 tile = (job.first_row + ptx::block()) / kTileRows;
+  return job.target + tile * job.tile_stride + column / kStripColumns * job.strip_bytes;
+}
+
 // A strip of codes of 4 or 8 bits. It holds each lane's words side by side, 16 bytes at a time, and then a Scale for
 // each group and row. A word covers 16 / kBits blocks: its low half has the first of the lane's two columns in each,
 // and its high half the second.
@@ -52,8 +65,7 @@ struct CodedStrip {
 
   // Two BF16 numbers times the BF16 number in the low half of the block's scale.
   MPKC_INLINE u32 scaled(u32 pair, u32 block) const {
-    constexpr u32 kMinusZeros = 0x80008000;  // adding them changes no number
-    return ptx::multiply_add_bf16x2(pair, ptx::low_half_twice(scale_of(block)), kMinusZeros);
+    return multiply_bf16x2(pair, ptx::low_half_twice(scale_of(block)));
   }
 };
 
@@ -69,9 +81,11 @@ MPKC_INLINE float usable_scale(float exact) { return ptx::as_float(ptx::to_bf16x
 //   encode(number, zero)  the nearest code to a weight that has been divided by its scale
 //   store(group_scale)    the Scale that a strip holds
 //   is_nan(code)          if a code can mean NaN. Its group then gets a NaN scale, so the decoder need not test for it
+//   arrange(word)         if the decoder wants a word's bits in another order
 template <class Format, u32 kBits>
 struct CodePacker {
   static MPKC_INLINE bool is_nan(u32) { return false; }
+  static MPKC_INLINE u32 arrange(u32 word) { return word; }
 
   static MPKC_INLINE void quantize(const QuantizeJob& job) {
     const u32 groups = ceil_div(job.columns, job.group);
@@ -85,37 +99,39 @@ struct CodePacker {
       }
       const GroupScale chosen = Format::choose(below, above);
       job.scales[u64(ptx::block()) * groups + group] = chosen.scale;
-      if (job.zeros) job.zeros[u64(ptx::block()) * groups + group] = u8(chosen.zero_point);
+      if (job.extras) job.extras[u64(ptx::block()) * groups + group] = u8(chosen.zero_point);
       for (u64 at = start; at < stop; ++at)
         job.codes[at] = Format::encode(read_source(job, at) / chosen.scale, chosen.zero_point);
     }
   }
 
   static MPKC_INLINE void pack(const CodesJob& job) {
-    constexpr u32 kWordBlocks = 16 / kBits, kWordColumns = 8 * kWordBlocks;
-    const u32 row = job.first_row + ptx::block(), group_size = job.group, columns = job.groups * group_size;
-    char* tile = job.target + row / kTileRows * job.tile_stride;
-
-    for (u32 n = ptx::thread(); n < columns / kWordColumns * 4; n += kThreads) {
-      const u32 first = n / 4 * kWordColumns, pair = n % 4;
-      u32 word = 0;
-      for (u32 m = 0; m < 2 * kWordBlocks; ++m)
-        word |= code_at(job, first + m % kWordBlocks * 8 + 2 * pair + m / kWordBlocks) << m * kBits;
-      const u32 number = first % kStripColumns / kWordColumns, lane = row % kTileRows * 4 + pair;
-      u32* words = reinterpret_cast<u32*>(tile + first / kStripColumns * job.strip_bytes);
-      words[(number / 4 * 32 + lane) * 4 + number % 4] = word;
-    }
-
+    pack_codes(job);
+    const u32 group_size = job.group;
     for (u32 group = ptx::thread(); group < job.groups; group += kThreads) {
       if (job.scale_columns[group] == ~0u) continue;
       const u32 first = group * group_size;
       const u64 at = ptx::block() * job.scales_in_row + job.scale_columns[group];
       bool has_nan = false;
       for (u32 column = first; column < first + group_size; ++column) has_nan |= Format::is_nan(code_at(job, column));
-      auto scale = Format::store({has_nan ? ptx::as_float(~0u) : job.scales[at], float(job.zeros ? job.zeros[at] : 0)});
-      char* scales = tile + first / kStripColumns * job.strip_bytes + kTileRows * kStripColumns * kBits / 8;
+      auto scale =
+          Format::store({has_nan ? ptx::as_float(~0u) : job.scales[at], float(job.extras ? job.extras[at] : 0)});
+      char* scales = strip_at(job, first) + kTileRows * kStripColumns * kBits / 8;
       const u32 number = first % kStripColumns / group_size;
-      reinterpret_cast<decltype(scale)*>(scales)[number * kTileRows + row % kTileRows] = scale;
+      reinterpret_cast<decltype(scale)*>(scales)[number * kTileRows + row_in_tile(job)] = scale;
+    }
+  }
+
+ protected:
+  static MPKC_INLINE void pack_codes(const CodesJob& job) {
+    constexpr u32 kWordBlocks = 16 / kBits, kWordColumns = 8 * kWordBlocks;
+    for (u32 n = ptx::thread(); n < job.groups * job.group / kWordColumns * 4; n += kThreads) {
+      const u32 first = n / 4 * kWordColumns, pair = n % 4;
+      u32 word = 0;
+      for (u32 m = 0; m < 2 * kWordBlocks; ++m)
+        word |= code_at(job, first + m % kWordBlocks * 8 + 2 * pair + m / kWordBlocks) << m * kBits;
+      const u32 number = first % kStripColumns / kWordColumns, lane = row_in_tile(job) * 4 + pair;
+      reinterpret_cast<u32*>(strip_at(job, first))[(number / 4 * 32 + lane) * 4 + number % 4] = Format::arrange(word);
     }
   }
 

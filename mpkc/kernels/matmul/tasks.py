@@ -1,11 +1,11 @@
 """`epilogue(matrix @ operand)`, in one form for each kind of rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-from mpkc.ir.formula import Formula, ReadBuffer, count_loads
+from mpkc.ir.formula import Accumulator, Formula, ReadBuffer, count_loads
 from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
 from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef, WeightRef
@@ -46,6 +46,12 @@ class MatmulBase(Stage):
     def slot_bytes(self) -> int:
         """As many weights as four or two slots of BF16, and their scales."""
         return self.encoding.slot_strips * WARPS * self.encoding.strip_bytes
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        """The device's sums lack the format's headroom, so its epilogue puts that back."""
+        headroom = self.encoding.format.headroom
+        steps = (replace(x, factor=headroom) if isinstance(x, Accumulator) else x for x in self.epilogue.instructions)
+        return super().constants(movable_registers) | {"epilogue": replace(self.epilogue, instructions=tuple(steps))}
 
 
 @dataclass(frozen=True, kw_only=True)

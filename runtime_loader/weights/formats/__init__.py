@@ -26,6 +26,8 @@ class Format:
     """The size of one weight, without scales."""
     smallest_group = 32
     """The fewest columns that may share a scale. It is a power of two."""
+    headroom = 1.0
+    """A strip decodes to its weights divided by this power of two, and a matmul multiplies its sums by it again."""
 
     def row_bytes(self, columns: int, group: int) -> int:
         """The size of one row of a strip, scales included."""
@@ -46,7 +48,11 @@ class QuantizedFormat(Format, ABC):
     """What a strip stores for each group of a row, the zero point included."""
     default_group = 128
     """The group size that `--quantize` uses."""
+    scale_type = "float32"
+    """The numpy type in which the packer takes scales."""
     has_zero_points = False
+    has_global_scales = False
+    """Whether each row has one more scale, which multiplies those of its groups. It rules out zero points."""
 
     def row_bytes(self, columns: int, group: int) -> int:
         return super().row_bytes(columns, group) + columns // group * self.scale_bytes
@@ -66,6 +72,14 @@ class QuantizedFormat(Format, ABC):
     @abstractmethod
     def dequantize(self, codes: np.ndarray, scales: Floats, zeros: ZeroPoints) -> Floats:
         """The values of codes, each of which comes with its own scale and zero point."""
+
+    def choose_global_scales(self, matrix: Floats) -> Floats | None:
+        """What each row is divided by before it is quantized, with the shape [row, 1]."""
+        return None
+
+    def decoded_scales(self, scales: Floats, global_scales: Floats | None) -> Floats:
+        """What the kernel multiplies each group's codes by."""
+        return self.stored_scales(scales)
 
     def stored_scales(self, scales: Floats) -> Floats:
         """What is left of scales once they are in a strip."""
