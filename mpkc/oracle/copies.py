@@ -55,6 +55,8 @@ def _write_index(path: Path, folder: Path) -> None:
     if isinstance(shards := index.get("weight_map"), dict):
         index["weight_map"] = {name: file for name, file in shards.items() if (path.parent / str(file)).exists()}
     (folder / path.name).write_text(json.dumps(index))
+
+
 def _plain_tensors(checkpoint: Checkpoint, origins: Sequence[Origin]) -> dict[str, np.ndarray]:
     """Each has the name and the layout that it would have in an unquantized checkpoint."""
     tensors: dict[str, np.ndarray] = {}

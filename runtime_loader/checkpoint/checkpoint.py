@@ -14,6 +14,7 @@ import numpy as np
 from runtime_loader.checkpoint.header import TensorInfo, require_size
 from runtime_loader.checkpoint.hub import HubStore
 from runtime_loader.checkpoint.layout import PARALLEL_FILES, WEIGHTS_KEY, WeightLayout, missing_config, read_layout
+from runtime_loader.checkpoint.modelopt import with_modelopt_section
 from runtime_loader.checkpoint.store import CONFIG_FILE, FolderStore, Source, Store, explained_os_errors, read_whole
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import checked_relative_path, parse_json, real_path
@@ -50,7 +51,7 @@ class Checkpoint:
         if not self._store.has(CONFIG_FILE):
             raise missing_config(self._store)
         data = read_whole(self._store, CONFIG_FILE, _MAX_CONFIG_BYTES)
-        return parse_json(data, self.source.describe_file(CONFIG_FILE))
+        return with_modelopt_section(parse_json(data, self.source.describe_file(CONFIG_FILE)), self.read_json)
 
     def tensor_infos(self) -> Mapping[str, TensorInfo]:
         """Reads only the files' headers, and checks that each file is as long as its header says."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runtime_loader.checkpoint import Checkpoint
+from runtime_loader.checkpoint.modelopt import MODELOPT_FILE
 from runtime_loader.text.detokenizer import SPACE_MARK
 
 MODEL_CONFIG = "config.json"
@@ -36,8 +37,8 @@ _END_OF_TEXT = "<|endoftext|>"
 
 
 def collect_text_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """A folder that holds these files tokenizes and stops as the checkpoint does."""
-    names = (*TEXT_FILES, *PROCESSOR_FILES, *additional_templates(checkpoint))
+    """A folder that holds these files tokenizes and stops as the checkpoint does, and has the same config."""
+    names = (*TEXT_FILES, *PROCESSOR_FILES, MODELOPT_FILE, *additional_templates(checkpoint))
     return {name: data for name in names if (data := checkpoint.read_bytes(name)) is not None}
 
 

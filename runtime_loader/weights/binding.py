@@ -18,14 +18,14 @@ NEEDLESS_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".
 COMPARED_ROWS = 1024
 
 _HARMLESS_PARTS = re.compile(
-    r"weight|bias|weight_zero_point|(?:input|output|act|activation|kv|[qkv])_\w*(?:scale|scale_ub|zero_point)"
+    r"weight|bias|weight_zero_point|"
+    r"(?:\w+_proj_)?(?:input|output|act|activation|kv|[qkv])_\w*(?:scale|scale_ub|zero_point)"
 )
 """The unread tensors of a quantized matrix that don't change its values.
 
 They quantize activations, or are what tools store although the config rules it out, and transformers then ignores.
 """
 _QUANTIZATION_FILES = {
-    "hf_quant_config.json": "NVIDIA ModelOpt",
     "quantize_config.json": "GPTQ",
     "quant_config.json": "AWQ",
     "quantization_config.json": "AutoRound or ExLlama",
@@ -69,23 +69,18 @@ def check_tensors(expected: Mapping[str, Expected], infos: Mapping[str, TensorIn
 
 
 def refuse_foreign_quantization(checkpoint: Checkpoint) -> None:
-    """Refuses a quantization that is declared only where transformers, and so the frontend, does not look."""
+    """Refuses a quantization that is declared only where the frontend does not look."""
     config = checkpoint.config()
     if config.get("quantization_config") is not None:
         return
     places = [(f"{key} in config.json", tool) for key, tool in _QUANTIZATION_KEYS.items() if config.get(key)]
-    for name, tool in _QUANTIZATION_FILES.items():
-        match checkpoint.read_json(name):
-            case None | {"quantization": {"quant_algo": None}}:  # ModelOpt, with only the KV cache quantized.
-                pass
-            case _:
-                places.append((name, tool))
+    places += [(name, tool) for name, tool in _QUANTIZATION_FILES.items() if checkpoint.read_json(name) is not None]
     if places:
         place, tool = places[0]
         raise MpkcError(
             f"The weights in {checkpoint.source} are quantized as {place} says, in the form of {tool}, which is not "
             "supported. Use an unquantized checkpoint, or one whose config.json has a quantization_config with the "
-            "quant_method awq, compressed-tensors, fp8 or gptq."
+            "quant_method awq, compressed-tensors, fp8, gptq, modelopt or mxfp4."
         )
 
 

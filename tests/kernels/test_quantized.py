@@ -26,7 +26,7 @@ from runtime_loader.weights.origins import Origin, View
 from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_graph_artifact, write_model_artifact
 from tests.support.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.other_toys import write_other_toy
-from tests.support.quantized.toys import SAMPLES, VARIANTS, config_of, pack_int4, quantize_toy
+from tests.support.quantized.toys import SAMPLES, VARIANTS, config_of, pack_int4, quantize_toy, random_mxfp4
 from tests.support.toys import toy_config, toy_tokens, write_toy
 from tests.support.user import SMALL, assert_refused, cli, edit_json, succeeds
 
@@ -48,7 +48,7 @@ def open_sample(folder, variant):
     (folder / "config.json").write_text("{}")
     sample = open_checkpoint(folder)
     infos = sample.tensor_infos()
-    return sample, infos["layer.weight"].shape if "layer.weight" in infos else infos["expected"].shape
+    return sample, infos["layer.weight" if "expected_rows" in infos else "expected"].shape
 
 
 def with_weights(variant="ct-int4", **changes):
@@ -79,7 +79,7 @@ def test_a_sample_unpacks_to_the_values_of_its_own_library(tmp_path, variant):
 
 
 def test_the_device_decodes_every_weight_to_the_bit(tmp_path, device):
-    """All samples, and both kinds of `--quantize`, in one kernel. A one-hot input reads a column out."""
+    """All samples, MXFP4 and every kind of `--quantize`, in one kernel. A one-hot input reads a column out."""
     tensors, weights = {}, []
     for variant in VARIANTS:
         (folder := tmp_path / variant).mkdir()
@@ -87,17 +87,19 @@ def test_the_device_decodes_every_weight_to_the_bit(tmp_path, device):
         needed = Origin("layer", shape, (View("layer.weight", shape),), 0, scheme_of(variant)).tensors(
             sample.tensor_infos()
         )
-        if (
-            variant in ("awq-32", "gptq-act-order", "gptq-zero-wrap", "ct-int4-asymmetric", "ct-fp8-block")
-            or device.name != "host"
-        ):
+        on_host = ("awq-32", "gptq-act-order", "gptq-zero-wrap", "ct-int4-asymmetric", "ct-fp8-block", "modelopt-nvfp4")
+        if variant in on_host or device.name != "host":
             tensors |= {name.replace("layer", variant): sample.tensor(name) for name in needed}
             weights.append(ops.Weight(f"{variant}.weight", shape, scheme=scheme_of(variant)))
     floats = np.random.default_rng(0).standard_t(2, (21, 200)).astype(np.float32)
     floats[0], floats[1], floats[2, :128] = 0, abs(floats[1]), floats[2, :128] * np.logspace(-8, 0, 128)
-    for code, dtype in (("fp8", np.float32), ("int4", np.float16)):
+    for code, dtype in (("fp8", np.float32), ("int4", np.float16), ("mxfp4", np.float32), ("nvfp4", np.float32)):
         tensors[f"{code}.weight"] = floats.astype(dtype)
-        weights.append(ops.Weight(f"{code}.weight", floats.shape, scheme=Scheme(code, "floats")))
+        scheme = Scheme(code, "floats", quantized_formats()[code].default_group)
+        weights.append(ops.Weight(f"{code}.weight", floats.shape, scheme=scheme))
+    tensors["fused_blocks"], tensors["fused_scales"], fused = random_mxfp4((2, 48, 320), 1, np.random.default_rng(0))
+    odd_rows = View("fused", (48, 320), first_row=1, transposed=True, experts=2, row_step=2)
+    weights.append(ops.Weight("up", (24, 320), views=(odd_rows,), scheme=Scheme("mxfp4", "mxfp4", 32)))
     (folder := tmp_path / "all").mkdir()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text("{}")
@@ -114,6 +116,7 @@ def test_the_device_decodes_every_weight_to_the_bit(tmp_path, device):
         np.testing.assert_array_equal(
             np.stack([each[weight.name] for each in outputs], 1), expected[:, columns], weight.name
         )
+    np.testing.assert_array_equal([each["up"] for each in outputs], fused[0, columns, 1::2].astype(np.float32))
 
 
 @on("host", "gpu")
@@ -292,6 +295,16 @@ def test_a_config_that_misdescribes_its_tensors_is_refused(tmp_path, quick_build
         ("fp8-block", {"modules_to_not_convert": ["lm_head", "model.layers.0.mlp.gate"]}, {"lm_head"}),
         ("fp8-block", {"modules_to_not_convert": None, "ignored_layers": ["o_proj"]}, {"o_proj"}),
         ("ct-int4", {"ignore": ["re:.*self_attn.[qk]_proj$"]}, {"q_proj", "k_proj"}),
+        (
+            "modelopt-fp8",
+            {"ignore": ["model.layers.*.mlp.gate", "*.[qk]_proj", "lm_head"]},
+            {"q_proj", "k_proj", "lm_head"},
+        ),
+        (
+            "modelopt-nvfp4",
+            {"exclude_modules": ["model.layers.?.mlp"]},
+            {"gate_proj", "up_proj", "down_proj", "lm_head"},
+        ),
     ],
 )
 def test_the_config_says_which_matrices_stay_as_they_are(variant, changes, kept):
@@ -310,7 +323,6 @@ def test_the_config_says_which_matrices_stay_as_they_are(variant, changes, kept)
         ("awq", {"zero_point": False}, "zero_point"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("awq", {"group_size": 48}, "group_size is 48.*multiple of 32"),
-        ("awq", {"modules_to_not_convert": ["layers.1."]}, "quantizes 'model.layers.0.* but not 'model.layers.1"),
         ("awq", {"modules_to_not_convert": "lm_head"}, "list of module names"),
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
@@ -328,7 +340,7 @@ def test_the_config_says_which_matrices_stay_as_they_are(variant, changes, kept)
         ("ct-fp8-block", with_weights("ct-fp8-block", sub_block_structure=[1, 32]), "sub_block_structure"),
         ("ct-fp8-block", with_weights("ct-fp8-block", scale_dtype="torch.uint8"), "scale_dtype"),
         ("ct-int4", {"config_groups": {"a": ONE_GROUP | {"format": "marlin-24"}}}, "marlin-24"),
-        ("ct-int4", {"config_groups": {"a": None}}, "exactly one group"),
+        ("ct-int4", {"config_groups": {"a": None}}, "one group or more"),
         ("ct-int4", {"moe_sparsity_config": {"format": "any"}}, "moe_sparsity_config"),
         ("fp8-block", {"expert_dtype": "fp4"}, "expert_dtype"),
         ("awq", {"desc_act": True}, "desc_act"),
@@ -336,7 +348,16 @@ def test_the_config_says_which_matrices_stay_as_they_are(variant, changes, kept)
         ("ct-int4", with_weights(type="float"), 'type is "float"'),
         ("ct-int4", with_weights(strategy="tensor_group"), "tensor_group"),
         ("ct-int4", {"format": "int-quantized"}, "int-quantized"),
-        ("ct-int4", {"config_groups": {"a": ONE_GROUP, "b": ONE_GROUP}}, "exactly one group"),
+        ("ct-nvfp4", with_weights("ct-nvfp4", group_size=32), "group_size is 32"),
+        ("ct-nvfp4", {"format": "mxfp4-pack-quantized"}, "mxfp4-pack-quantized"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, 'quant_algo is "NVFP4_AWQ"'),
+        ("modelopt-nvfp4", {"group_size": 32}, "group_size is 32"),
+        ("modelopt-nvfp4", {"quant_algo": "MIXED_PRECISION"}, "quantized_layers is null"),
+        (
+            "modelopt-fp8",
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W8A16"}}},
+            "W8A16",
+        ),
         ("ct-int4", {"config_groups": {"W4A16": ["Linear"]}}, "config_groups.W4A16"),
         ("ct-int4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),

@@ -118,8 +118,8 @@ class TestQuantization:
     @pytest.mark.parametrize(
         ("name", "fields"),
         [
-            ("hf_quant_config.json", MODELOPT),
-            ("hf_quant_config.json", {"quant_algo": "NVFP4"}),
+            ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A16_AWQ"}}),
+            ("hf_quant_config.json", {"quant_algo": "MXFP8"}),
             ("quantize_config.json", {"bits": 4, "group_size": 128}),
             ("quant_config.json", {"w_bit": 4, "q_group_size": 128}),
             ("quantization_config.json", {"quant_method": "auto-round"}),
@@ -146,7 +146,7 @@ class TestQuantization:
         edit_json(model / "config.json", quantization_config=None)
         shutil.copy(out / "tokenizer.json", model)
         (model / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
-        assert_refused(run(out, "--weights", model), 1, "hf_quant_config.json", "ModelOpt")
+        assert_refused(run(out, "--weights", model), 1, "hf_quant_config.json", "mpkc build")
 
     @pytest.mark.parametrize("variant", ["ct-fp8-channel", "ct-int4-channel", "gptq-symmetric-channel"])
     def test_a_tensor_that_would_change_a_matrix_is_refused(self, tmp_path, variant):

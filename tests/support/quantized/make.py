@@ -4,8 +4,8 @@ With torch 2.13.0 and transformers 5.27.1 installed (without --no-deps, pip woul
 
     pip install --no-deps --no-build-isolation --target LIBS autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 \
         compressed-tensors==0.21.0 accelerate==1.16.0 device-smi==0.5.7 logbar==0.4.15 loguru==0.8.0 psutil==7.2.2 \
-        pypcre==0.6.4 threadpoolctl==3.8.0
-    PYTHONPATH=LIBS python -m tests.support.quantized.make
+        pypcre==0.6.4 threadpoolctl==3.8.0 nvidia-modelopt==0.49.0 omegaconf pulp nvidia-ml-py scipy
+    PYTHONPATH=LIBS python -m tests.support.quantized.make [VARIANT...]
 
 A sample holds a module called `layer` as a checkpoint would, and `expected`: the library's [outputs, inputs] matrix,
 or its rows `expected_rows`. The library rounds that to the type of the scales. The metadata has `library` and
@@ -118,7 +118,7 @@ def gptqmodel(group_size, checkpoint_format):
 def compressed_tensors(preset, shape=(OUTPUTS, INPUTS), **changes):
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as ct
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = ct.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = args = ct.QuantizationArgs(**scheme.weights.model_dump() | changes)
@@ -127,10 +127,14 @@ def compressed_tensors(preset, shape=(OUTPUTS, INPUTS), **changes):
     ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
 
     # Calibration belongs to llm-compressor; a tile's minimum and maximum stand in for its observer.
-    tiles = {"tensor": shape, "channel": (1, shape[1]), "group": (1, args.group_size), "block": args.block_structure}
-    highest = partial(torch.nn.functional.max_pool2d, kernel_size=tiles[args.strategy], ceil_mode=True)
-    scales, zeros = calculate_qparams(-highest(-weight[None])[0], highest(weight[None])[0], args)
-    for name, value in {"weight_scale": scales, "weight_zero_point": zeros, "input_scale": torch.tensor(0.03)}.items():
+    tiles = {"tensor": shape, "channel": (1, shape[1]), "block": args.block_structure}
+    highest = partial(
+        torch.nn.functional.max_pool2d, kernel_size=tiles.get(args.strategy, (1, args.group_size)), ceil_mode=True
+    )
+    global_scale = generate_gparam(weight.min(), weight.max()) if args.strategy == "tensor_group" else None
+    scales, zeros = calculate_qparams(-highest(-weight[None])[0], highest(weight[None])[0], args, global_scale)
+    values = {"weight_scale": scales, "weight_zero_point": zeros, "weight_global_scale": global_scale}
+    for name, value in (values | dict.fromkeys(["input_scale", "input_global_scale"], torch.tensor(0.03))).items():
         if (parameter := getattr(model.layer, name, None)) is not None:
             parameter.data.copy_(value.reshape(parameter.shape))
 
@@ -153,6 +157,33 @@ def fp8_block():
     return "transformers", quantizer.quantization_config.to_dict(), tensors, expected
 
 
+def modelopt(preset, shape=(OUTPUTS, INPUTS)):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.quant_utils import from_quantized_weight, get_quant_config, get_quantization_format
+    from modelopt.torch.export.unified_export_hf import _export_quantized_weight
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    weight = uneven_weight(*shape)
+    weight[1, :32] *= 2.0**-16  # NVFP4 gives these groups subnormal scales.
+    model = torch.nn.ModuleDict({"layer": linear_of(weight), "lm_head": linear_of(uneven_weight(8, 128))})
+    mtq.quantize(model, getattr(mtq, preset), lambda _: model.layer(torch.randn(4, shape[1]).bfloat16()))
+    config, kind = convert_hf_quant_config_format(get_quant_config(model)), get_quantization_format(model.layer)
+    _export_quantized_weight(model.layer, torch.bfloat16)
+    tensors = {name: tensor for name, tensor in model.layer.state_dict().items() if "quantizer" not in name}
+    codes, scales = tensors["weight"], tensors["weight_scale"]
+    if kind == "nvfp4":
+        arguments = {"scale": scales, "double_scale": tensors["weight_scale_2"], "block_sizes": {-1: 16}}
+        expected = NVFP4QTensor(shape, torch.float32, codes).dequantize(**arguments)
+    elif kind == "fp8_pb_wo":
+        expected = FP8QTensor(shape, torch.float32, codes).dequantize(
+            scale=scales.squeeze(), block_sizes={-1: 128, -2: 128}
+        )
+    else:
+        expected = from_quantized_weight(codes, scales, kind, torch.float32)
+    return "nvidia-modelopt", config, tensors, expected
+
+
 VARIANTS = {
     "awq": partial(awq, 128),
     "awq-32": partial(awq, 32),
@@ -167,15 +198,21 @@ VARIANTS = {
     "ct-fp8-channel": partial(compressed_tensors, "FP8_DYNAMIC"),
     "ct-fp8-tensor": partial(compressed_tensors, "FP8"),
     "ct-fp8-block": partial(compressed_tensors, "FP8_BLOCK", (160, 320)),  # The last blocks are partial both ways.
+    "ct-nvfp4": partial(compressed_tensors, "NVFP4"),
     "fp8-block": fp8_block,
+    "modelopt-fp8": partial(modelopt, "FP8_DEFAULT_CFG"),
+    "modelopt-fp8-block": partial(modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", (256, 256)),
+    "modelopt-nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
 }
 
 
 def main():
-    prepare_imports()
-    for variant, make in VARIANTS.items():
+    chosen = sys.argv[1:] or VARIANTS
+    if any(variant.startswith(("awq", "gptq")) for variant in chosen):
+        prepare_imports()
+    for variant in chosen:
         torch.manual_seed(0)
-        library, config, tensors, expected = make()
+        library, config, tensors, expected = VARIANTS[variant]()
         tensors = {f"layer.{name}": tensor for name, tensor in tensors.items()} | {"expected": expected}
         if len(expected) > OUTPUTS:
             rows = torch.tensor([0, 127, 128, len(expected) - 1])

@@ -6,13 +6,24 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.graph_interpreter import read_tensors
 
 SAMPLES = Path(__file__).parent
 VARIANTS = sorted(path.stem for path in SAMPLES.glob("*.safetensors"))
+MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
 _AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
@@ -52,9 +63,22 @@ def _settings(config):
     return config | {"symmetric": config.get("sym", False), "block_structure": config.get("weight_block_size")}
 
 
+def _random_nvfp4(config, shape, std, rng):
+    """Its global scale has no more bits than the kernel keeps."""
+    codes, global_scale = rng.integers(0, 16, shape, np.uint8), np.float32(np.float16(std * rng.uniform(1, 2)) / 512)
+    scales = rng.uniform(30, 200, (shape[0], shape[1] // 16)).astype(ml_dtypes.float8_e4m3fn)
+    each = (scales.astype(np.float32) * global_scale).astype(ml_dtypes.bfloat16).astype(np.float32).repeat(16, 1)
+    packed, values = codes[:, ::2] | codes[:, 1::2] << 4, codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * each
+    if config["quant_method"] == "modelopt":
+        return {"weight": packed, "weight_scale": scales, "weight_scale_2": global_scale}, values
+    return {"weight_packed": packed, "weight_scale": scales, "weight_global_scale": 1 / global_scale}, values
+
+
 def _random_matrix(config, shape, std, rng, shuffle):
     """The stored tensors, and the values that they stand for."""
-    (outputs, inputs), settings = shape, _settings(config)
+    (outputs, inputs), settings = shape, {"strategy": "tensor"} | _settings(config)
+    if settings.get("group_size") == 16:
+        return _random_nvfp4(config, shape, std, rng)
     if config["quant_method"] == "fp8" or settings.get("type") == "float":
         rows, columns = settings.get("block_structure") or (outputs if settings["strategy"] == "tensor" else 1, inputs)
         scales = (rng.uniform(0.5, 1.5, (-(-outputs // rows), -(-inputs // columns))) * std / 100).astype(np.float32)
@@ -74,20 +98,50 @@ def _random_matrix(config, shape, std, rng, shuffle):
 
 
 def quantize_toy(twin, folder, variant, is_chosen=lambda name: ".layers." in name, **changes):
-    """Writes a quantized checkpoint to `folder`, and gives `twin`, a plain toy, the values that it stands for."""
+    """Writes a quantized checkpoint to `folder`, and gives `twin`, a plain toy, the values that it stands for.
+
+    `is_chosen` may also answer with another variant for a tensor.
+    """
     config, rng = config_of(variant) | changes, np.random.default_rng(0)
     plain, stored = dict(read_tensors(twin)), {}
     for name, tensor in plain.items():
-        if tensor.ndim == 1 or not is_chosen(name):
+        if tensor.ndim != 2 or not (choice := is_chosen(name)):
             stored[name] = tensor
             continue
         # Matrices of one input get one order, as they do from a real calibration.
         module = name.removesuffix(".weight")
         seed = zlib.crc32(f"{module.rpartition('.')[0]} {'o_proj' in name} {'down_proj' in name}".encode())
-        std = tensor.astype(np.float32).std()
-        tensors, values = _random_matrix(config, tensor.shape, std, rng, np.random.default_rng(seed).permutation)
+        own, std = config_of(choice) if choice in VARIANTS else config, tensor.astype(np.float32).std()
+        tensors, values = _random_matrix(own, tensor.shape, std, rng, np.random.default_rng(seed).permutation)
         stored |= {f"{module}.{part}": np.ascontiguousarray(each) for part, each in tensors.items()}
         plain[name] = values.astype(np.float32).astype(ml_dtypes.bfloat16)
+    return _save(twin, plain, folder, stored, config)
+
+
+def random_mxfp4(shape, std, rng):
+    """Blocks and scales for [experts, outputs, inputs], and what transformers makes of them, with the inputs first."""
+    groups = (*shape[:2], shape[2] // 32)
+    blocks = rng.integers(0, 256, (*groups, 16), np.uint8)
+    scales = rng.integers(0, 3, groups, np.uint8) + np.uint8(124 + round(np.log2(std)))
+    values = convert_moe_packed_tensors(torch.from_numpy(blocks), torch.from_numpy(scales))
+    return blocks, scales, values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def quantize_experts_to_mxfp4(twin, folder, inputs_first=True):
+    """Like `quantize_toy`, for fused experts as gpt-oss has them. `inputs_first` says how they lie in `twin`."""
+    plain, stored, rng = read_tensors(twin), {}, np.random.default_rng(0)
+    axes = (0, 2, 1) if inputs_first else (0, 1, 2)
+    for name, tensor in plain.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            shape, std = tensor.transpose(axes).shape, tensor[0].astype(np.float32).std()
+            stored[f"{name}_blocks"], stored[f"{name}_scales"], values = random_mxfp4(shape, std, rng)
+            plain[name] = np.ascontiguousarray(values.swapaxes(1, 2).transpose(axes))
+        else:
+            stored[name] = tensor
+    return _save(twin, plain, folder, stored, MXFP4)
+
+
+def _save(twin, plain, folder, stored, config):
     folder.mkdir()
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     save_file(plain, twin / "model.safetensors", {"format": "pt"})
