@@ -37,6 +37,8 @@ class RingConsumer {
  public:
   MPKC_INLINE explicit RingConsumer(RingShape shape) : shape_(shape) {}
 
+  MPKC_INLINE void wait_for_next() const { next_.wait_until_full(); }
+
   MPKC_INLINE Held acquire() {
     next_.wait_until_full();
     ptx::sync_warp();

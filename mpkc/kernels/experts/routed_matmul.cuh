@@ -19,6 +19,8 @@ struct RoutedMatmul : Matmul<S> {
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 first, u32 count) {
     if constexpr (S::kReadsExpertVectors) {
+      // The weights come after the choice. Polling sooner, a thousand warps would queue on the word's line in L2.
+      ring.wait_for_next();
       Matmul<S>::run(ring, c.of_expert(expert_of(c, first)), first, count);
     } else {
       Matmul<S>::run(ring, c, first, count);

@@ -60,16 +60,14 @@ struct TopKRouting : Task {
 #pragma unroll 1
     for (u32 choice = 0; choice < S::kChoices; ++choice) {
       const u32 best = take_best(keys);
-      if (choice == lane()) own = best;
+      // Producer warps wait for this word, and the SMs of a few choices already use all the bandwidth.
+      if (choice == lane()) own = best, S::Routes::template store<1>(c, lane(), {float(best)});
     }
-    // The producer warps wait for these words, while only the final sum needs the weights.
-    const bool has_choice = lane() < S::kChoices;
-    if (has_choice) S::Routes::template store<1>(c, lane(), {float(own)});
 
     loading_scales.finish(c, scales);
     ptx::sync_warp();
     const float weight = weigh(of_expert(scores, own), scores) * of_expert(scales, own);
-    if (has_choice) S::Routes::template store<1>(c, S::kChoices + lane(), {weight});
+    if (lane() < S::kChoices) S::Routes::template store<1>(c, S::kChoices + lane(), {weight});
   }
 
   // The largest of `value(n)` in this lane. A tree keeps the chain of dependent instructions short.
