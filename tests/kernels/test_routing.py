@@ -23,7 +23,7 @@ from mpkc.oracle.routing import Ranking, routing_gap
 from mpkc.passes import lower_to_stages
 from mpkc.passes.sharding import shard
 from runtime_loader.errors import MpkcError
-from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, SINGLE_ONLY, on
+from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, SINGLE_ONLY, on, write_model_artifact
 from tests.support.lively import LivelyToy
 from tests.support.tour_of_entries import ONE_ROW, assert_tour_matches
 from tests.support.toys import toy_config
@@ -149,3 +149,18 @@ def test_the_oracle_allows_for_near_ties_between_groups(chosen, gap):
     exact = Ranking(experts, experts.reshape(1, 3, 2).sum(axis=2), 2)
     rounded = Ranking(exact.experts + 0.01, exact.groups + 0.01, 2)
     assert routing_gap(exact, rounded, np.array([chosen])) == pytest.approx(gap)
+
+
+@on("emulator", "gpu")
+@pytest.mark.parametrize(
+    ("width", "gpus", "quantize"),
+    [(96, 2, "int4"), (320, 4, "fp8"), (704, 3, None), (1856, 4, "int4"), (2880, 2, "fp8")],
+)
+def test_ranks_divide_experts_of_any_width(tmp_path, device, width, gpus, quantize):
+    sizes = {"moe_intermediate_size": width, "hidden_size": 32, "num_experts": 4, "num_hidden_layers": 1}
+    folder = LivelyToy(GATED | sizes).write(tmp_path / "toy")
+    model, target = lower_model(GATED | sizes, quantize), device.target(sms=2, gpus=gpus, **ALL_ENTRY_POINTS)
+    *_, down = (value.op for value in shard(model.graph, target).values if getattr(value.op, "choices", 0))
+    assert down.weights[0].shape[1] < width / gpus + 64 and down.weights[0].encoding.code == (quantize or "bf16")
+    with device.load(write_model_artifact(folder, model, device.compile(model.graph, target))) as engine:
+        assert_tour_matches(engine, folder, [{0: (17, 1, 0)}, {0: (2, 2, 0)}, {0: (1, 1, 0)}])
