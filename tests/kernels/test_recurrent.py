@@ -112,6 +112,7 @@ def test_each_body_is_tiled_once_whatever_the_pattern():
         return Counter(schedule.graph.stages[schedule.lists[sm][n].stage].name for sm, n in find(schedule, Run))
 
     assert tasks("ca") == tasks("cacccaacaccccca") and tasks("ca")["conv"] == 1
+    assert tasks("ca")["w1+w3"] == 2 * tasks("cc")["w1+w3"] > 0, "each body stacks its own gate and up"
 
 
 @pytest.mark.parametrize(

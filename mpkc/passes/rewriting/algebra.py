@@ -32,11 +32,16 @@ def share_equal_values(graph: Graph) -> Sites:
 
 def merge_products(graph: Graph) -> Sites:
     """W x and V x are the parts of [W; V] x."""
-    uses = Counter(weight for value in graph.values for weight in ops.weights_of(value.op))
+
+    def tensors(value: Value) -> list[Hashable]:
+        """Two bodies may have a weight of one name, which then stands for other layers' tensors in each."""
+        return [(weight, weight.per_iteration and value.loop) for weight in ops.weights_of(value.op)]
+
+    uses = Counter(each for value in graph.values for each in tensors(value))
     siblings: dict[object, list[Value]] = {}
     for value in graph.values:
         # Stacking a weight that is also used elsewhere would store it twice.
-        if isinstance(value.op, ops.MatMul) and all(uses[weight] == 1 for weight in value.op.weights):
+        if isinstance(value.op, ops.MatMul) and all(uses[each] == 1 for each in tensors(value)):
             first = value.op.weights[0]
             alike = first.per_iteration, first.encoding, first.shape if value.op.choices else None
             # A router stays apart, so that the choice of experts waits for no other weights.
