@@ -78,13 +78,16 @@ class _Emitter:
         return bool((groups == groups[:, :1]).all())
 
     def _is_run(self, read: f.Read, width: int) -> bool:
+        if isinstance(read, f.ReadBuffer) and read.iteration_stride % width:
+            return False
         groups = self._groups(read, width)
         return bool((groups == groups[:, :1] // width * width + np.arange(width)).all())
 
     def _load(self, n: int) -> str:
         match read := self._reads[n]:
-            case f.ReadBuffer(ref, index):
-                return f"{self._bindings.buffer(ref)}::fetch(in.v{n}, c, {index})"
+            case f.ReadBuffer(ref, index, stride):
+                start = f"c.iteration * {stride} + " if stride else ""
+                return f"{self._bindings.buffer(ref)}::fetch(in.v{n}, c, {start}{index})"
             case f.ReadArray(array, index):
                 return f"{self._bindings.array(array)}::fetch(in.v{n}, c, {index})"
             case f.ReadVector(weight, index):

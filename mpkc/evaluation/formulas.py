@@ -65,6 +65,8 @@ class Evaluator:
                 return lambda x: x.memory.numbers.constant([value])
             case f.Scalar(name):
                 return lambda x: x.memory.numbers.constant(x.memory.scalar(name, x.rows)[:, None, None])
+            case f.ReadBuffer(ref, _, stride) if stride:
+                return lambda x: x.memory.read(ref, x.rows).take(at + x.memory.iteration * stride, axis=1)
             case f.ReadBuffer(ref):
                 return lambda x: x.memory.read(ref, x.rows).take(at, axis=1)
             case f.ReadArray(array):

@@ -92,6 +92,8 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             return numbers.constant(values)
         case ops.PerIteration(rows):
             return numbers.constant(rows[iteration])
+        case ops.IterationRow():
+            return operands[0][iteration]
         case ops.Parameter(weight) if operands:
             experts = numbers.integers(np.split(operands[0], 2)[0]).tolist()
             return np.concatenate([row.parameter(weight.origin.at(iteration, n), weight.shape) for n in experts])

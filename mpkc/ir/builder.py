@@ -48,6 +48,11 @@ def per_iteration(rows: Iterable[Iterable[float]]) -> Value:
     return Value(ops.PerIteration(table), (), (len(table[0]),), _open_loop.get())
 
 
+def iteration_row(rows: Value) -> Value:
+    """Inside `repeat`: the current iteration's row of a matrix from before the loop."""
+    return Value(ops.IterationRow(), (rows,), rows.shape[1:], _open_loop.get())
+
+
 def parameter(weight: Weight) -> Value:
     return _in_open_loop(make_value(ops.Parameter(weight), (), weight.shape))
 

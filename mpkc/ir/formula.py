@@ -37,6 +37,9 @@ class Scalar(_Instruction):
 class ReadBuffer(_Instruction):
     ref: BufferRef
     index: Index
+    iteration_stride: int = 0
+    """What each iteration of the reader's loop adds to the index."""
+    iterations: int = 1
     kind: Literal["buffer"] = "buffer"
 
 
@@ -138,7 +141,9 @@ class Formula:
         elements: dict[BufferRef, list[Integers]] = {}
         for read in self.instructions:
             if isinstance(read, ReadBuffer):
-                elements.setdefault(read.ref, []).append(read.index.evaluate(variables).ravel())
+                # A task has the same dependencies in every iteration, so they cover what any of them reads.
+                own, starts = read.index.evaluate(variables).ravel(), np.arange(read.iterations) * read.iteration_stride
+                elements.setdefault(read.ref, []).append(np.add.outer(starts, own).ravel())
         return [Access(ref, region_of(np.concatenate(parts))) for ref, parts in elements.items()]
 
     @cached_property

@@ -123,6 +123,11 @@ class PerIteration:
 
 
 @dataclass(frozen=True)
+class IterationRow:
+    """In iteration n of its loop: row n of a matrix that was computed before the loop."""
+
+
+@dataclass(frozen=True)
 class Parameter:
     """A weight used element by element, such as a bias.
 
@@ -324,6 +329,7 @@ Op = (
     | Step
     | Constant
     | PerIteration
+    | IterationRow
     | Parameter
     | Gather
     | Elementwise

@@ -104,6 +104,8 @@ def _instruction(instruction: f.Instruction) -> str:
             return f"{value:.9g}"
         case f.Scalar(name) | f.Apply(name):
             return name
+        case f.ReadBuffer(source, index, stride) if stride:
+            return f"{source}[{index} + iteration * {stride}]"
         case f.ReadBuffer(source, index) | f.ReadVector(source, index):
             return f"{source}[{index}]"
         case f.ReadArray(array, index):

@@ -158,6 +158,10 @@ def _operand_problem(value: Value) -> str | None:
             not value.loop or [len(row) for row in rows] != [value.size] * value.loop.iterations
         ):
             return "needs a loop, and a row of one size for each of its iterations"
+        case ops.IterationRow() if (
+            not value.loop or value.inputs[0].loop or shapes[0] != (value.loop.iterations, value.size)
+        ):
+            return "needs a loop, and a matrix from before it with a row for each iteration"
         case ops.Attention(scale, window, cap) if not (isfinite(scale) and 0 <= cap < inf and window.size >= 0):
             return "needs a finite scale, and a cap and a window that are not negative"
         case ops.Attention() if not isinstance(value.inputs[1].op, _CACHES):

@@ -35,6 +35,9 @@ PRESETS = {
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
     "minimax-m2": "MiniMax-M2",
     "gemma-3-1b": "gemma-3-1b-it",
+    "gemma-4-31b": "gemma-4-31B-it",
+    "gemma-4-26b-a4b": "gemma-4-26B-A4B-it",
+    "gemma-4-e4b": "gemma-4-E4B-it",
     "smollm2-135m": "SmolLM2-135M-Instruct",
 }
 

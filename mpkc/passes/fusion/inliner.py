@@ -114,6 +114,10 @@ class Inliner:
                 padding = (0.0,) * (-value.size % 4)  # Each row starts aligned for the widest load.
                 table = tuple(number for row in rows for number in row + padding)
                 return self._emit(f.ReadTable(table, last, value.size + len(padding)))
+            case ops.IterationRow():
+                if not (ref := self._storage.stored(inputs[0])):
+                    raise NeedsStage(inputs[0])
+                return self._emit(f.ReadBuffer(ref, last, value.size, inputs[0].shape[0]))
             case ops.Step(name):
                 return self._emit(f.Scalar(name))
             case ops.Input() as op:
