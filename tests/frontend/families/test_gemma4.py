@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from mpkc.frontend import lower_model
-from mpkc.targets.target import presets
+from mpkc.passes import lower_to_stages
+from mpkc.targets.target import load_target, presets
 from runtime_loader.artifact.settings import check_settings
 from runtime_loader.errors import MpkcError
 from tests.frontend.families.contract import Family, assert_folder_matches, assert_graph_matches
@@ -113,3 +114,12 @@ def test_older_files_give_the_sizes_of_full_layers_in_keys_of_their_own(tmp_path
 def test_what_is_not_built_is_refused_by_name(change):
     with pytest.raises(MpkcError, match=f"text_config.{next(iter(change))}"):
         lower_model(TestGemma4.toy.changed(**change).config)
+
+
+def test_each_body_stacks_its_matmuls_and_runs_its_dense_mlp_while_experts_are_chosen():
+    graph = lower_model(json.loads(presets()["gemma-4-26b-a4b"].read_text())).graph
+    stages = lower_to_stages(graph, load_target("h100")).stages
+    mlp = ["gate_proj+up_proj", "down_proj"]
+    for layer, projections in ((0, "q_proj+k_proj+v_proj"), (5, "q_proj+k_proj")):
+        names = [stage.name for stage in stages if layer in stage.layers]
+        assert names == [projections, "attention", "merge", "o_proj", "router", "route", *mlp, *mlp, "sum", "map"]
