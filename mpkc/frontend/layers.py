@@ -107,9 +107,10 @@ def attend(
     scale: float | None = None,
     window: Window | None = None,
     cap: float | None = None,
+    sinks: Value | None = None,
 ) -> Value:
     """Takes and gives flat vectors. `head_norm` gets the queries as "q_norm" and the keys as "k_norm"."""
     queries, keys, values = (builder.reshape(x, x.size // heads.size, heads.size) for x in projected)
     queries, keys = rotate(head_norm(queries, "q_norm")), rotate(head_norm(keys, "k_norm"))
     cache = builder.cache_write(keys, values)
-    return builder.flatten(builder.attention(queries, cache, scale or heads.size**-0.5, window, cap or 0.0))
+    return builder.flatten(builder.attention(queries, cache, scale or heads.size**-0.5, window, cap or 0.0, sinks))

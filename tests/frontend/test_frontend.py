@@ -34,6 +34,8 @@ PRESETS = {
     "mistral-7b-v0.3": "Mistral-7B-Instruct-v0.3",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
     "minimax-m2": "MiniMax-M2",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "gpt-oss-120b": "gpt-oss-120b",
     "gemma-3-1b": "gemma-3-1b-it",
     "gemma-4-31b": "gemma-4-31B-it",
     "gemma-4-26b-a4b": "gemma-4-26B-A4B-it",
