@@ -117,6 +117,10 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             return numbers.reduce("sum", operands[0].reshape(-1, site.value.size).T)[:, 0]
         case ops.Exchange():
             return np.resize(operands[0], shape)  # As if every rank had sent the same.
+        case ops.MatMul((weight,), heads=heads) if heads > 1:
+            origin, vectors = weight.origin.at(iteration), np.split(numbers.to_bf16(operands[0]), heads)
+            products = (row.linear(origin, weight.shape[0], x).reshape(heads, -1) for x in vectors)
+            return np.concatenate([product[head] for head, product in enumerate(products)])
         case ops.MatMul(weights, choices):
             parts = numbers.to_bf16(operands[0]).reshape(-1, weights[0].shape[1])
             experts = numbers.integers(operands[1][:choices]).tolist() if choices else [0]

@@ -72,15 +72,20 @@ def soft_cap(x: Value, cap: float | None) -> Value:
     return elementwise("tanh", x * (1 / cap)) * cap if cap else x
 
 
-def rotary(ropes: Sequence[Rope]) -> Rotation:
-    """RoPE at the row's position, on as much of a head as it has pairs for. Give one, or one for each layer."""
-    half = len(ropes[0].inverse_frequencies)
-    frequencies = builder.per_iteration(np.tile(rope.inverse_frequencies, 2) for rope in ropes)
+def rotary(ropes: Sequence[Rope], *, interleaved: bool = False) -> Rotation:
+    """RoPE at the row's position, on as much of a head as it has pairs for. Give one, or one for each layer.
+
+    A pair has an element from each half, or two neighbours if it is `interleaved`.
+    """
+    half, copies = len(ropes[0].inverse_frequencies), 1 if interleaved else 2
+    frequencies = builder.per_iteration(np.tile(rope.inverse_frequencies, copies) for rope in ropes)
     if short_context := next((rope.short_context for rope in ropes if rope.short_context), None):
         long = (rope.inverse_frequencies if rope.long_frequencies is None else rope.long_frequencies for rope in ropes)
         excess = builder.length() - short_context
         is_long = elementwise("relu", excess) - elementwise("relu", excess - 1)
-        frequencies = frequencies * (-is_long + 1) + builder.per_iteration(np.tile(each, 2) for each in long) * is_long
+        frequencies = (
+            frequencies * (-is_long + 1) + builder.per_iteration(np.tile(each, copies) for each in long) * is_long
+        )
     angles = builder.position() * frequencies
     cos, sin = elementwise("cos", angles), elementwise("sin", angles)
     if any(rope.attention_factor != 1 for rope in ropes):
@@ -92,6 +97,11 @@ def rotary(ropes: Sequence[Rope]) -> Rotation:
             return builder.concat(
                 rotate(builder.slice_last(x, 0, 2 * half)), builder.slice_last(x, 2 * half, x.shape[-1])
             )
+        if interleaved:
+            pairs = builder.reshape(x, *x.shape[:-1], half, 2)
+            even, odd = builder.slice_last(pairs, 0, 1), builder.slice_last(pairs, 1, 2)
+            c, s = builder.reshape(cos, half, 1), builder.reshape(sin, half, 1)
+            return builder.reshape(builder.concat(even * c - odd * s, odd * c + even * s), *x.shape)
         low, high = builder.slice_last(x, 0, half), builder.slice_last(x, half, 2 * half)
         return x * cos + builder.concat(-high, low) * sin
 

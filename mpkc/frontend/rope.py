@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from pydantic import JsonValue
@@ -66,6 +67,20 @@ class RopeKeys:
 def read_rope(config: ConfigReader, keys: RopeKeys, head_size: int, declared_length: Lookup) -> Rope:
     """`declared_length` finds `max_position_embeddings`, on which some RoPE types fall back."""
     return _RopeReader(config, keys, head_size, declared_length).read()
+
+
+def read_score_factor(config: ConfigReader, keys: RopeKeys) -> float:
+    """What latent attention multiplies its scores by, so that `mscale_all_dim` reaches the parts without RoPE too."""
+    if keys.lookup(config, ".rope_type", ".type", default="default").resolve(config.fields) == "default":
+        return 1
+    weight = config.number(keys.lookup(config, ".mscale_all_dim", default=0, if_null=0), minimum=0)
+    factor = config.number(keys.lookup(config, ".factor"), minimum=SMALLEST_FACTOR) if weight else 1
+    return _magnitude(max(1, factor), weight) ** 2
+
+
+def _magnitude(factor: float, weight: float) -> float:
+    """YaRN's `mscale`."""
+    return 0.1 * weight * math.log(factor) + 1
 
 
 class _RopeReader:
@@ -176,9 +191,7 @@ class _RopeReader:
         return Rope(blended, int(trained_length * factor), self._yarn_attention_factor(factor))
 
     def _yarn_attention_factor(self, factor: float) -> float:
-        def magnitude(weight: float) -> float:
-            return 0.1 * weight * math.log(factor) + 1
-
+        magnitude = partial(_magnitude, factor)
         numerator = self._config.number(self._optional(".mscale", 0), minimum=0)
         denominator = self._config.number(self._optional(".mscale_all_dim", 0), minimum=0)
         default = magnitude(numerator) / magnitude(denominator) if numerator and denominator else magnitude(1)

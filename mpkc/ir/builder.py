@@ -65,6 +65,13 @@ def matmul(x: Value, *weights: Weight) -> Value:
     return _in_open_loop(make_value(ops.MatMul(weights), (x,), (sum(weight.shape[0] for weight in weights),)))
 
 
+def matmul_by_head(x: Value, weight: Weight) -> Value:
+    """[heads, inputs] to [heads, outputs], where `weight` is [heads * outputs, inputs]."""
+    heads, rows = x.shape[0], weight.shape[0]
+    product = _in_open_loop(make_value(ops.MatMul((weight,), heads=heads), (flatten(x),), (rows,)))
+    return reshape(product, heads, rows // heads)
+
+
 def dot(vectors: Value, matrices: Value, *, inputs_first: bool) -> Value:
     return make_value(ops.Dot(inputs_first), (vectors, matrices), (vectors.shape[0], matrices.shape[1 + inputs_first]))
 

@@ -225,8 +225,8 @@ class Graph:
     def with_weights(self, change: Callable[[ops.Weight], ops.Weight]) -> Graph:
         def rule(original: Value, value: Value) -> Value:
             match value.op:
-                case ops.MatMul(weights, choices):
-                    return replace(value, op=ops.MatMul(tuple(map(change, weights)), choices))
+                case ops.MatMul(weights) as op:
+                    return replace(value, op=replace(op, weights=tuple(map(change, weights))))
                 case ops.Parameter(weight) | ops.Gather(weight):
                     return replace(value, op=type(value.op)(change(weight)))
             return value

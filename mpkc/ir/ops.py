@@ -188,10 +188,18 @@ class MatMul:
 
     With `choices`, its second input is a `Route`, and each weight gives one result for each chosen expert. The vector
     is then for all of them, or has one part for each.
+
+    With several `heads`, the vector and the rows of its one weight come in that many parts, and each meets its own.
     """
 
     weights: tuple[Weight, ...]
     choices: int = 0
+    heads: int = 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every row of its weights meets the whole vector."""
+        return not self.choices and self.heads == 1
 
     def outputs_of(self, weight: Weight) -> int:
         return weight.shape[0] * max(1, self.choices)

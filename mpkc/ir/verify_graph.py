@@ -125,6 +125,10 @@ def _operand_problem(value: Value) -> str | None:
             return "needs a matrix, and the token or the position as its index"
         case ops.MatMul(weights, choices) if choices:
             return _experts_problem(value, weights, choices)
+        case ops.MatMul((weight, *others), heads=heads) if heads > 1:
+            if others or weight.shape[0] % (heads * TILE_ROWS) or shapes[0] != (heads * weight.shape[1],):
+                return f"needs one weight, with a part of the vector and a multiple of {TILE_ROWS} rows for each head"
+            return "needs a weight with its groups in order" if weight.encoding.reordered else None
         case ops.Route() as op:
             return _route_problem(op, value.size // 2, *shapes)
         case ops.MatMul(weights) if any(len(w.shape) != 2 or w.shape[1:] != shapes[0] for w in weights):

@@ -34,6 +34,7 @@ def run_reference(
 
     With `routes`, both runs use those experts: a near-tie that falls the other way would swamp every other error.
     """
+    origins = [source for origin in origins for source in origin.sources]
     folder, is_quantized = Path(folder).absolute(), any(origin.scheme for origin in origins)
     with _quiet_and_without_tf32(), dequantized(folder, origins) if is_quantized else in_plain_utf8(folder) as plain:
         exact, rankings = _run(plain, token_ids, torch.float32, device, routes, fp8_cache)

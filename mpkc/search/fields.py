@@ -102,7 +102,8 @@ class Fields:
         return _contract(vectors, matrix.T)
 
     def _linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
-        if origin.recipe is None:
+        # No rule relates the heads' rows of a matrix to its other rows, so they count as a weight of their own.
+        if origin.recipe is None or origin.recipe.operation in ("head_rows", "transposed_head_rows"):
             bits, limbs = generator(self._seed, "weight", origin.name), _limbs(x[None])
             blocks = (bits.random_raw((rows, len(x))) for rows in row_blocks(outputs, len(x)))
             return _join_limbs(np.concatenate([_multiply(block, limbs) for block in blocks]), _any_absent(x))[:, 0]

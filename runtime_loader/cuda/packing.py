@@ -86,8 +86,13 @@ def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint |
         for step in kernel.pack_steps:
             for origin, offset in step.placements():
                 # All ranks take a tensor in turn, while the system still has its pages cached.
-                for packer in packers:
-                    (packer.pack_codes if origin.scheme else packer.pack_floats)(step, origin, offset)
+                if origin.scheme:
+                    for packer in packers:
+                        packer.pack_codes(step, origin, offset)
+                else:
+                    tensor = origin.read_floats(checkpoint).reshape(-1, origin.shape[-1]) if checkpoint else None
+                    for packer in packers:
+                        packer.pack_floats(step, origin, tensor, offset)
                 advance(_bytes_of(step))
     for packer in packers:
         packer.staging.close()
@@ -117,8 +122,7 @@ class _RankPacker:
         widest = max((4 * step.origin.shape[-1] for step in steps), default=0)
         self.staging.reserve("floats", max(widest, min(largest, STAGING_BYTES)))
 
-    def pack_floats(self, step: PackStep, origin: Origin, offset: int) -> None:
-        tensor = origin.read_floats(self._checkpoint).reshape(-1, origin.shape[-1]) if self._checkpoint else None
+    def pack_floats(self, step: PackStep, origin: Origin, tensor: np.ndarray | None, offset: int) -> None:
         pieces, columns = _pieces_of(step, self._rank.number)
         for rows in pieces:
             job = PACK_JOB.pack(

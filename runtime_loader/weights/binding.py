@@ -35,12 +35,8 @@ _QUANTIZATION_KEYS = {"compression_config": "early compressed-tensors", "quantiz
 
 def narrowed_to(checkpoint: Checkpoint, origins: Iterable[Origin], tied: Iterable[str] = ()) -> Checkpoint:
     """Only the shards in which a model's weights, or stored copies of its tied ones, may be."""
-
-    def names(origin: Origin) -> list[str]:
-        parts = origin.recipe.parts if origin.recipe else ()
-        return [view.tensor for view in origin.views] + [name for part in parts for name in names(part)]
-
-    return checkpoint.narrowed({*tied, *(name for origin in origins for name in names(origin))})
+    views = (view for origin in origins for source in origin.sources for view in source.views)
+    return checkpoint.narrowed({*tied, *(view.tensor for view in views)})
 
 
 def check_origins(origins: Iterable[Origin], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> None:

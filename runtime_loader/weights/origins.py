@@ -46,11 +46,17 @@ class View:
 class Recipe:
     """A matrix that is computed from others as it is loaded. A join puts their columns side by side."""
 
-    operation: Literal["sum", "product", "join", "scale"]
+    operation: Literal["sum", "product", "join", "scale", "head_rows", "transposed_head_rows"]
     parts: tuple["Origin", ...]
     factor: float = 1.0
+    heads: int = 1
+    rows: tuple[int, int] = (0, 0)
+    """The last two operations cut a matrix into `heads` blocks, and stack this range of each, or its transpose."""
 
     def combine(self, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        if self.operation in ("head_rows", "transposed_head_rows"):
+            blocks = (block[slice(*self.rows)] for block in np.split(first, self.heads))
+            return np.vstack([block if self.operation == "head_rows" else block.T for block in blocks])
         if self.operation == "scale":
             return np.asarray(first * np.float32(self.factor))
         if self.operation == "join":
@@ -79,6 +85,11 @@ class Origin:
         views = tuple(replace(view, tensor=filled(view.tensor)) for view in self.views)
         recipe = self.recipe and replace(self.recipe, parts=tuple(part.at(iteration) for part in self.recipe.parts))
         return replace(self, name=filled(self.name), views=views, expert=expert, recipe=recipe)
+
+    @property
+    def sources(self) -> list["Origin"]:
+        """Itself, or the stored weights that its recipe starts from."""
+        return [source for part in self.recipe.parts for source in part.sources] if self.recipe else [self]
 
     @property
     def stored_scheme(self) -> Scheme | None:
@@ -111,7 +122,7 @@ class Origin:
     def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
         """The result shares the checkpoint's memory, unless a recipe computes it."""
         if self.recipe:
-            return self.recipe.combine(*(part.read_floats(checkpoint).astype(np.float32) for part in self.recipe.parts))
+            return self.recipe.combine(*(part.values(checkpoint).astype(np.float32) for part in self.recipe.parts))
         view = self.view_in(checkpoint.tensor_infos())
         return self.part_of(checkpoint.tensor(view.tensor), view)
 

@@ -1,4 +1,4 @@
-"""Sinks, wide heads, shared and latent caches, and caches in FP8, against PyTorch."""
+"""Sinks, wide heads, shared and latent caches, caches in FP8 and matmuls by head, against PyTorch."""
 
 import pytest
 
@@ -11,9 +11,13 @@ from tests.support.tour_of_entries import ALL_ENTRIES, assert_tour_matches
 SLIDING, WIDE = Layer(2, 1, 40, window=21, sinks=True), Layer(3, 1, 300, sinks=True)
 LONGER = [*ALL_ENTRIES, {0: (250, 2, 0)}, {0: (1, 1, 0), 2: (1, 1, 0)}, {0: (1, 1, 0)}]
 TOYS = {
-    "wide and shared": AttentionToy((SLIDING, WIDE, Layer(3, 1, 300, shares=1), Layer(2, 1, 40, 21, shares=0))),
-    "fp8": AttentionToy((Layer(2, 1, 72, 68, True, magnitude=1024), Layer(2, 1, 264, latent=200)), "fp8"),
-    "512": AttentionToy((Layer(8, 1, 512, sinks=True), Layer(8, 1, 512, shares=0), Layer(5, 1, 576, latent=512))),
+    "wide and shared": AttentionToy(
+        (SLIDING, WIDE, Layer(3, 1, 300, shares=1, by_head=24), Layer(2, 1, 40, 21, shares=0))
+    ),
+    "fp8": AttentionToy((Layer(2, 1, 72, 68, True, magnitude=1024), Layer(2, 1, 264, latent=200, by_head=136)), "fp8"),
+    "512": AttentionToy(
+        (Layer(8, 1, 512, sinks=True), Layer(8, 1, 512, shares=0), Layer(5, 1, 576, latent=512, by_head=256))
+    ),
     "512 in fp8": AttentionToy((Layer(4, 2, 512, window=40), Layer(4, 2, 512, 40, shares=0)), "fp8"),
     "narrow latents": AttentionToy((Layer(4, 1, 48, latent=32), Layer(4, 1, 160, latent=130))),
     "late source": AttentionToy((*[SLIDING] * 5, *[Layer(2, 1, 40, 21, shares=3)] * 3)),
@@ -40,7 +44,8 @@ def assert_split_is_reached(engine):
 @pytest.mark.parametrize(
     ("device", "name", "target"),
     cases(
-        ("host gpu", "wide and shared", {}),
+        ("host", "wide and shared", {"wgmma": False}),
+        ("gpu", "wide and shared", {}),
         ("emulator", "wide and shared", {"gpus": 2}),
         ("emulator host gpu", "fp8", {}),
         ("emulator gpu", "512", {}),

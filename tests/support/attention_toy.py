@@ -28,6 +28,8 @@ class Layer:
     latent: int = 0
     shares: int | None = None
     """The layer whose cache it reads."""
+    by_head: int = 0
+    """Unless 0, each head's result meets a matrix of its own, with this many outputs."""
     magnitude: float = 1.0
     """Keys are this much larger than usual, and values this much smaller."""
 
@@ -49,6 +51,9 @@ class Layer:
             cache = builder.cache_write(keys * self.magnitude, values * (1 / self.magnitude))
         sinks = builder.parameter(Weight("{}.sinks", (self.heads,))) if self.sinks else None
         attended = builder.attention(project("q", self.heads), cache, self.scale, Window(self.window), sinks=sinks)
+        if self.by_head:
+            shape = self.heads * self.by_head, attended.shape[1]
+            attended = builder.matmul_by_head(attended, Weight("{}.by_head.weight", shape))
         return x + layers.linear(builder.flatten(attended), "{}.o", HIDDEN) * self.magnitude
 
     def torch(self, x, tensor, caches, rounded):
@@ -70,6 +75,8 @@ class Layer:
         if self.sinks:
             scores = torch.cat([scores, tensor("sinks")[:, None, None].expand(-1, len(x), 1)], dim=-1)
         attended = scores.softmax(dim=-1)[..., : len(x)] @ values
+        if self.by_head:
+            attended = attended @ tensor("by_head.weight").unflatten(0, (self.heads, -1)).mT
         return x + attended.transpose(0, 1).flatten(1) @ tensor("o.weight").T * self.magnitude
 
 

@@ -62,5 +62,7 @@ class _Row:
         return self._states.setdefault((value, iteration), np.zeros(shape, np.float32))
 
     def _read(self, origin):
+        if origin.recipe:
+            return origin.recipe.combine(*map(self._read, origin.recipe.parts))
         view = origin.view_in(self._tensors)
         return origin.part_of(self._tensors[view.tensor], view)

@@ -94,6 +94,10 @@ def _apply(graph: Graph, scheme_of: Callable[[Weight, int], Scheme | None]) -> G
 
 
 def _with_scheme(weight: Weight, scheme: Scheme | None) -> Weight:
+    if weight.recipe:  # It starts from the values of stored codes, and its result is BF16, as groups don't survive it.
+        stored = scheme if scheme and scheme.container != "floats" else None
+        parts = tuple(replace(part, scheme=stored) for part in weight.recipe.parts)
+        return replace(weight, recipe=replace(weight.recipe, parts=parts))
     if scheme is None or scheme.container == "floats":
         return replace(weight, scheme=scheme)
     if scheme.reordered and weight.experts > 1:

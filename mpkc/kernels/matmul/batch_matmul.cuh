@@ -43,8 +43,9 @@ struct BatchMatmul : Task {
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 first, u32 count) {
     if (c.rows() == 0) return;  // a prefill step in which no prompt ends
     mark(c, Moment::kInputsReady);
+    const u32 head = S::kHeads > 1 ? first * kTileRows / (Epilogue::kVectors / S::kHeads) : 0;
     Columns next;
-    next.fetch(c, 0);
+    next.fetch(c, head, 0);
 #pragma unroll 1
     for (u32 done = 0; done < count; done += kBatchUnits) {
       const u32 units = smaller(kBatchUnits, count - done);
@@ -55,7 +56,8 @@ struct BatchMatmul : Task {
 #pragma unroll 1
       for (u32 slot = 0; slot < kTileSlots; ++slot) {
         const Columns columns = next;
-        if (slot + 1 < kTileSlots || done + kBatchUnits < count) next.fetch(c, slot + 1 < kTileSlots ? slot + 1 : 0);
+        if (slot + 1 < kTileSlots || done + kBatchUnits < count)
+          next.fetch(c, head, slot + 1 < kTileSlots ? slot + 1 : 0);
         StripReader<Strip> reader;
 #pragma unroll
         for (u32 tile = 0; tile < kBatchTiles; ++tile) {
@@ -99,10 +101,10 @@ struct BatchMatmul : Task {
   struct Columns {
     u32 fragments[8][4] = {};
 
-    MPKC_INLINE void fetch(const Context& c, u32 slot) {
+    MPKC_INLINE void fetch(const Context& c, u32 head, u32 slot) {
       if (!has_strip(slot)) return;
-      const u32* words =
-          reinterpret_cast<const u32*>(S::Operand::at(c, (slot * kWarps + warp()) * kStripColumns)) + lane();
+      const u32 strip = head * kTileStrips + slot * kWarps + warp();
+      const u32* words = reinterpret_cast<const u32*>(S::Operand::at(c, strip * kStripColumns)) + lane();
 #pragma unroll
       for (u32 n = 0; n < 32; ++n) {
         // The odd registers hold the rows from 8 on.

@@ -18,6 +18,7 @@ def add_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul) -> None:
         "matrix": fusion.pack(matmul),
         "encoding": op.weights[0].encoding,
         "ways": matmul.size // result.size,
+        "heads": op.heads,
         "operand": operand,
         "epilogue": epilogue,
         "output": fusion.write(result, name, scattered=op.choices > 0 and kind != "single"),

@@ -120,9 +120,13 @@ struct Matmul : Task {
     return (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
   }
 
-  // An operand of several vectors has one for each section of the outputs.
+  // An operand of several vectors has one for each head, or for each section of the experts' outputs.
   static MPKC_INLINE u32 vector_for(u32 unit) {
-    if constexpr (Operand::kVectors > 1) return unit * kTileRows / S::kSectionOutputs % Operand::kVectors;
+    if constexpr (S::kHeads > 1) {
+      return unit * kTileRows / (Epilogue::kVectors / S::kHeads);
+    } else if constexpr (Operand::kVectors > 1) {
+      return unit * kTileRows / S::kSectionOutputs % Operand::kVectors;
+    }
     return 0;
   }
 

@@ -8,16 +8,18 @@
 template <class S>
 struct MmaPrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kTileStrips, Tile::kUnitTiles;
+  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kTileStrips;
+  using typename Tile::Group;
   static constexpr u32 kUnitRows = 2 * kRoundRows, kBlocks = S::kRows / kUnitRows;
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kUnitRows;
     if (first_row >= c.rows()) return;
+    const Group group(unit / kBlocks);
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
-      Tile::produce_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
-      Tile::template produce_operand<kUnitRows>(ring, c, first_row, strip);
+      Tile::produce_weights(ring, c, group.first_tile, strip);
+      Tile::template produce_operand<kUnitRows>(ring, c, first_row, group.head, strip);
     }
   }
 
@@ -29,10 +31,12 @@ struct MmaPrefillMatmul : PrefillTile<S> {
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) multiply_strip(ring, sums);
     mark(c, Moment::kInputsReady);
+    const Group group(unit / kBlocks);
 #pragma unroll
     for (u32 pair = 0; pair < 2; ++pair) {
-      const u32 first_tile = unit / kBlocks * kUnitTiles + warp() % 4 * 4 + 2 * pair;
-      Tile::finish_round(c, first_row + own_row(), first_tile, [&](u32 j, u32 n) { return sums[pair][j][n]; });
+      const u32 first_tile = group.first_tile + warp() % 4 * 4 + 2 * pair;
+      Tile::finish_round(c, first_row + own_row(), group.head, first_tile,
+                         [&](u32 j, u32 n) { return sums[pair][j][n]; });
     }
     sync_task();
   }

@@ -10,19 +10,21 @@
 template <class S>
 struct PrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kRoundSums, Tile::kTileStrips, Tile::kUnitTiles;
+  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kRoundSums, Tile::kTileStrips;
+  using typename Tile::Group;
   static constexpr u32 kBlocks = S::kRows / kPrefillRows;
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 unit, u32) {
     const u32 first_row = unit % kBlocks * kPrefillRows;
     if (first_row >= c.rows()) return;
+    const Group group(unit / kBlocks);
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
-      Tile::produce_weights(ring, c, unit / kBlocks * kUnitTiles, strip);
+      Tile::produce_weights(ring, c, group.first_tile, strip);
       if (is_short(c, first_row)) {
-        Tile::template produce_operand<kRoundRows>(ring, c, first_row, strip);
+        Tile::template produce_operand<kRoundRows>(ring, c, first_row, group.head, strip);
       } else {
-        Tile::template produce_operand<kPrefillRows>(ring, c, first_row, strip);
+        Tile::template produce_operand<kPrefillRows>(ring, c, first_row, group.head, strip);
       }
     }
   }
@@ -34,7 +36,7 @@ struct PrefillMatmul : PrefillTile<S> {
     float sums[kPrefillRows / 2] = {};
     is_short(c, first_row) ? multiply<kRoundRows>(ring, sums) : multiply<kPrefillRows>(ring, sums);
     mark(c, Moment::kInputsReady);
-    finish(c, first_row, unit / kBlocks * kUnitTiles + 2 * warp(), sums);
+    finish(c, first_row, Group(unit / kBlocks), sums);
     sync_task();
   }
 
@@ -74,11 +76,13 @@ struct PrefillMatmul : PrefillTile<S> {
     }
   }
 
-  static MPKC_INLINE void finish(const Context& c, u32 first_row, u32 first_tile, float (&sums)[kPrefillRows / 2]) {
+  static MPKC_INLINE void finish(const Context& c, u32 first_row, Group group, float (&sums)[kPrefillRows / 2]) {
+    const u32 first_tile = group.first_tile + 2 * warp();
     // Moving the next sums to the front keeps them in registers without four copies of the code.
 #pragma unroll 1
     for (u32 round = 0; round < kPrefillRows / kRoundRows && first_row + round * kRoundRows < c.rows(); ++round) {
-      Tile::finish_round(c, first_row + round * kRoundRows, first_tile, [&](u32 j, u32 n) { return sums[4 * j + n]; });
+      Tile::finish_round(c, first_row + round * kRoundRows, group.head, first_tile,
+                         [&](u32 j, u32 n) { return sums[4 * j + n]; });
 #pragma unroll
       for (u32 n = kRoundSums; n < kPrefillRows / 2; ++n) sums[n - kRoundSums] = sums[n];
     }

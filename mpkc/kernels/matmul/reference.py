@@ -10,7 +10,8 @@ from mpkc.kernels.matmul.tasks import MatmulBase
 @reference.register
 def _matmul(stage: MatmulBase, first: int, count: int) -> Runner:
     start, stop = stage.outputs(first, count)
-    operand, epilogue = Evaluator(stage.operand, 0, 1), Evaluator(stage.epilogue, start, stop - start)
+    head = stage.head_of(first)
+    operand, epilogue = Evaluator(stage.operand, head, 1), Evaluator(stage.epilogue, start, stop - start)
 
     def prologue(memory: Memory, rows: slice) -> tuple[np.ndarray, list[np.ndarray]]:
         values = operand.values(memory, rows)
@@ -18,7 +19,7 @@ def _matmul(stage: MatmulBase, first: int, count: int) -> Runner:
         return memory.numbers.to_bf16(vectors[:, 0]), values
 
     def run(memory: Memory, rows: slice) -> None:
-        vectors, values = memory.once((id(stage), rows.start), lambda: prologue(memory, rows))
+        vectors, values = memory.once((id(stage), head, rows.start), lambda: prologue(memory, rows))
         if stage.rows.kind == "batch":
             # BLAS sums in an order that depends on the number of rows, and a row's bits must not.
             each = [memory.multiply(stage.matrix, vector[None].copy(), slice(start, stop)) for vector in vectors]

@@ -23,6 +23,8 @@ class MatmulBase(Stage):
     matrix: WeightRef
     encoding: Encoding
     ways: int
+    heads: int = 1
+    """The outputs come in this many equal parts, each with a vector of the operand. A task stays within one."""
     operand: Formula
     epilogue: Formula
     output: BufferRef
@@ -31,13 +33,21 @@ class MatmulBase(Stage):
     def units(self) -> int:
         return ceil_div(self.epilogue.vectors, TILE_ROWS)
 
+    @property
+    def section_units(self) -> int:
+        return self.units // self.heads
+
+    def head_of(self, unit: int) -> int:
+        return unit * self.heads // self.units
+
     def outputs(self, first: int, count: int) -> tuple[int, int]:
         return first * TILE_ROWS, min((first + count) * TILE_ROWS, self.epilogue.vectors)
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         start, stop = self.outputs(first, count)
         written = Access(self.output, ((start, stop),), writes=True)
-        return [*self.operand.all_reads, *self.epilogue.reads(start, stop - start), written]
+        operand = self.operand.reads(self.head_of(first), 1) if self.heads > 1 else self.operand.all_reads
+        return [*operand, *self.epilogue.reads(start, stop - start), written]
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         return count * self.ways * self.encoding.tile_bytes(self.operand.size)
@@ -141,7 +151,7 @@ class _PrefillTile(ManyRowMatmulBase):
 
     @property
     def units(self) -> int:
-        return ceil_div(self.epilogue.vectors, self._unit_outputs) * self._blocks
+        return self.heads * ceil_div(self.epilogue.vectors // self.heads, self._unit_outputs) * self._blocks
 
     @property
     def max_units(self) -> int:
@@ -152,8 +162,9 @@ class _PrefillTile(ManyRowMatmulBase):
         return start, start + self.unit_rows
 
     def outputs(self, first: int, count: int) -> tuple[int, int]:
-        start = first // self._blocks * self._unit_outputs
-        return start, min(start + self._unit_outputs, self.epilogue.vectors)
+        (head, within), size = divmod(first, self.section_units), self.epilogue.vectors // self.heads
+        start = head * size + within // self._blocks * self._unit_outputs
+        return start, min(start + self._unit_outputs, (head + 1) * size)
 
     @property
     def streamed_buffers(self) -> tuple[BufferRef, ...]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from mpkc.ir import ops
+from mpkc.ir import builder, ops
 from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, elementwise
 from mpkc.ir.lowering import LOWERINGS
@@ -17,9 +17,10 @@ from mpkc.passes.fusion.dots import spell_out_dots
 from mpkc.passes.fusion.epilogue import find_epilogues
 from mpkc.passes.fusion.inliner import EpilogueInliner, Inliner, NeedsStage
 from mpkc.passes.fusion.order import routes_first
-from mpkc.passes.fusion.places import Places
+from mpkc.passes.fusion.places import Places, needs_own_operand
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
+from runtime_loader.weights.layout import STRIP_COLUMNS
 
 MAX_STAGES = 512
 """A kernel has code for each stage, and NVRTC's time grows faster than their number."""
@@ -144,24 +145,31 @@ class _Fusion:
         self._stages.append(kind(name=name, segment=segment, layers=layers, rows=rows, **fields))
 
     def matmul_formulas(self, matmul: Value) -> tuple[Formula, Formula, Value]:
-        vector, columns = matmul.inputs[0], ops.weights_of(matmul.op)[0].shape[1]
+        op = matmul.op
+        assert isinstance(op, ops.MatMul)
+        vector, columns = matmul.inputs[0], op.weights[0].shape[1]
         single, root = self.graph.rows.kind == "single", self._epilogues[matmul].root
-        source = vector if single else self._stored_as_operand(matmul)
+        source = vector if single else self._stored_as_operand(matmul, op)
         operand = Inliner(self, vector.size // columns, columns)
         operand_result = self._after_its_stages(partial(operand.result, source))
-        # The epilogue may add reductions to the operand, unless each task sweeps only one expert's part of it.
-        lender = operand if single and len(matmul.inputs) == 1 else None
+        # The epilogue may add reductions to the operand, unless each task sweeps only one expert's or head's part.
+        lender = operand if single and op.is_plain else None
         inliner = EpilogueInliner(self, matmul, self._epilogues[matmul], lender)
         epilogue = self._after_its_stages(partial(inliner.formula, root))
         return operand.finish(operand_result), epilogue, root
 
-    def _stored_as_operand(self, matmul: Value) -> Value:
+    def _stored_as_operand(self, matmul: Value, op: ops.MatMul) -> Value:
         value = matmul.inputs[0]
         while isinstance(value.op, ops.Reshape):
             value = value.inputs[0]
-        if ops.weights_of(matmul.op)[0].encoding.reordered:
+        if op.weights[0].encoding.reordered:
             value = replace(elementwise("copy", value), loop=matmul.loop)
             self._places.ordered_for[value] = self.pack(matmul).weight
+        elif needs_own_operand(op):
+            padding = -(columns := op.weights[0].shape[1]) % STRIP_COLUMNS
+            zeros = builder.reshape(builder.constant([0] * op.heads * padding), op.heads, padding)
+            self.store(padded := builder.concat(builder.reshape(value, op.heads, columns), zeros))
+            return builder.slice_last(padded, 0, columns)
         elif not self._places.is_operand(value):
             value = elementwise("copy", value)
         if matmul in self._places.on_outputs:

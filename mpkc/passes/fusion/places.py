@@ -8,6 +8,7 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Loop, Value
 from mpkc.ir.rows import Rows
 from mpkc.ir.storage import Buffer, BufferRef, PackedWeight, WeightRef
+from runtime_loader.weights.layout import STRIP_COLUMNS
 
 
 class Places:
@@ -48,7 +49,7 @@ class Places:
         # The values that something other than a matmul reads, directly or through reshapes.
         self._read_as_rows: set[Value] = set()
         for user in reversed(graph.values):
-            is_matmul = isinstance(user.op, ops.MatMul) and not user.op.weights[0].encoding.reordered
+            is_matmul = isinstance(user.op, ops.MatMul) and not needs_own_operand(user.op)
             if not is_matmul and (user in self._read_as_rows or not isinstance(user.op, ops.Reshape)):
                 self._read_as_rows.update(user.inputs)
             if user in self.on_outputs:
@@ -106,6 +107,12 @@ class Places:
             self.reserved |= {carried.inputs[0]: BufferRef(buffer, "first"), result: BufferRef(buffer, "next")}
             self.written |= {carried: BufferRef(buffer, "current"), final: BufferRef(buffer, "last")}
         self.iterations += [iterations, 1]
+
+
+def needs_own_operand(op: ops.MatMul) -> bool:
+    """Whether many rows need a copy of its vector: in another order, or with each head padded to whole strips."""
+    weight = op.weights[0]
+    return weight.encoding.reordered or (op.heads > 1 and weight.shape[1] % STRIP_COLUMNS > 0)
 
 
 def _packed(value: Value, interleaved: bool) -> PackedWeight:

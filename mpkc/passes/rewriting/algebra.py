@@ -41,7 +41,7 @@ def merge_products(graph: Graph) -> Sites:
     siblings: dict[object, list[Value]] = {}
     for value in graph.values:
         # Stacking a weight that is also used elsewhere would store it twice.
-        if isinstance(value.op, ops.MatMul) and all(uses[each] == 1 for each in tensors(value)):
+        if isinstance(value.op, ops.MatMul) and value.op.heads == 1 and all(uses[each] == 1 for each in tensors(value)):
             first = value.op.weights[0]
             alike = first.per_iteration, first.encoding, first.shape if value.op.choices else None
             # A router stays apart, so that the choice of experts waits for no other weights.
@@ -114,7 +114,7 @@ def _factored(graph: Graph, first: Value, second: Value, total: Value) -> Iterat
         for a, common in (first.inputs, first.inputs[::-1]):
             if common in second.inputs:
                 yield (a + second.inputs[second.inputs[0] is common]) * common
-    if isinstance(first.op, ops.MatMul) and first.op == second.op and not first.op.choices:
+    if isinstance(first.op, ops.MatMul) and first.op == second.op and first.op.is_plain:
         yield replace(first, inputs=(first.inputs[0] + second.inputs[0],), loop=first.loop or second.loop)
     left, right = plain_weight(graph, first), plain_weight(graph, second)
     if left and right and first.inputs == second.inputs and left.shape == right.shape:

@@ -28,7 +28,7 @@ def is_function(value: Value, name: str) -> bool:
 
 def plain_weight(graph: Graph, value: Value) -> ops.Weight | None:
     """The weight of a matmul that has one user, if a recipe can derive another weight from it."""
-    if not isinstance(value.op, ops.MatMul) or value.op.choices or len(graph.users[value]) != 1:
+    if not isinstance(value.op, ops.MatMul) or not value.op.is_plain or len(graph.users[value]) != 1:
         return None
     weight, *others = value.op.weights
     return None if others or weight.scheme or weight.shards or _depth(weight) >= _DEEPEST_RECIPE else weight

@@ -46,7 +46,7 @@ def fold_scale(graph: Graph) -> Sites:
 
 def _is_linear(value: Value) -> bool:
     """Whether the value is a linear function of its first input."""
-    is_dense = isinstance(value.op, ops.MatMul) and not value.op.choices
+    is_dense = isinstance(value.op, ops.MatMul) and value.op.is_plain
     return is_dense or isinstance(value.op, ops.Dot) or value.op == ops.Reduce("sum")
 
 

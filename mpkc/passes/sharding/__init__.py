@@ -37,7 +37,7 @@ class _Sharding:
 
     def rule(self, original: Value, value: Value) -> Value:
         match value.op:
-            case ops.MatMul((weight,), choices) if original not in self._graph.routers:
+            case ops.MatMul((weight,), choices, heads=1) if original not in self._graph.routers:
                 # If a later matmul takes this one in, the version that is made here ends up unused.
                 if partial := self._split_inputs(original, weight, choices):
                     self._partial[original], value = partial, self._all_reduce(partial)
@@ -106,7 +106,7 @@ class _Sharding:
             if isinstance(value.op, ops.TaskOp) and len(value.shape) > 1:
                 # Its heads share inputs in groups, and a rank takes whole groups.
                 return Split.evenly(gcd(*(x.shape[0] for x in value.inputs)), self._ranks).over(vector.size)
-            if not isinstance(value.op, ops.MatMul):
+            if not isinstance(value.op, ops.MatMul) or value.op.heads > 1:
                 pending += [operand for operand in value.inputs if operand not in seen]
                 seen.update(value.inputs)
         return replace(Split.evenly(columns, self._ranks, grain), repeats=vector.size // columns)

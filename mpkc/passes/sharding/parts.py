@@ -46,6 +46,9 @@ class Parts:
             return len(operand.shape) < len(value.shape) or operand.shape[0] < value.shape[0]
 
         match value.op:
+            case ops.MatMul((weight,), heads=heads) if heads > 1:
+                op = ops.MatMul((rows_of(weight),), heads=split.over(heads).size)
+                return part(self.of(value.inputs[0], split), op=op)
             case ops.MatMul((weight,), choices) if value not in self._summed and max(1, choices) == split.repeats:
                 return part(*(self._whole[x] for x in value.inputs), op=ops.MatMul((rows_of(weight),), choices))
             case ops.Elementwise():
