@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Literal
 
@@ -53,6 +53,14 @@ class Index:
 
     def uses(self, name: str) -> bool:
         return any(a.name == name if isinstance(a, Variable) else a.dividend.uses(name) for a, _ in self.terms)
+
+    def renamed(self, old: str, new: str) -> Index:
+        def rename(atom: Variable | Division) -> Variable | Division:
+            if isinstance(atom, Division):
+                return replace(atom, dividend=atom.dividend.renamed(old, new))
+            return replace(atom, name=new) if atom.name == old else atom
+
+        return Index(tuple((rename(atom), coefficient) for atom, coefficient in self.terms), self.offset)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):

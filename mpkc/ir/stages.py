@@ -18,6 +18,9 @@ WARPS = 8
 THREADS = 32 * WARPS
 SLOT_BYTES = 16384
 
+LOAD_REGISTERS = 48
+"""How many words a thread loads at once in `sweep` of formula.cuh."""
+
 
 class Costs(Protocol):
     """What a stage needs in order to estimate its own time. `mpkc.cost` has the figures."""

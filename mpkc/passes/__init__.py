@@ -18,6 +18,7 @@ from mpkc.passes.handoffs import choose_handoffs, merge_events
 from mpkc.passes.memory import lay_out_memory, place_states
 from mpkc.passes.rewriting import rewrite
 from mpkc.passes.sharding import shard
+from mpkc.passes.split_maps import split_maps
 from mpkc.passes.tiling import follow_plan, split_stages, tile
 from mpkc.targets.plan import Plan
 from mpkc.targets.target import Target
@@ -29,6 +30,7 @@ PASSES: tuple[Callable[[Any, Target], Any], ...] = (
     fuse,
     follow_plan,
     split_stages,
+    split_maps,
     tile,
     derive_dependencies,
     choose_handoffs,

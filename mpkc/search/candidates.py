@@ -101,7 +101,7 @@ class Space:
         return fuse(rewrite(self._original, self._target.planned(Plan(steps=steps))), self._target)
 
     def _form_seconds(self, form: Graph) -> float:
-        stages = split_stages(fuse(descend(form, self._target), self._target), self._target)
+        stages = run_passes(fuse(descend(form, self._target), self._target), self._target, split_stages, tile)
         return predict_step_seconds(stages, self._target, self._position) if _fits(stages, self._target) else inf
 
     def _suits_all_entry_points(self, steps: Steps) -> bool:

@@ -64,3 +64,38 @@ class Map(Stage):
         busy_sms = min(self.busy_tasks(costs.sms, costs.position), costs.sms)
         vectors = ceil_div(self.formula.vectors * self.rows.count, busy_sms)
         return ceil_div(vectors, THREADS // team) * costs.sweep_seconds(self.formula, team)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitMap(Stage):
+    """A `Map` of one long vector with reductions. Every task repeats those, and a unit is an element."""
+
+    operand: Formula
+    """The reductions."""
+    epilogue: Formula
+    output: BufferRef
+
+    header = "elementwise/split_map.cuh"
+
+    @property
+    def units(self) -> int:
+        return self.epilogue.vectors
+
+    @property
+    def min_units(self) -> int:
+        return THREADS
+
+    def options(self, sms: int) -> dict[str, Sequence[int]]:
+        return {"tasks": range(1, sms + 1)}
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        written = Access(self.output, ((first, first + count),), writes=True)
+        return [*self.operand.all_reads, *self.epilogue.reads(first, count), written]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return totals_bytes(self.operand)
+
+    def work_seconds(self, costs: Costs) -> float:
+        rounds = ceil_div(self.units, self.busy_tasks(costs.sms, costs.position) * THREADS)
+        return costs.sweep_seconds(self.operand, THREADS) + rounds * costs.sweep_seconds(self.epilogue, 1)
