@@ -137,6 +137,16 @@ class Formula:
 
     def reads(self, first: int, count: int) -> list[Access]:
         """The regions of buffers that a range of vectors reads."""
+        if (first, count) not in self._known_reads:
+            self._known_reads[first, count] = self._find_reads(first, count)
+        return self._known_reads[first, count]
+
+    @cached_property
+    def _known_reads(self) -> dict[tuple[int, int], list[Access]]:
+        """The proof asks again for each split of attention, and for each number of splits."""
+        return {}
+
+    def _find_reads(self, first: int, count: int) -> list[Access]:
         variables = self.variables(first, count)
         elements: dict[BufferRef, list[Integers]] = {}
         for read in self.instructions:
@@ -146,7 +156,7 @@ class Formula:
                 elements.setdefault(read.ref, []).append(np.add.outer(starts, own).ravel())
         return [Access(ref, region_of(np.concatenate(parts))) for ref, parts in elements.items()]
 
-    @cached_property
+    @property
     def all_reads(self) -> list[Access]:
         return self.reads(0, self.vectors)
 

@@ -53,7 +53,7 @@ class Piece {
   MPKC_INLINE const char* data() const { return first_.data; }
   MPKC_INLINE auto keys(u32 chunk) const { return Cache::Vectors::at(data() + chunk * Cache::kChunkBytes, gap()); }
   MPKC_INLINE auto values(u32 chunk) const {
-    return Cache::Vectors::at(data() + chunk * Cache::kChunkBytes + Cache::kValuesOffset, gap());
+    return Cache::Vectors::at(data() + chunk * Cache::kChunkBytes, gap(), Cache::kValuesOffset);
   }
 
  private:

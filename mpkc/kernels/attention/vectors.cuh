@@ -9,8 +9,9 @@ struct ChunkVectors {
 
   const char* row;  // the one that this lane names to `ldmatrix`
 
-  static MPKC_INLINE ChunkVectors at(const char* first_group, int gap) {
-    return {first_group + (int(lane() / 16) * gap + int(lane() / 8 % 2 * kBlockBytes + lane() % 8 * 16))};
+  // `offset` is added last, so that keys and values share one address and it moves into the instructions.
+  static MPKC_INLINE ChunkVectors at(const char* first_group, int gap, u32 offset = 0) {
+    return {first_group + (int(lane() / 16) * gap + int(lane() / 8 % 2 * kBlockBytes + lane() % 8 * 16)) + offset};
   }
 
   template <bool kTransposed>
@@ -34,11 +35,11 @@ struct ChunkVectors<kPaddedSize, true> {
   const char* row;
   u32 factors[2][2];  // by whether a load is transposed, and by the group: those of the lane's two elements
 
-  static MPKC_INLINE ChunkVectors at(const char* first_group, int gap) {
-    ChunkVectors vectors{first_group + (int(lane() / 16) * gap + int(lane() % 8 * 16))};
+  static MPKC_INLINE ChunkVectors at(const char* first_group, int gap, u32 offset = 0) {
+    ChunkVectors vectors{first_group + (int(lane() / 16) * gap + int(lane() % 8 * 16)) + offset};
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
-      const char* own = first_group + group * gap + kCodeBytes;
+      const char* own = first_group + group * gap + offset + kCodeBytes;
       vectors.factors[0][group] = ptx::low_half_twice(reinterpret_cast<const u16*>(own)[lane() / 4]);
       vectors.factors[1][group] = reinterpret_cast<const u32*>(own)[lane() % 4];
     }
