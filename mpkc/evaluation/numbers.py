@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.index import Integers
-from mpkc.ir.ops import Reduction
+from mpkc.ir.ops import IDENTITIES, Reduction
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "copy": lambda x: x,
+    **dict.fromkeys(IDENTITIES, lambda x: x),
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

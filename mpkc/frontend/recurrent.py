@@ -85,6 +85,10 @@ class _MatrixState:
     def _log_decays(self, time_steps: Value) -> Value:
         return -elementwise("exp", self._of_heads("A_log")) * time_steps
 
+    def _output(self, y: Value, size: int, *, bias: bool = False) -> Value:
+        """The norms in `y` need a stage in any case. If that stores all of `y`, the matmul has less to read."""
+        return linear(builder.flatten(builder.stored(y)), f"{self.name}.out_proj", size, bias=bias)
+
 
 @dataclass(frozen=True)
 class GatedDeltaNet(_MatrixState):
@@ -97,8 +101,8 @@ class GatedDeltaNet(_MatrixState):
         queries, keys = _unit_length(queries) * sizes.key_size**-0.5, _unit_length(keys)
         log_decays, rates = self._log_decays(self._time_steps(a)), elementwise("sigmoid", b)
         y = recurrence(queries, keys, values, log_decays, rates, delta_rule=True)
-        y = builder.flatten(rms_norm(y, f"{self.name}.norm", self.epsilon)) * silu(gate)
-        return linear(y, f"{self.name}.out_proj", x.size)
+        y = rms_norm(y, f"{self.name}.norm", self.epsilon) * silu(builder.reshape(gate, *y.shape))
+        return self._output(y, x.size)
 
 
 def _unit_length(x: Value) -> Value:
@@ -128,5 +132,5 @@ class Mamba2(_MatrixState):
         y = recurrence(queries, keys, values, self._log_decays(steps), steps, delta_rule=False)
         y = builder.flatten(y + values * builder.reshape(self._of_heads("D"), sizes.heads, 1)) * silu(gate)
         y = normalized(builder.reshape(y, sizes.key_heads, sizes.values // sizes.key_heads), self.epsilon)
-        y = builder.flatten(y) * builder.parameter(Weight(f"{self.name}.norm.weight", gate.shape, random_mean=1.0))
-        return linear(y, f"{self.name}.out_proj", x.size, bias=self.bias)
+        scales = builder.parameter(Weight(f"{self.name}.norm.weight", gate.shape, random_mean=1.0))
+        return self._output(y * builder.reshape(scales, *y.shape), x.size, bias=self.bias)

@@ -20,7 +20,7 @@ _COMPOSED: dict[str, Callable[[Value], Value]] = {
     "sqrt": lambda x: 1 / builder.elementwise("rsqrt", x),
     "abs": lambda x: builder.elementwise("max", x, -x),
 }
-_ARITY = {name: count for name, count in ops.ARITY.items() if name != "copy"} | dict.fromkeys(_COMPOSED, 1)
+_ARITY = {name: n for name, n in ops.ARITY.items() if name not in ops.IDENTITIES} | dict.fromkeys(_COMPOSED, 1)
 _MAX_ITERATIONS, _MAX_WINDOW = 2**20, 2**31 - 1
 """A build places and checks the buffers of every iteration, and the kernel counts positions in 32 bits."""
 

@@ -122,6 +122,11 @@ def mean(x: Value) -> Value:
     return reduce("sum", x) * (1 / x.shape[-1])
 
 
+def stored(x: Value) -> Value:
+    """Computed once by a stage of its own, and not by every task that reads it. That costs a hand-off."""
+    return elementwise("store", x)
+
+
 def reshape(x: Value, *shape: int) -> Value:
     return make_value(ops.Reshape(), (x,), shape)
 

@@ -19,9 +19,11 @@ StepScalar = Literal["token", "position", "length"]
 Reduction = Literal["sum", "max"]
 Routing = Literal["broadcast", "scatter"]
 
+IDENTITIES = ("copy", "store")
+"""They only guide fusion: a copy may get a place of its own, and a store always does."""
 ARITY = {
-    **dict.fromkeys(["copy", "neg", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu"], 1),
-    **dict.fromkeys(["floor", "softplus"], 1),
+    **dict.fromkeys([*IDENTITIES, "neg", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "floor"], 1),
+    **dict.fromkeys(["sigmoid", "relu", "softplus"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "max"], 2),
 }
 

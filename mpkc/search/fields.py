@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpkc.ir.index import Integers
-from mpkc.ir.ops import Reduction, Shape
+from mpkc.ir.ops import IDENTITIES, Reduction, Shape
 from mpkc.search.floats import generator, row_blocks
 from runtime_loader.weights.origins import Origin
 
@@ -65,7 +65,7 @@ class Fields:
 
     def apply(self, function: str, *operands: np.ndarray) -> np.ndarray:
         firsts, seconds = zip(*map(_parts, operands), strict=True)
-        if function == "copy":
+        if function in IDENTITIES:
             return operands[0]
         if function in _RING:
             absent = np.any(np.broadcast_arrays(*(second == _ABSENT for second in seconds)), axis=0)

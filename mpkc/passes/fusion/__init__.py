@@ -55,7 +55,7 @@ class _Fusion:
                     self.store(self._epilogues[value].root, "all_reduce" if is_exchanged else "sum")
                 case ops.Final():
                     places.straight_segment += 2
-                case _ if value in places.reserved:
+                case op if value in places.reserved or op == ops.Elementwise("store"):
                     self.store(value)
         return StageGraph(
             graph.rows,

@@ -58,7 +58,7 @@ def _find_epilogue(graph: Graph, matmul: Value, latest_anchor: Mapping[Value, in
             unseen_users[operand].discard(value)
         if not any(unseen_users.values()) and _interleaves(matmul, value.size, offsets[value]):
             root = value
-        if value in graph.outputs.values():
+        if value in graph.outputs.values() or value.op == ops.Elementwise("store"):
             break
         unseen_users[value] = set(graph.users[value])
         for user in unseen_users[value]:

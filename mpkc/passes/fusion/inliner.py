@@ -130,7 +130,7 @@ class Inliner:
                 return self._emit(f.ReadRow(self._storage.pack(value), step.name, last))
             case ops.Elementwise(function):
                 operands = tuple(self.element(operand, _broadcast(at, operand.shape)) for operand in inputs)
-                return operands[0] if function == "copy" else self._emit(f.Apply(function, operands=operands))
+                return operands[0] if function in ops.IDENTITIES else self._emit(f.Apply(function, operands=operands))
             case ops.Reshape():
                 return self.element(inputs[0], unflatten(flatten(at, value.shape), inputs[0].shape))
             case ops.Transpose(axes):
