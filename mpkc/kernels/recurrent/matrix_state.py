@@ -69,21 +69,26 @@ class _WithValues(_OfHeads):
     rates: Formula
 
 
+def _slot_values(key_size: int) -> int:
+    return THREADS // (8 if key_size <= 128 else 16)
+
+
 @dataclass(frozen=True, kw_only=True)
 class UpdateState(_WithValues):
-    """The recurrent form, for few rows. A unit is as many of a head's values as have their state in one ring slot."""
+    """The recurrent form, for few rows. A unit is as many of a head's values as have their state in its ring slots."""
 
     queries: Formula
     keys: Formula
     state: StatePart
     output: BufferRef
+    unit_slots: int
 
     header = "recurrent/update_state.cuh"
     waits_for_last_step = True
 
     @property
     def unit_values(self) -> int:
-        return THREADS // (8 if self.key_size <= 128 else 16)
+        return self.unit_slots * _slot_values(self.key_size)
 
     @property
     def units(self) -> int:
@@ -212,6 +217,8 @@ def add_recurrence(fusion: Fusion, value: Value, op: Recurrence) -> None:
     }
     if (rows := fusion.rows_of(value)).kind != "prefill":
         inputs |= {"queries": fusion.formula(queries), "keys": fusion.formula(keys), "state": op.parts[0]}
+        # Two tasks in a row on one SM would each wait for their inputs.
+        fields["unit_slots"] = 1 + (value.shape[0] * ceil_div(value.shape[1], _slot_values(keys.shape[1])) > fusion.sms)
         fusion.add(UpdateState, "recurrence", value, output=fusion.write(value, "recurrence"), **fields, **inputs)
         return
     inputs |= {"queries": fusion.store(queries), "keys": fusion.store(keys)}

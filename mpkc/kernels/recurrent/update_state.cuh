@@ -10,7 +10,7 @@ template <class S>
 struct UpdateState : Task {
   using State = RecurrentState<typename S::State>;
   static constexpr u32 kLanes = kThreads / S::kUnitValues, kQuads = ceil_div(S::kKeySize, 4 * kLanes);
-  static constexpr u32 kParts = ceil_div(S::kValueSize, S::kUnitValues);
+  static constexpr u32 kParts = ceil_div(S::kValueSize, S::kUnitValues), kSlotValues = S::kUnitValues / S::kUnitSlots;
 
   struct alignas(16) Inputs {
     float query[S::kKeySize], key[S::kKeySize], values[S::kUnitValues], decay, rate;
@@ -27,8 +27,12 @@ struct UpdateState : Task {
     for (u32 row = 0; row < task.rows() && !ring.stopped(); ++row) {
       if (const Context c = task.at_row(row); c.row_in_span() == 0) {
         const u32* state = c.past() ? State::before_span(c) : State::any_slot(c);
-        ring.copy(reinterpret_cast<const char*>(state + first_value(unit) * S::kKeySize),
-                  4 * values(unit) * S::kKeySize);
+#pragma unroll
+        for (u32 done = 0; done < S::kUnitValues; done += kSlotValues) {
+          if (done >= values(unit)) break;
+          ring.copy(reinterpret_cast<const char*>(state + (first_value(unit) + done) * S::kKeySize),
+                    4 * smaller(kSlotValues, values(unit) - done) * S::kKeySize);
+        }
       }
     }
   }
@@ -36,12 +40,12 @@ struct UpdateState : Task {
   static MPKC_INLINE void run(RingConsumer& ring, const Context& task, u32 unit, u32) {
     Words<4> state[kQuads] = {};
     // For one row, the wait for the inputs hides the state's way into registers.
-    if (task.entry == Entry::kSingle) take_state(ring, task, state);
+    if (task.entry == Entry::kSingle) take_state(ring, task, unit, state);
     stage_inputs(task, unit);
 #pragma unroll 1
     for (u32 row = 0; row < task.rows(); ++row) {
       const Context c = task.at_row(row);
-      if (task.entry != Entry::kSingle && c.row_in_span() == 0) take_state(ring, c, state);
+      if (task.entry != Entry::kSingle && c.row_in_span() == 0) take_state(ring, c, unit, state);
       update(c, unit, state);
     }
     sync_task();
@@ -61,15 +65,22 @@ struct UpdateState : Task {
   static MPKC_INLINE bool exists(u32 n) { return S::kKeySize % (4 * kLanes) == 0 || element(n) < S::kKeySize; }
 
   // A thread past the unit's last value gets stale bytes, and stores nothing.
-  static MPKC_INLINE void take_state(RingConsumer& ring, const Context& c, Words<4> (&state)[kQuads]) {
-    const Held slot = ring.acquire();
+  static MPKC_INLINE void take_state(RingConsumer& ring, const Context& c, u32 unit, Words<4> (&state)[kQuads]) {
 #pragma unroll
-    for (u32 n = 0; n < kQuads; ++n) {
-      state[n] = {};
-      if (exists(n) && c.past())
-        ptx::load_shared(state[n].word, slot.data + 4 * (own_value() * S::kKeySize + element(n)));
+    for (u32 n = 0; n < kQuads; ++n) state[n] = {};
+#pragma unroll
+    for (u32 part = 0; part < S::kUnitSlots; ++part) {
+      if (part * kSlotValues >= values(unit)) break;
+      const Held slot = ring.acquire();
+      const char* own = slot.data + 4 * (own_value() % kSlotValues) * S::kKeySize;
+#pragma unroll
+      for (u32 n = 0; n < kQuads; ++n) {
+        if (exists(n) && c.past() && own_value() / kSlotValues == part) {
+          ptx::load_shared(state[n].word, own + 4 * element(n));
+        }
+      }
+      ring.release(slot);
     }
-    ring.release(slot);
   }
 
   // The first warps take a query or a key each, and the last threads a value each, so one row's loads all overlap.
