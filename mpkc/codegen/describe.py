@@ -8,6 +8,7 @@ from mpkc.codegen.bindings import OwnBuffers
 from mpkc.codegen.source import entry_point_name
 from mpkc.cost import predict_step_seconds
 from mpkc.ir import ops
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.graph import Graph
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.stages import THREADS, Stage, StageGraph
@@ -16,7 +17,6 @@ from mpkc.ir.storage import BufferRef
 from mpkc.targets.target import Target
 from mpkc.version import VERSION
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes, State, StatePart
-from runtime_loader.weights.layout import ceil_div
 
 
 def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Target, cubin: nvrtc.Cubin) -> Kernel:
@@ -48,24 +48,32 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
             for weight in value.op.weights
         ),
         cache_bytes_per_token=_cache_bytes_per_token(original),
+        recurrent_bytes_per_sequence=sum(
+            state.layer_bytes * len(state.layers)
+            for value in original.values
+            if isinstance(value.op, ops.TaskOp)
+            for state in value.op.declare_state(value, original)
+        ),
         predicted_step_seconds=predict_step_seconds(graph, target),
         arrays=graph.arrays,
     )
 
 
 def _fewest_bytes(weight: ops.Weight) -> int:
-    """Its codes, and each scale once in 16 bits."""
-    (rows, columns), scheme = weight.shape, weight.scheme
-    scales = ceil_div(rows, scheme.block_rows) * ceil_div(columns, scheme.group or columns) if scheme else 0
-    return rows * columns * weight.encoding.bits // 8 + 2 * scales
+    rows, columns = weight.shape
+    return weight.scheme.fewest_bytes(rows, columns) if weight.scheme else 2 * rows * columns
 
 
 def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:
     by_window: Counter[int] = Counter()
     for value in graph.values:
         if isinstance(value.op, ops.Attention):
+            cache = graph.cache_behind(value.inputs[1])
+            assert cache is not None
+            heads, size = cache.shape
+            entry = cache.op.entry(cache) if isinstance(cache.op, ops.CacheWrite) else CacheEntry(size)
             for iteration in value.layers:
-                by_window[value.op.window.size_at(iteration)] += 4 * value.inputs[1].size
+                by_window[value.op.window.size_at(iteration)] += heads * entry.unpadded_bytes
     return dict(by_window)
 
 
@@ -97,6 +105,7 @@ def _routes(schedule: Schedule, stage: Stage, chosen: BufferRef) -> Routes:
         iteration_stride=place.copy_stride,
         row_stride=buffer.row_words,
         choices=buffer.size // 2,
+        segment=stage.segment,
     )
 
 

@@ -78,17 +78,22 @@ class _Emitter:
         return bool((groups == groups[:, :1]).all())
 
     def _is_run(self, read: f.Read, width: int) -> bool:
+        if isinstance(read, f.ReadBuffer) and read.iteration_stride % width:
+            return False
         groups = self._groups(read, width)
         return bool((groups == groups[:, :1] // width * width + np.arange(width)).all())
 
     def _load(self, n: int) -> str:
         match read := self._reads[n]:
-            case f.ReadBuffer(ref, index):
-                return f"{self._bindings.buffer(ref)}::fetch(in.v{n}, c, {index})"
+            case f.ReadBuffer(ref, index, stride):
+                start = f"c.iteration * {stride} + " if stride else ""
+                return f"{self._bindings.buffer(ref)}::fetch(in.v{n}, c, {start}{index})"
             case f.ReadArray(array, index):
                 return f"{self._bindings.array(array)}::fetch(in.v{n}, c, {index})"
             case f.ReadVector(weight, index):
-                return f"{self._bindings.weight(weight)}::fetch(in.v{n}, c, {index})"
+                vector = self._bindings.schedule.graph.weights[weight.weight]
+                start = f"c.expert * {vector.expert_bytes // 4} + " if vector.experts > 1 else ""
+                return f"{self._bindings.weight(weight)}::fetch(in.v{n}, c, {start}{index})"
             case f.ReadRow(weight, row, index):
                 table = self._bindings.schedule.graph.weights[weight.weight]
                 shape = f"{table.parts[0].shape[0]}, {table.padded_columns}"
@@ -110,8 +115,8 @@ class _Emitter:
                 return f"{self._bindings.buffer(ref)}::value(in.v{n}, e)"
             case f.ReadArray() | f.ReadVector() | f.ReadRow() | f.ReadTable():
                 return f"in.v{n}[e]"
-            case f.Accumulator(way):
-                return f"accumulators[{way}]"
+            case f.Accumulator(way, factor):
+                return f"accumulators[{way}]" + (f" * {float_literal(factor)}" if factor != 1 else "")
             case f.OperandTotal(total):
                 assert self._operand is not None
                 return f"totals[{self._operand.totals.index(total)}]"

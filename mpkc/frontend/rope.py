@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
 from pydantic import JsonValue
 
 from mpkc.frontend import frequencies
@@ -30,6 +32,9 @@ class Rope:
     """The frequencies at all positions of a sequence that is longer than `short_context`."""
 
 
+NO_ROPE = Rope(np.zeros(0, np.float32))
+
+
 @dataclass(frozen=True)
 class RopeKeys:
     """Where a family keeps the settings, and what it allows."""
@@ -41,8 +46,19 @@ class RopeKeys:
     theta_paths: tuple[str, ...] = ("rope_theta",)
     default_theta: float = 10000
     may_be_partial: bool = False
+    default_share: float = 1
+    """The default of `partial_rotary_factor`."""
     trained_length: Lookup | None = None
     type_synonyms: Mapping[str, str] = field(default_factory=dict)
+    if_absent: Mapping[str, JsonValue] = field(default_factory=dict)
+    """The section that transformers makes up for a config that has none."""
+
+    def lookup(self, config: ConfigReader, *paths: str, default: JsonValue = None, if_null: JsonValue = None) -> Lookup:
+        lookup = Lookup(paths=paths, sections=self.sections, default=default, if_null=if_null)
+        made_up = next((path for path in paths if path.startswith(".") and path[1:] in self.if_absent), None)
+        if made_up and not lookup.section(config.fields):
+            return Lookup(paths=(made_up,), sections=self.sections, default=self.if_absent[made_up[1:]])
+        return lookup
 
     def sections_in(self, name: str) -> tuple[str, ...]:
         return tuple(section for section in self.sections if section.partition(".")[0] == name)
@@ -53,12 +69,28 @@ def read_rope(config: ConfigReader, keys: RopeKeys, head_size: int, declared_len
     return _RopeReader(config, keys, head_size, declared_length).read()
 
 
+def read_score_factor(config: ConfigReader, keys: RopeKeys) -> float:
+    """What latent attention multiplies its scores by, so that `mscale_all_dim` reaches the parts without RoPE too."""
+    if keys.lookup(config, ".rope_type", ".type", default="default").resolve(config.fields) == "default":
+        return 1
+    weight = config.number(keys.lookup(config, ".mscale_all_dim", default=0, if_null=0), minimum=0)
+    factor = config.number(keys.lookup(config, ".factor"), minimum=SMALLEST_FACTOR) if weight else 1
+    return _magnitude(max(1, factor), weight) ** 2
+
+
+def _magnitude(factor: float, weight: float) -> float:
+    """YaRN's `mscale`."""
+    return 0.1 * weight * math.log(factor) + 1
+
+
 class _RopeReader:
     def __init__(self, config: ConfigReader, keys: RopeKeys, head_size: int, declared_length: Lookup) -> None:
         self._config, self._keys, self._declared_length = config, keys, declared_length
         config.expect_default(self._key(".full_attention", if_null="null"), "RoPE in every layer")
         self._refuse_two_scalings()
-        self._size = self._rotated_size(head_size)
+        named = self._key(".rope_type", ".type", default="default")
+        self._type = named.model_copy(update={"synonyms": keys.type_synonyms})
+        self._size = head_size if self._type.resolve(config.fields) == "proportional" else self._rotated_size(head_size)
         theta = self._key(*self._unscaled_paths("rope_theta"), *keys.theta_paths, default=keys.default_theta)
         self._theta = config.number(theta, minimum=2)
 
@@ -68,10 +100,10 @@ class _RopeReader:
             "linear": self._linear,
             "llama3": self._llama3,
             "longrope": self._longrope,
+            "proportional": self._proportional,
             "yarn": self._yarn,
         }
-        named = self._key(".rope_type", ".type", default="default")
-        return types[self._config.choice(named.model_copy(update={"synonyms": self._keys.type_synonyms}), types)]()
+        return types[self._config.choice(self._type, types)]()
 
     def _refuse_two_scalings(self) -> None:
         old, new = (
@@ -94,8 +126,12 @@ class _RopeReader:
         """transformers drops all of `rope_parameters` beside a `rope_scaling`, and then runs with the wrong theta."""
         return (f".{name}", *(f"{section}.{name}" for section in self._keys.sections_in("rope_parameters")))
 
+    def _share(self) -> Lookup:
+        paths = *self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor"
+        return self._key(*paths, default=self._keys.default_share, if_null=1)
+
     def _rotated_size(self, head_size: int) -> int:
-        share = self._key(*self._unscaled_paths("partial_rotary_factor"), "partial_rotary_factor", default=1, if_null=1)
+        share = self._share()
         if not self._keys.may_be_partial:
             self._config.expect_default(share, "RoPE over the whole head")
             return head_size
@@ -133,6 +169,15 @@ class _RopeReader:
         attention_factor = config.number(self._optional(".attention_factor", default), minimum=0)
         return Rope(short, attention_factor=attention_factor, short_context=trained_length, long_frequencies=long)
 
+    def _proportional(self) -> Rope:
+        """The pairs and the frequencies are those of the whole head, but only the first pairs turn."""
+        if (share := self._config.number(self._share(), minimum=0)) > 1:
+            raise MpkcError(f"config.json: partial_rotary_factor is {share}. It must be from 0 to 1.")
+        factor = self._config.number(self._optional(".factor", 1), minimum=SMALLEST_FACTOR)
+        inverse_frequencies = frequencies.plain(self._theta, self._size) / factor
+        inverse_frequencies[int(share * self._size // 2) :] = 0
+        return Rope(inverse_frequencies)
+
     def _yarn(self) -> Rope:
         config, trained_length = self._config, self._trained_length(self._config)
         factor = self._factor(trained_length, minimum=1)
@@ -146,9 +191,7 @@ class _RopeReader:
         return Rope(blended, int(trained_length * factor), self._yarn_attention_factor(factor))
 
     def _yarn_attention_factor(self, factor: float) -> float:
-        def magnitude(weight: float) -> float:
-            return 0.1 * weight * math.log(factor) + 1
-
+        magnitude = partial(_magnitude, factor)
         numerator = self._config.number(self._optional(".mscale", 0), minimum=0)
         denominator = self._config.number(self._optional(".mscale_all_dim", 0), minimum=0)
         default = magnitude(numerator) / magnitude(denominator) if numerator and denominator else magnitude(1)
@@ -165,7 +208,7 @@ class _RopeReader:
         return config.number(self._keys.trained_length or usual, minimum=1)
 
     def _key(self, *paths: str, default: JsonValue = None, if_null: JsonValue = None) -> Lookup:
-        return Lookup(paths=paths, sections=self._keys.sections, default=default, if_null=if_null)
+        return self._keys.lookup(self._config, *paths, default=default, if_null=if_null)
 
     def _optional(self, path: str, default: JsonValue) -> Lookup:
         return self._key(path, default=default, if_null=default)

@@ -48,6 +48,11 @@ def per_iteration(rows: Iterable[Iterable[float]]) -> Value:
     return Value(ops.PerIteration(table), (), (len(table[0]),), _open_loop.get())
 
 
+def iteration_row(rows: Value) -> Value:
+    """Inside `repeat`: the current iteration's row of a matrix from before the loop."""
+    return Value(ops.IterationRow(), (rows,), rows.shape[1:], _open_loop.get())
+
+
 def parameter(weight: Weight) -> Value:
     return _in_open_loop(make_value(ops.Parameter(weight), (), weight.shape))
 
@@ -56,22 +61,46 @@ def gather(table: Weight, index: Value) -> Value:
     return _in_open_loop(make_value(ops.Gather(table), (index,), table.shape[1:]))
 
 
-def matmul(x: Value, weight: Weight) -> Value:
-    return _in_open_loop(make_value(ops.MatMul((weight,)), (x,), weight.shape[:1]))
+def matmul(x: Value, *weights: Weight) -> Value:
+    return _in_open_loop(make_value(ops.MatMul(weights), (x,), (sum(weight.shape[0] for weight in weights),)))
+
+
+def matmul_by_head(x: Value, weight: Weight) -> Value:
+    """[heads, inputs] to [heads, outputs], where `weight` is [heads * outputs, inputs]."""
+    heads, rows = x.shape[0], weight.shape[0]
+    product = _in_open_loop(make_value(ops.MatMul((weight,), heads=heads), (flatten(x),), (rows,)))
+    return reshape(product, heads, rows // heads)
 
 
 def dot(vectors: Value, matrices: Value, *, inputs_first: bool) -> Value:
     return make_value(ops.Dot(inputs_first), (vectors, matrices), (vectors.shape[0], matrices.shape[1 + inputs_first]))
 
 
-def route(scores: Value, choices: int, *, renormalize: bool) -> Value:
-    return make_value(ops.Route(renormalize), (scores,), (2 * choices,))
+def route(
+    scores: Value,
+    choices: int,
+    *,
+    renormalize: bool,
+    sigmoid: bool = False,
+    bias: Value | None = None,
+    scales: Value | None = None,
+    groups: int = 1,
+    chosen_groups: int = 1,
+) -> Value:
+    """`ops.Route` explains the arguments."""
+    others = (bias or constant([0]), scales or constant([1])) if bias or scales else ()
+    return make_value(ops.Route(renormalize, sigmoid, groups, chosen_groups), (scores, *others), (2 * choices,))
 
 
 def routed_matmul(x: Value, weight: Weight, routes: Value) -> Value:
     """The chosen experts' results, one after the other. `x` is for all of them, or has a part for each."""
     op = ops.MatMul((weight,), routes.size // 2)
     return _in_open_loop(make_value(op, (x, routes), (op.outputs_of(weight),)))
+
+
+def add_expert_bias(results: Value, bias: Weight) -> Value:
+    """Adds to the results of a `routed_matmul` the bias of each chosen expert."""
+    return results + _in_open_loop(make_value(ops.Parameter(bias), results.inputs[1:], results.shape))
 
 
 def mix(results: Value, routes: Value) -> Value:
@@ -91,6 +120,11 @@ def reduce(function: ops.Reduction, x: Value) -> Value:
 
 def mean(x: Value) -> Value:
     return reduce("sum", x) * (1 / x.shape[-1])
+
+
+def stored(x: Value) -> Value:
+    """Computed once by a stage of its own, and not by every task that reads it. That costs a hand-off."""
+    return elementwise("store", x)
 
 
 def reshape(x: Value, *shape: int) -> Value:
@@ -117,12 +151,33 @@ def cache_write(keys: Value, values: Value) -> Value:
     return make_value(ops.CacheWrite(), (keys, values), keys.shape)
 
 
+def latent_cache_write(keys: Value, latent: int) -> Value:
+    """A cache whose values are the first `latent` elements of its keys."""
+    return make_value(ops.CacheWrite(latent=latent), (keys,), keys.shape)
+
+
+def shared_cache(layer: int, heads: int, size: int) -> Value:
+    """Inside `stack`: the cache that an earlier layer writes. Attend to it with that layer's heads and window."""
+    return Value(ops.SharedCache(layer), (), (heads, size), _open_loop.get())
+
+
 def cache_read(keys: Value, values: Value, *own: Value) -> Value:
     return make_value(ops.CacheRead(), (keys, values, *own), (keys.shape[0], keys.shape[-1]))
 
 
-def attention(queries: Value, cache: Value, scale: float, window: Window | None = None, cap: float = 0.0) -> Value:
-    return make_value(ops.Attention(scale, window or Window(), cap), (queries, cache), queries.shape)
+def attention(
+    queries: Value,
+    cache: Value,
+    scale: float,
+    window: Window | None = None,
+    cap: float = 0.0,
+    sinks: Value | None = None,
+) -> Value:
+    """`sinks` is a `parameter` with a logit for each head."""
+    latent = isinstance(cache.op, ops.CacheWrite) and cache.op.latent
+    inputs = (queries, cache, sinks) if sinks else (queries, cache)
+    shape = (queries.shape[0], latent) if latent else queries.shape
+    return make_value(ops.Attention(scale, window or Window(), cap), inputs, shape)
 
 
 def repeat(iterations: int, initial: Value, body: Callable[[Value], Value]) -> Value:

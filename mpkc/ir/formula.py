@@ -37,6 +37,9 @@ class Scalar(_Instruction):
 class ReadBuffer(_Instruction):
     ref: BufferRef
     index: Index
+    iteration_stride: int = 0
+    """What each iteration of the reader's loop adds to the index."""
+    iterations: int = 1
     kind: Literal["buffer"] = "buffer"
 
 
@@ -79,6 +82,8 @@ class Accumulator(_Instruction):
     """In an epilogue: output `g` of one of the interleaved matmuls."""
 
     way: int
+    factor: float = 1.0
+    """Only device code sets this, for a weight format whose strips decode to a fraction of the weights."""
     kind: Literal["accumulator"] = "accumulator"
 
 
@@ -132,14 +137,26 @@ class Formula:
 
     def reads(self, first: int, count: int) -> list[Access]:
         """The regions of buffers that a range of vectors reads."""
+        if (first, count) not in self._known_reads:
+            self._known_reads[first, count] = self._find_reads(first, count)
+        return self._known_reads[first, count]
+
+    @cached_property
+    def _known_reads(self) -> dict[tuple[int, int], list[Access]]:
+        """The proof asks again for each split of attention, and for each number of splits."""
+        return {}
+
+    def _find_reads(self, first: int, count: int) -> list[Access]:
         variables = self.variables(first, count)
         elements: dict[BufferRef, list[Integers]] = {}
         for read in self.instructions:
             if isinstance(read, ReadBuffer):
-                elements.setdefault(read.ref, []).append(read.index.evaluate(variables).ravel())
+                # A task has the same dependencies in every iteration, so they cover what any of them reads.
+                own, starts = read.index.evaluate(variables).ravel(), np.arange(read.iterations) * read.iteration_stride
+                elements.setdefault(read.ref, []).append(np.add.outer(starts, own).ravel())
         return [Access(ref, region_of(np.concatenate(parts))) for ref, parts in elements.items()]
 
-    @cached_property
+    @property
     def all_reads(self) -> list[Access]:
         return self.reads(0, self.vectors)
 

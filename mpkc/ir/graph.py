@@ -143,6 +143,16 @@ class Graph:
     def has_state(self) -> bool:
         return any(isinstance(x.op, ops.StatefulOp) and x.op.declare_state(x, self) for x in self.values)
 
+    def cache_behind(self, cache: Value) -> Value | None:
+        """The `CacheWrite` that a `SharedCache` stands for, if there is just one. Any other cache is its own."""
+        if not isinstance(cache.op, ops.SharedCache):
+            return cache
+        ends = (x.inputs for x in self.values if isinstance(x.op, ops.Final))
+        bodies = next((own for end in ends if cache.loop in (own := {x.loop for x in end})), set())
+        writes = (x for x in self.values if isinstance(x.op, ops.CacheWrite) and x.loop in bodies)
+        found = [x for x in writes if cache.op.layer in x.layers]
+        return found[0] if len(found) == 1 else None
+
     @cached_property
     def arrays(self) -> tuple[Array, ...]:
         """The inputs and then the outputs of a function."""
@@ -187,6 +197,16 @@ class Graph:
         return users
 
     @cached_property
+    def routers(self) -> set[Value]:
+        """The matmuls that give the scores of a `Route`. A bias, a scale or a slice may lie between the two."""
+        routers = set()
+        for value in (x.inputs[0] for x in self.values if isinstance(x.op, ops.Route)):
+            while isinstance(value.op, ops.Elementwise | ops.Slice):
+                value = value.inputs[0]
+            routers.add(value)
+        return {value for value in routers if isinstance(value.op, ops.MatMul)}
+
+    @cached_property
     def origins(self) -> list[Origin]:
         """Of every weight in every iteration, and of every expert."""
         return [
@@ -205,8 +225,8 @@ class Graph:
     def with_weights(self, change: Callable[[ops.Weight], ops.Weight]) -> Graph:
         def rule(original: Value, value: Value) -> Value:
             match value.op:
-                case ops.MatMul(weights, choices):
-                    return replace(value, op=ops.MatMul(tuple(map(change, weights)), choices))
+                case ops.MatMul(weights) as op:
+                    return replace(value, op=replace(op, weights=tuple(map(change, weights))))
                 case ops.Parameter(weight) | ops.Gather(weight):
                     return replace(value, op=type(value.op)(change(weight)))
             return value

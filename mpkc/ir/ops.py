@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.state import PAGE_TOKENS, Declaration, StatePart, layers_type
-from runtime_loader.artifact.manifest import DType, StateKind
+from runtime_loader.artifact.manifest import CacheEncoding, DType, StateKind
 from runtime_loader.weights.containers import Scheme
-from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards, round_up
+from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards
 from runtime_loader.weights.origins import Origin, Recipe, View
 
 if TYPE_CHECKING:
@@ -18,20 +19,18 @@ StepScalar = Literal["token", "position", "length"]
 Reduction = Literal["sum", "max"]
 Routing = Literal["broadcast", "scatter"]
 
+IDENTITIES = ("copy", "store")
+"""They only guide fusion: a copy may get a place of its own, and a store always does."""
 ARITY = {
-    **dict.fromkeys(["copy", "neg", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "relu"], 1),
+    **dict.fromkeys([*IDENTITIES, "neg", "exp", "log", "rsqrt", "sin", "cos", "tanh", "erf", "floor"], 1),
+    **dict.fromkeys(["sigmoid", "relu", "softplus"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "max"], 2),
 }
 
-MAX_EXPERTS = 256
-"""The sort by expert has a thread for each."""
-MAX_CHOICES = 16
-MAX_HEAD_SIZE = 256
-
-
-def padded_head_size(size: int) -> int:
-    """The size at which attention keeps a key or a value."""
-    return round_up(size, 16 if size <= 128 else 32)
+MAX_EXPERTS = 512
+"""A warp holds all their scores in registers."""
+MAX_CHOICES = MAX_GROUPS = 32
+"""Top-k routing has a lane for each."""
 
 
 @dataclass(frozen=True)
@@ -126,8 +125,16 @@ class PerIteration:
 
 
 @dataclass(frozen=True)
+class IterationRow:
+    """In iteration n of its loop: row n of a matrix that was computed before the loop."""
+
+
+@dataclass(frozen=True)
 class Parameter:
-    """A weight used element by element, such as a bias."""
+    """A weight used element by element, such as a bias.
+
+    With a `Route` as its input, it is that of each chosen expert in turn. Only their matmul's epilogue can read it.
+    """
 
     weight: Weight
 
@@ -183,10 +190,18 @@ class MatMul:
 
     With `choices`, its second input is a `Route`, and each weight gives one result for each chosen expert. The vector
     is then for all of them, or has one part for each.
+
+    With several `heads`, the vector and the rows of its one weight come in that many parts, and each meets its own.
     """
 
     weights: tuple[Weight, ...]
     choices: int = 0
+    heads: int = 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every row of its weights meets the whole vector."""
+        return not self.choices and self.heads == 1
 
     def outputs_of(self, weight: Weight) -> int:
         return weight.shape[0] * max(1, self.choices)
@@ -206,26 +221,47 @@ class Dot:
 class Route:
     """Takes the experts with the largest scores. Gives their numbers, and then their weights.
 
-    A weight is the softmax of the score, over the chosen experts if `renormalize` and else over all.
+    A weight is the softmax of the score over all experts, or its sigmoid. With `renormalize`, those of the chosen
+    experts then add up to 1. Two more inputs may follow the scores, each for all experts or with an element for each:
+    a bias that counts only for the choice, and a scale of the finished weight.
     """
 
     renormalize: bool
+    sigmoid: bool = False
+    """If so, it also comes before the bias."""
+    groups: int = 1
+    chosen_groups: int = 1
+    """Neighbouring experts form groups, and only so many compete: those whose best two have the largest sum."""
 
 
 @dataclass(frozen=True)
 class CacheWrite(StatefulOp):
     """Stores keys and values, each [heads, size], at the row's position. The result stands for the whole cache."""
 
+    latent: int = 0
+    """Unless it is 0, the keys are its only input, and a value is this many of its key's first elements."""
+    encoding: CacheEncoding = "bfloat16"
+
+    def entry(self, value: "Value") -> CacheEntry:
+        return CacheEntry(value.shape[-1], self.latent, self.encoding)
+
     def declare_state(self, value: "Value", graph: "Graph") -> list[Declaration]:
         """The layers in which its attention has a window keep only that many positions."""
-        (heads, size), attention = value.shape, graph.users[value][0].op
+        entry, attention = self.entry(value), graph.users[value][0].op
         assert isinstance(attention, Attention)
-        page_bytes, declarations = PAGE_TOKENS * heads * 4 * padded_head_size(size), []
+        shape, page_bytes, declarations = (entry.vectors, *value.shape), PAGE_TOKENS * value.shape[0] * entry.bytes, []
         for window in sorted({attention.window.size_at(layer) for layer in value.layers}):
             layers = tuple(layer for layer in value.layers if attention.window.size_at(layer) == window)
             kind: StateKind = "windowed" if window else "paged"
-            declarations.append(Declaration(kind, (2, heads, size), "bfloat16", page_bytes, layers, window))
+            declarations.append(Declaration(kind, shape, self.encoding, page_bytes, layers, window))
         return declarations
+
+
+@dataclass(frozen=True)
+class SharedCache:
+    """The cache that an earlier iteration of its loop has written, with the entries of this step."""
+
+    layer: int
 
 
 @dataclass(frozen=True)
@@ -257,7 +293,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention of queries [heads, size] over a cache. Neighbouring queries share a cache head."""
+    """Causal attention of queries [heads, size] over a cache. Neighbouring queries share a cache head.
+
+    A third input, a `Parameter`, may give each head a sink: one more score, which is not scaled and has no value.
+    """
 
     scale: float
     window: Window = Window()
@@ -300,6 +339,7 @@ Op = (
     | Step
     | Constant
     | PerIteration
+    | IterationRow
     | Parameter
     | Gather
     | Elementwise
@@ -312,6 +352,7 @@ Op = (
     | Dot
     | Route
     | CacheWrite
+    | SharedCache
     | CacheRead
     | Attention
     | Sample

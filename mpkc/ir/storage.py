@@ -14,7 +14,8 @@ from mpkc.ir.state import Layers
 from runtime_loader.weights.layout import TILE_ROWS, Encoding, padded_columns, round_up
 
 Role = Literal["scratch", "carried", "output", "kept", "scattered"]
-Version = Literal["first", "current", "next", "last"]
+Version = Literal["first", "current", "next", "last"] | int
+"""A number is that of an earlier iteration of the reader's own loop."""
 Region = tuple[tuple[int, int], ...]
 """Disjoint half-open ranges of elements, in order."""
 
@@ -62,6 +63,8 @@ class BufferRef:
     version: Version
 
     def version_at(self, iteration: int, iterations: int) -> int:
+        if isinstance(self.version, int):
+            return self.version
         return {"first": 0, "current": iteration, "next": iteration + 1, "last": iterations}[self.version]
 
     def __str__(self) -> str:
@@ -109,6 +112,8 @@ class PackedWeight:
 
     @property
     def expert_bytes(self) -> int:
+        if self.layout == "vector":
+            return round_up(4 * prod(self.parts[0].shape), 128)
         rows = sum(round_up(part.shape[0], TILE_ROWS if self.interleaved else 1) for part in self.parts)
         return round_up(rows, TILE_ROWS) // TILE_ROWS * self.encoding.tile_bytes(self.columns)
 
@@ -120,8 +125,6 @@ class PackedWeight:
     @property
     def bytes(self) -> int:
         """The size of one copy."""
-        if self.layout == "vector":
-            return round_up(4 * prod(self.parts[0].shape), 128)
         return self.order_offset + (4 * self.padded_columns if self.encoding.reordered else 0)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mpkc.ir.index import Integers
-from mpkc.ir.ops import Reduction, Shape
+from mpkc.ir.ops import IDENTITIES, Reduction, Shape
 from mpkc.search.floats import generator, row_blocks
 from runtime_loader.weights.origins import Origin
 
@@ -56,13 +56,16 @@ class Fields:
     def to_bf16(self, x: np.ndarray) -> np.ndarray:
         return x
 
+    def to_fp8(self, x: np.ndarray) -> np.ndarray:
+        return x
+
     def top_k(self, x: np.ndarray, count: int) -> tuple[Integers, np.ndarray]:
         """A field has no order. The last stand for the largest, with values that depend on every element."""
         return np.indices(x.shape)[-1][..., -count:], self.apply("mul", x[..., -count:], self.reduce("max", x))
 
     def apply(self, function: str, *operands: np.ndarray) -> np.ndarray:
         firsts, seconds = zip(*map(_parts, operands), strict=True)
-        if function == "copy":
+        if function in IDENTITIES:
             return operands[0]
         if function in _RING:
             absent = np.any(np.broadcast_arrays(*(second == _ABSENT for second in seconds)), axis=0)
@@ -99,7 +102,8 @@ class Fields:
         return _contract(vectors, matrix.T)
 
     def _linear(self, origin: Origin, outputs: int, x: np.ndarray) -> np.ndarray:
-        if origin.recipe is None:
+        # No rule relates the heads' rows of a matrix to its other rows, so they count as a weight of their own.
+        if origin.recipe is None or origin.recipe.operation in ("head_rows", "transposed_head_rows"):
             bits, limbs = generator(self._seed, "weight", origin.name), _limbs(x[None])
             blocks = (bits.random_raw((rows, len(x))) for rows in row_blocks(outputs, len(x)))
             return _join_limbs(np.concatenate([_multiply(block, limbs) for block in blocks]), _any_absent(x))[:, 0]

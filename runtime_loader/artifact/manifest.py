@@ -27,6 +27,9 @@ MAX_BATCH = 16
 EntryKind = Literal["single", "batch", "prefill"]
 StateKind = Literal["paged", "windowed", "recurrent"]
 DType = Literal["float32", "bfloat16", "float16"]
+CacheEncoding = Literal["bfloat16", "float8_e4m3"]
+CACHE_DTYPES: dict[str, CacheEncoding] = {"bf16": "bfloat16", "fp8": "float8_e4m3"}
+"""By the names that `--kv-cache-dtype` has for them."""
 
 
 class _Record(BaseModel):
@@ -62,6 +65,7 @@ class Routes(_Record):
     iteration_stride: PositiveInt
     row_stride: PositiveInt
     choices: PositiveInt
+    segment: NonNegativeInt = 0
 
 
 class EntryPoint(_Record):
@@ -128,7 +132,7 @@ class StatePart(_Record):
 
     shape: tuple[PositiveInt, ...]
     """Of one position in one layer, or of a whole recurrent state in one layer."""
-    encoding: DType
+    encoding: DType | CacheEncoding
     layers: tuple[NonNegativeInt, ...]
     """The iterations of its loop that keep it in this state."""
 
@@ -142,6 +146,10 @@ class State(_Record):
     unit_bytes: PositiveInt
     """The size on each rank of a page or a slot, over all parts and layers."""
     parts: tuple[StatePart, ...]
+
+    @property
+    def is_fp8(self) -> bool:
+        return any(part.encoding == "float8_e4m3" for part in self.parts)
 
 
 class Kernel(_Record):
@@ -163,6 +171,8 @@ class Kernel(_Record):
     """What a step has to read at the least, on all ranks together, without padding."""
     cache_bytes_per_token: dict[int, int]
     """The KV bytes that a step reads for each cached token, by window size; 0 means no window."""
+    recurrent_bytes_per_sequence: NonNegativeInt = 0
+    """The recurrent state that a step reads for each sequence, on all ranks together."""
     predicted_step_seconds: float
     arrays: tuple[Array, ...]
     """In the order of the kernel's parameters."""
@@ -171,6 +181,10 @@ class Kernel(_Record):
     def device_bytes(self) -> int:
         """All but the KV pool."""
         return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return any(state.is_fp8 for state in self.states)
 
     def rows(self, kind: EntryKind) -> int:
         return max((entry.rows for entry in self.entry_points if entry.kind == kind), default=0)
@@ -187,7 +201,8 @@ class Kernel(_Record):
 
     def cache_bytes(self, tokens: float) -> float:
         """What a row has to read at the least, when it attends to that many tokens."""
-        return sum(size * min(tokens, window or tokens) for window, size in self.cache_bytes_per_token.items())
+        cached = sum(size * min(tokens, window or tokens) for window, size in self.cache_bytes_per_token.items())
+        return cached + self.recurrent_bytes_per_sequence
 
 
 class ModelInfo(_Record):

@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from runtime_loader.checkpoint.header import TensorInfo, require_size
 from runtime_loader.checkpoint.hub import HubStore
 from runtime_loader.checkpoint.layout import PARALLEL_FILES, WEIGHTS_KEY, WeightLayout, missing_config, read_layout
+from runtime_loader.checkpoint.modelopt import with_modelopt_section
 from runtime_loader.checkpoint.store import CONFIG_FILE, FolderStore, Source, Store, explained_os_errors, read_whole
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import checked_relative_path, parse_json, real_path
@@ -22,15 +23,16 @@ _MAX_CONFIG_BYTES = 16 * 2**20
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{_NAME}/)?{_NAME}", re.ASCII)
+_LAYER = re.compile(r".*?\.\d+\.")
 _NOT_A_GIT_REVISION = re.compile(r"^$|^/|\.\.|[\s\\\0]")
 
 
 class Checkpoint:
     """What `open_checkpoint` returns. Nothing is read or downloaded until it is asked for."""
 
-    def __init__(self, store: Store, is_bundle: bool = False) -> None:
+    def __init__(self, store: Store, is_bundle: bool = False, prefixes: tuple[str, ...] = ("",)) -> None:
         self.source = store.source
-        self._store, self._is_bundle = store, is_bundle
+        self._store, self._is_bundle, self._prefixes = store, is_bundle, prefixes
         self._mapped_files: dict[str, np.ndarray] = {}
 
     def read_bytes(self, name: str) -> bytes | None:
@@ -49,11 +51,22 @@ class Checkpoint:
         if not self._store.has(CONFIG_FILE):
             raise missing_config(self._store)
         data = read_whole(self._store, CONFIG_FILE, _MAX_CONFIG_BYTES)
-        return parse_json(data, self.source.describe_file(CONFIG_FILE))
+        return with_modelopt_section(parse_json(data, self.source.describe_file(CONFIG_FILE)), self.read_json)
 
     def tensor_infos(self) -> Mapping[str, TensorInfo]:
         """Reads only the files' headers, and checks that each file is as long as its header says."""
         return self._infos
+
+    def __contains__(self, tensor: object) -> bool:
+        return isinstance(tensor, str) and tensor in self.narrowed([tensor]).tensor_infos()
+
+    def narrowed(self, tensors: Iterable[str]) -> "Checkpoint":
+        """Without the shards that hold nothing of these tensors' layers or modules, such as a vision tower's.
+
+        Not even their headers are read, so a cache that lacks them needs no network.
+        """
+        prefixes = {layer[0] if (layer := _LAYER.match(name)) else name.removesuffix(".weight") for name in tensors}
+        return Checkpoint(self._store, self._is_bundle, tuple(prefixes))
 
     def weight_files(self) -> dict[str, Path]:
         """The local paths of the index, if any, and of the files with weights, downloaded if need be."""
@@ -91,7 +104,7 @@ class Checkpoint:
         named = self.config().get(WEIGHTS_KEY) if self._store.has(CONFIG_FILE) else None
         if self._is_bundle and not (isinstance(named, str) and self._store.has(named)):
             named = None  # Format 1 lets a bundle hold the usual files, whatever its config names.
-        return read_layout(self._store, named)
+        return read_layout(self._store, named, self._prefixes)
 
     @cached_property
     def _infos(self) -> dict[str, TensorInfo]:
@@ -118,6 +131,7 @@ def _numpy_types() -> dict[str, type[np.generic]]:
         "F32": np.float32,
         "F8_E4M3": ml_dtypes.float8_e4m3fn,
         "I32": np.int32,
+        "U8": np.uint8,
     }
 
 

@@ -18,19 +18,25 @@ NEEDLESS_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".
 COMPARED_ROWS = 1024
 
 _HARMLESS_PARTS = re.compile(
-    r"weight|bias|weight_zero_point|(?:input|output|act|activation|kv|[qkv])_\w*(?:scale|scale_ub|zero_point)"
+    r"weight|bias|weight_zero_point|"
+    r"(?:\w+_proj_)?(?:input|output|act|activation|kv|[qkv])_\w*(?:scale|scale_ub|zero_point)"
 )
 """The unread tensors of a quantized matrix that don't change its values.
 
 They quantize activations, or are what tools store although the config rules it out, and transformers then ignores.
 """
 _QUANTIZATION_FILES = {
-    "hf_quant_config.json": "NVIDIA ModelOpt",
     "quantize_config.json": "GPTQ",
     "quant_config.json": "AWQ",
     "quantization_config.json": "AutoRound or ExLlama",
 }
 _QUANTIZATION_KEYS = {"compression_config": "early compressed-tensors", "quantization": "MLX"}
+
+
+def narrowed_to(checkpoint: Checkpoint, origins: Iterable[Origin], tied: Iterable[str] = ()) -> Checkpoint:
+    """Only the shards in which a model's weights, or stored copies of its tied ones, may be."""
+    views = (view for origin in origins for source in origin.sources for view in source.views)
+    return checkpoint.narrowed({*tied, *(view.tensor for view in views)})
 
 
 def check_origins(origins: Iterable[Origin], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> None:
@@ -59,30 +65,27 @@ def check_tensors(expected: Mapping[str, Expected], infos: Mapping[str, TensorIn
 
 
 def refuse_foreign_quantization(checkpoint: Checkpoint) -> None:
-    """Refuses a quantization that is declared only where transformers, and so the frontend, does not look."""
+    """Refuses a quantization that is declared only where the frontend does not look."""
     config = checkpoint.config()
     if config.get("quantization_config") is not None:
         return
     places = [(f"{key} in config.json", tool) for key, tool in _QUANTIZATION_KEYS.items() if config.get(key)]
-    for name, tool in _QUANTIZATION_FILES.items():
-        match checkpoint.read_json(name):
-            case None | {"quantization": {"quant_algo": None}}:  # ModelOpt, with only the KV cache quantized.
-                pass
-            case _:
-                places.append((name, tool))
+    places += [(name, tool) for name, tool in _QUANTIZATION_FILES.items() if checkpoint.read_json(name) is not None]
     if places:
         place, tool = places[0]
         raise MpkcError(
             f"The weights in {checkpoint.source} are quantized as {place} says, in the form of {tool}, which is not "
             "supported. Use an unquantized checkpoint, or one whose config.json has a quantization_config with the "
-            "quant_method awq, compressed-tensors, fp8 or gptq."
+            "quant_method awq, compressed-tensors, fp8, gptq, modelopt or mxfp4."
         )
 
 
-def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint) -> None:
+def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint, origins: Iterable[Origin] = ()) -> None:
     """Refuses a stored copy of a tied tensor that differs from it: transformers would use that copy."""
     infos = checkpoint.tensor_infos()
-    for alias, source in tied.items():
+    stored_as = {origin.name: origin.view_in(infos).tensor for origin in origins if origin.name in tied.values()}
+    for alias, weight in tied.items():
+        source = stored_as.get(weight, weight)
         if alias in infos and not _equal(checkpoint.tensor(alias), checkpoint.tensor(source)):
             raise MpkcError(
                 f"config.json ties {alias!r} to {source!r}, but the checkpoint holds different values for them. "
@@ -118,7 +121,7 @@ def _check_tensor(name: str, expected: Expected, info: TensorInfo) -> None:
 
 
 def _cure_for(missing: list[str], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> str:
-    if missing == [OUTPUT_HEAD]:
+    if len(missing) == 1 and missing[0].endswith(OUTPUT_HEAD):
         return 'If the output head is the embedding table, set "tie_word_embeddings": true in config.json and build.'
     for alias, source in tied.items():
         if missing == [source] and alias in infos:

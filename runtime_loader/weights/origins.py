@@ -26,6 +26,16 @@ class View:
     transposed: bool = False
     experts: int = 0
     """Unless 0, the tensor has one more axis in front, with this many matrices."""
+    row_step: int = 1
+    """More than 1 if the weights that it joins take turns."""
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return (self.experts, *shape) if self.experts else shape
+
+    def rows(self, count: int) -> range:
+        return range(self.first_row, self.first_row + count * self.row_step, self.row_step)
 
     @property
     def module(self) -> str:
@@ -36,11 +46,17 @@ class View:
 class Recipe:
     """A matrix that is computed from others as it is loaded. A join puts their columns side by side."""
 
-    operation: Literal["sum", "product", "join", "scale"]
+    operation: Literal["sum", "product", "join", "scale", "head_rows", "transposed_head_rows"]
     parts: tuple["Origin", ...]
     factor: float = 1.0
+    heads: int = 1
+    rows: tuple[int, int] = (0, 0)
+    """The last two operations cut a matrix into `heads` blocks, and stack this range of each, or its transpose."""
 
     def combine(self, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        if self.operation in ("head_rows", "transposed_head_rows"):
+            blocks = (block[slice(*self.rows)] for block in np.split(first, self.heads))
+            return np.vstack([block if self.operation == "head_rows" else block.T for block in blocks])
         if self.operation == "scale":
             return np.asarray(first * np.float32(self.factor))
         if self.operation == "join":
@@ -55,7 +71,7 @@ class Origin:
     name: str
     shape: tuple[int, ...]
     views: tuple[View, ...]
-    """The places where it may be. The first that the checkpoint has is taken."""
+    """The places where it may be. The first that the checkpoint has is taken, unless only a later one fits."""
     random_mean: float
     scheme: Scheme | None = None
     expert: int = 0
@@ -71,46 +87,54 @@ class Origin:
         return replace(self, name=filled(self.name), views=views, expert=expert, recipe=recipe)
 
     @property
+    def sources(self) -> list["Origin"]:
+        """Itself, or the stored weights that its recipe starts from."""
+        return [source for part in self.recipe.parts for source in part.sources] if self.recipe else [self]
+
+    @property
     def stored_scheme(self) -> Scheme | None:
         """The scheme if the checkpoint itself is quantized, and None if it holds floats."""
         return self.scheme if self.scheme and self.scheme.container != "floats" else None
 
     def view_in(self, infos: Mapping[str, TensorInfo]) -> View:
         def is_there(view: View) -> bool:
-            if not self.stored_scheme:
-                return view.tensor in infos
-            return f"{view.module}.{CONTAINERS[self.stored_scheme.container].codes_suffix}" in infos
+            return self._container(view, infos).is_there if self.stored_scheme else view.tensor in infos
 
-        return next(filter(is_there, self.views), self.views[0])
+        def misfits(view: View) -> bool:
+            return view.tensor in infos and tuple(infos[view.tensor].shape) != view.stored_shape
 
-    def _container(self, infos: Mapping[str, TensorInfo]) -> Container:
-        assert self.stored_scheme is not None
-        view = self.view_in(infos)
-        return CONTAINERS[self.stored_scheme.container](view.module, view.shape, self.stored_scheme, infos)
+        return min(filter(is_there, self.views), key=misfits, default=self.views[0])
+
+    def _container(self, view: View, infos: Mapping[str, TensorInfo]) -> Container:
+        scheme = self.stored_scheme
+        assert scheme is not None
+        return CONTAINERS[scheme.container](view.module, view.shape, scheme, infos, view.experts)
 
     def tensors(self, infos: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         """The tensors that it reads from a checkpoint with these headers."""
         if self.recipe:
             return {name: each for part in self.recipe.parts for name, each in part.tensors(infos).items()}
-        if self.stored_scheme:
-            return self._container(infos).tensors()
         view = self.view_in(infos)
-        shape = view.shape[::-1] if view.transposed else view.shape
-        return {view.tensor: Expected((view.experts, *shape) if view.experts else shape)}
+        if self.stored_scheme:
+            return self._container(view, infos).tensors()
+        return {view.tensor: Expected(view.stored_shape)}
 
     def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
         """The result shares the checkpoint's memory, unless a recipe computes it."""
         if self.recipe:
-            return self.recipe.combine(*(part.read_floats(checkpoint).astype(np.float32) for part in self.recipe.parts))
+            return self.recipe.combine(*(part.values(checkpoint).astype(np.float32) for part in self.recipe.parts))
         view = self.view_in(checkpoint.tensor_infos())
-        tensor = checkpoint.tensor(view.tensor)[self.expert if view.experts else ...]
-        return (tensor.T if view.transposed else tensor)[view.first_row :][: self.shape[0]]
+        return self.part_of(checkpoint.tensor(view.tensor), view)
+
+    def part_of(self, tensor: np.ndarray, view: View) -> np.ndarray:
+        """This weight's elements of the view's tensor, in the same memory."""
+        own = tensor[self.expert if view.experts else ...]
+        return (own.T if view.transposed else own)[view.first_row :: view.row_step][: self.shape[0]]
 
     def read_codes(self, checkpoint: Checkpoint) -> tuple[Codes, range]:
-        """The codes of the whole tensor, and which of its rows are this weight's."""
-        infos = checkpoint.tensor_infos()
-        first_row = self.view_in(infos).first_row
-        return self._container(infos).read(checkpoint), range(first_row, first_row + self.shape[0])
+        """The codes of the whole tensor, or of its expert, and which of those rows are this weight's."""
+        view = self.view_in(infos := checkpoint.tensor_infos())
+        return self._container(view, infos).read(checkpoint, self.expert), view.rows(self.shape[0])
 
     def values(self, checkpoint: Checkpoint | None) -> np.ndarray:
         """The weight, quantized as the kernel has it. With no checkpoint, it is random."""

@@ -1,6 +1,7 @@
 """The op graph of each family and spelling computes what transformers does."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,7 +33,13 @@ PRESETS = {
     "llama-3.1-70b": "Llama-3.1-70B",
     "mistral-7b-v0.3": "Mistral-7B-Instruct-v0.3",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
+    "minimax-m2": "MiniMax-M2",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "gpt-oss-120b": "gpt-oss-120b",
     "gemma-3-1b": "gemma-3-1b-it",
+    "gemma-4-31b": "gemma-4-31B-it",
+    "gemma-4-26b-a4b": "gemma-4-26B-A4B-it",
+    "gemma-4-e4b": "gemma-4-E4B-it",
     "smollm2-135m": "SmolLM2-135M-Instruct",
 }
 
@@ -59,7 +66,9 @@ def fingerprint(model):
 
 
 def test_every_family_has_a_toy():
-    assert model_types() == sorted([*FAMILIES, *OTHER_FAMILIES, *MIXTURES])
+    tests = "".join(path.read_text() for path in Path(__file__).with_name("families").glob("test_*.py"))
+    untested = {name for name in model_types() if f'"{name}"' not in tests}
+    assert untested <= {*FAMILIES, *OTHER_FAMILIES, *MIXTURES}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

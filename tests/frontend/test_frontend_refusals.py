@@ -31,13 +31,16 @@ def assert_refused(config, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model_type": "gemma3"}, 'model_type is "gemma3".*gemma2, gemma3_text, gpt2, llama'),
+        ({"model_type": "bert"}, 'model_type is "bert".*gemma2, .*gpt2, .*llama'),
         ({"model_type": "../layers"}, "model_type"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"model_type": ABSENT}, "model_type is null or missing"),
         ({"hidden_act": "mish"}, 'hidden_act is "mish".*gelu_new.*silu'),
         ({"hidden_act": None}, "hidden_act"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, '"dynamic".*default, linear, llama3, longrope, yarn'),
+        (
+            {"rope_scaling": {"type": "dynamic", "factor": 2}},
+            '"dynamic".*default, linear, llama3, longrope, proportional, yarn',
+        ),
         ({"rope_parameters": {"full_attention": {"rope_type": "longrope"}}}, "short_factor.*a list of"),
         ({"rope_parameters": {"full_attention": None}}, "RoPE in every layer"),
         ({"rope_scaling": "yarn"}, "rope_scaling.*JSON object"),
@@ -58,7 +61,7 @@ def assert_refused(config, message):
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings.*true or false"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"head_dim": 25}, "head_dim is 25.*even"),
-        ({"head_dim": 258}, "head_dim.*limit of 256"),
+        ({"head_dim": 514}, "head_dim.*limit of 512"),
         ({"num_hidden_layers": 1_000_000}, "num_hidden_layers.*limit of 1024"),
         ({"hidden_size": 65537}, "hidden_size.*limit of 65536"),
         ({"intermediate_size": 65537}, "intermediate_size.*limit of 65536"),

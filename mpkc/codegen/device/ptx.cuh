@@ -334,6 +334,16 @@ MPKC_INLINE u32 load_shared_acquire(const u32* from) {
   return value;
 }
 
+// Returns the count before.
+MPKC_INLINE u32 add_shared(u32* counter, u32 amount) {
+  u32 before;
+  asm volatile("atom.shared.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "r"(shared_address(counter)), "r"(amount)
+               : "memory");
+  return before;
+}
+
 MPKC_INLINE void store_shared_relaxed(u32* to, u32 value) {
   asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(to)), "r"(value) : "memory");
 }
@@ -400,6 +410,11 @@ MPKC_INLINE void fence_shared_before_copies() { asm volatile("fence.proxy.async.
 MPKC_INLINE void barrier_expect(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
+}
+
+// A hint, which nothing waits for. It came with bulk copies, and like them takes multiples of 16 bytes.
+MPKC_INLINE void prefetch_to_l2(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // On sm_120, a target that may lie in another block of the cluster makes the copy a function call.

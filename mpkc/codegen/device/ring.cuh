@@ -37,6 +37,8 @@ class RingConsumer {
  public:
   MPKC_INLINE explicit RingConsumer(RingShape shape) : shape_(shape) {}
 
+  MPKC_INLINE void wait_for_next() const { next_.wait_until_full(); }
+
   MPKC_INLINE Held acquire() {
     next_.wait_until_full();
     ptx::sync_warp();
@@ -62,6 +64,12 @@ class RingProducer {
       : shape_(shape), producers_(producers), turn_(number) {}
 
   MPKC_INLINE bool stopped() const { return stopped_; }
+
+  // For a single producer warp with bulk copies.
+  MPKC_INLINE bool last_copy_has_landed() const {
+    const u32 slot = (next_.slot == 0 ? shape_.slots : next_.slot) - 1;
+    return ptx::barrier_passed_already(control().full + slot, next_.phase ^ (next_.slot == 0));
+  }
 
   // Fills one slot.
   template <u32 kMostBytes = kSlotBytes>

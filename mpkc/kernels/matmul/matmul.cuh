@@ -29,9 +29,14 @@ struct Matmul : Task {
     typename Totals<Operand>::Meeting meeting;
   };
 
+  static MPKC_INLINE Bytes known_weights(const Context& c, u32 first, u32 count) {
+    constexpr u32 kUnitBytes = kUnitStrips * Strip::kStripBytes;
+    return {S::Matrix::at(c) + u64(first) * kUnitBytes, count * kUnitBytes};
+  }
+
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
     constexpr u32 kFullBytes = kSlotStrips * Strip::kStripBytes;
-    const char* from = S::Matrix::at(c) + u64(first) * (kUnitStrips * Strip::kStripBytes);
+    const char* from = known_weights(c, first, count).from;
 #pragma unroll 1
     for (u32 strip = 0; strip < count * kUnitStrips && !ring.stopped(); strip += kSlotStrips, from += kFullBytes) {
       ring.copy<kFullBytes>(from, smaller(kSlotStrips, count * kUnitStrips - strip) * Strip::kStripBytes);
@@ -115,9 +120,13 @@ struct Matmul : Task {
     return (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
   }
 
-  // An operand of several vectors has one for each section of the outputs.
+  // An operand of several vectors has one for each head, or for each section of the experts' outputs.
   static MPKC_INLINE u32 vector_for(u32 unit) {
-    if constexpr (Operand::kVectors > 1) return unit * kTileRows / S::kSectionOutputs % Operand::kVectors;
+    if constexpr (S::kHeads > 1) {
+      return unit * kTileRows / (Epilogue::kVectors / S::kHeads);
+    } else if constexpr (Operand::kVectors > 1) {
+      return unit * kTileRows / S::kSectionOutputs % Operand::kVectors;
+    }
     return 0;
   }
 

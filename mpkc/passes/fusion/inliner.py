@@ -15,6 +15,7 @@ from mpkc.ir.graph import Value
 from mpkc.ir.index import Index, flatten, unflatten
 from mpkc.ir.storage import BufferRef, WeightRef
 from mpkc.passes.fusion.epilogue import Epilogue
+from runtime_loader.errors import MpkcError
 
 Indices = tuple[Index, ...]
 
@@ -113,17 +114,23 @@ class Inliner:
                 padding = (0.0,) * (-value.size % 4)  # Each row starts aligned for the widest load.
                 table = tuple(number for row in rows for number in row + padding)
                 return self._emit(f.ReadTable(table, last, value.size + len(padding)))
+            case ops.IterationRow():
+                if not (ref := self._storage.stored(inputs[0])):
+                    raise NeedsStage(inputs[0])
+                return self._emit(f.ReadBuffer(ref, last, value.size, inputs[0].shape[0]))
             case ops.Step(name):
                 return self._emit(f.Scalar(name))
             case ops.Input() as op:
                 return self._emit(f.ReadArray(self._storage.array(op), flatten(at, value.shape)))
+            case ops.Parameter() if inputs:
+                raise MpkcError("invalid graph: an expert's bias must be added straight after that expert's matmul")
             case ops.Parameter():
                 return self._emit(f.ReadVector(self._storage.pack(value), flatten(at, value.shape)))
             case ops.Gather() if isinstance(step := inputs[0].op, ops.Step):
                 return self._emit(f.ReadRow(self._storage.pack(value), step.name, last))
             case ops.Elementwise(function):
                 operands = tuple(self.element(operand, _broadcast(at, operand.shape)) for operand in inputs)
-                return operands[0] if function == "copy" else self._emit(f.Apply(function, operands=operands))
+                return operands[0] if function in ops.IDENTITIES else self._emit(f.Apply(function, operands=operands))
             case ops.Reshape():
                 return self.element(inputs[0], unflatten(flatten(at, value.shape), inputs[0].shape))
             case ops.Transpose(axes):
@@ -162,6 +169,8 @@ class EpilogueInliner(Inliner):
     def _compute(self, value: Value, at: Indices) -> int:
         if value is self._matmul:
             return self._emit(f.Accumulator(at[0].offset // self._vectors))
+        if isinstance(value.op, ops.Parameter) and value.inputs and value.inputs == self._matmul.inputs[1:]:
+            return self._emit(f.ReadVector(self._storage.pack(value), at[0] % value.op.weight.shape[0]))
         if (
             self._operand
             and isinstance(value.op, ops.Reduce)

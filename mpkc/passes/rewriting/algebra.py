@@ -9,7 +9,7 @@ from mpkc.ir import builder, ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.passes.rewriting.rule import Sites, derived, is_function, matmul, pairs_of_terms, plain_weight
 
-_STAND_ALONE = ops.CacheWrite | ops.CacheRead | ops.Exchange | ops.Carried | ops.Final | ops.Sample
+_STAND_ALONE = ops.CacheWrite | ops.SharedCache | ops.CacheRead | ops.Exchange | ops.Carried | ops.Final | ops.Sample
 
 _PART_COUNTS = (16, 128)
 _SHORTEST_PART = 256
@@ -32,14 +32,20 @@ def share_equal_values(graph: Graph) -> Sites:
 
 def merge_products(graph: Graph) -> Sites:
     """W x and V x are the parts of [W; V] x."""
-    uses = Counter(weight for value in graph.values for weight in ops.weights_of(value.op))
+
+    def tensors(value: Value) -> list[Hashable]:
+        """Two bodies may have a weight of one name, which then stands for other layers' tensors in each."""
+        return [(weight, weight.per_iteration and value.loop) for weight in ops.weights_of(value.op)]
+
+    uses = Counter(each for value in graph.values for each in tensors(value))
     siblings: dict[object, list[Value]] = {}
     for value in graph.values:
         # Stacking a weight that is also used elsewhere would store it twice.
-        if isinstance(value.op, ops.MatMul) and all(uses[weight] == 1 for weight in value.op.weights):
+        if isinstance(value.op, ops.MatMul) and value.op.heads == 1 and all(uses[each] == 1 for each in tensors(value)):
             first = value.op.weights[0]
             alike = first.per_iteration, first.encoding, first.shape if value.op.choices else None
-            siblings.setdefault((value.inputs, value.loop, alike), []).append(value)
+            # A router stays apart, so that the choice of experts waits for no other weights.
+            siblings.setdefault((value.inputs, value.loop, alike, value in graph.routers), []).append(value)
     for group in (group for group in siblings.values() if len(group) > 1):
         op = group[0].op
         assert isinstance(op, ops.MatMul)
@@ -108,7 +114,7 @@ def _factored(graph: Graph, first: Value, second: Value, total: Value) -> Iterat
         for a, common in (first.inputs, first.inputs[::-1]):
             if common in second.inputs:
                 yield (a + second.inputs[second.inputs[0] is common]) * common
-    if isinstance(first.op, ops.MatMul) and first.op == second.op and not first.op.choices:
+    if isinstance(first.op, ops.MatMul) and first.op == second.op and first.op.is_plain:
         yield replace(first, inputs=(first.inputs[0] + second.inputs[0],), loop=first.loop or second.loop)
     left, right = plain_weight(graph, first), plain_weight(graph, second)
     if left and right and first.inputs == second.inputs and left.shape == right.shape:

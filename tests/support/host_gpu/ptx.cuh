@@ -14,7 +14,9 @@ using u64 = unsigned long long;
 
 // CUDA has these built in.
 extern "C" {
+float floorf(float) noexcept;
 float erff(float) noexcept, fabsf(float) noexcept, logf(float) noexcept, rintf(float) noexcept, tanhf(float) noexcept;
+float log1pf(float) noexcept;
 float fmaxf(float, float) noexcept, fminf(float, float) noexcept, fmaf(float, float, float) noexcept;
 }
 
@@ -74,6 +76,7 @@ void store_system_words(u32* to, const u32* words, u32 count);
 u32 load_system_acquire(const u32* from);
 void fence_system();
 u32 load_shared_acquire(const u32* from);
+u32 add_shared(u32* counter, u32 amount);
 void store_shared_relaxed(u32* to, u32 value);
 void store_shared_release(u32* to, u32 value);
 void barrier_init(u64* barrier, u32 arrivals);
@@ -84,6 +87,7 @@ void fence_global_before_copies();
 void fence_shared_before_copies();
 void barrier_expect(u64* barrier, u32 bytes);
 void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool);
+void prefetch_to_l2(const void* from, u32 bytes);
 void start_16_byte_copy(void* to, const void* from, bool);
 void barrier_arrive_after_copies(u64* barrier);
 void wait_for_16_byte_copies();
