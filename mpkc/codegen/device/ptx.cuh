@@ -77,8 +77,17 @@ MPKC_INLINE u32 mask_and_join(u32 value, u32 mask, u32 other) {
 }
 
 MPKC_INLINE u32 count_bits(u64 bits) { return __popcll(bits); }
-MPKC_INLINE u32 low_half_twice(u32 word) { return __byte_perm(word, 0, 0x1010); }
-MPKC_INLINE u32 high_half_twice(u32 word) { return __byte_perm(word, 0, 0x3232); }
+
+// ptxas folds these moves into the operand of a BF16 instruction. A `prmt` would stay an instruction of its own.
+MPKC_INLINE u32 low_half_twice(u32 word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
+  return word;
+}
+
+MPKC_INLINE u32 high_half_twice(u32 word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
+  return word;
+}
 
 MPKC_INLINE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
