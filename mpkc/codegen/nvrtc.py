@@ -13,7 +13,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 
 from runtime_loader.errors import MpkcError
 
@@ -125,7 +125,7 @@ def compile_cubin(source: str, architecture: str, defines: Sequence[str] = (), p
     # The headers go in by name and content, so no path of this machine can reach the cubin.
     headers = {name.encode(): text for name, text in read_headers().items()}
 
-    def job(result: str, *own_options: str) -> tuple[object, ...]:
+    def job(result: str, *own_options: str) -> tuple[Any, ...]:
         options = *own_options, *_OPTIONS, *(f"-D{define}" for define in defines)
         return result, _library()._name, source.encode(), headers, [option.encode() for option in options]
 
@@ -148,11 +148,11 @@ def _joined(modules: Sequence[bytes]) -> bytes:
     return b"\n".join(lines)
 
 
-def _run(jobs: Sequence[tuple[object, ...]]) -> list[tuple[bytes, str]]:
+def _run(jobs: Sequence[tuple[Any, ...]]) -> list[tuple[bytes, str]]:
     """Each job gets a process. Outside the terminal's process group, those leave what Ctrl-C means to this one."""
     with ExitStack() as stack:
 
-        def start(job: tuple[object, ...]) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+        def start(job: tuple[Any, ...]) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
             # Files never fill up as pipes do, so no process waits for its turn to be read.
             request, notes = (stack.enter_context(TemporaryFile()) for _ in range(2))
             marshal.dump(job, request)

@@ -93,7 +93,7 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
         case ops.PerIteration(rows):
             return numbers.constant(rows[iteration])
         case ops.IterationRow():
-            return operands[0][iteration]
+            return operands[0][iteration, ...]
         case ops.Parameter(weight) if operands:
             experts = numbers.integers(np.split(operands[0], 2)[0]).tolist()
             return np.concatenate([row.parameter(weight.origin.at(iteration, n), weight.shape) for n in experts])
@@ -118,8 +118,8 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
         case ops.Exchange():
             return np.resize(operands[0], shape)  # As if every rank had sent the same.
         case ops.MatMul((weight,), heads=heads) if heads > 1:
-            origin, vectors = weight.origin.at(iteration), np.split(numbers.to_bf16(operands[0]), heads)
-            products = (row.linear(origin, weight.shape[0], x).reshape(heads, -1) for x in vectors)
+            origin, inputs = weight.origin.at(iteration), np.split(numbers.to_bf16(operands[0]), heads)
+            products = (row.linear(origin, weight.shape[0], x).reshape(heads, -1) for x in inputs)
             return np.concatenate([product[head] for head, product in enumerate(products)])
         case ops.MatMul(weights, choices):
             parts = numbers.to_bf16(operands[0]).reshape(-1, weights[0].shape[1])
@@ -140,9 +140,9 @@ def meaning(op: object, site: Site, *operands: np.ndarray) -> np.ndarray:
             own = [numbers.to_bf16(np.stack(operands[2:]))[None]] if operands[2:] else []
             return np.concatenate([np.moveaxis(np.stack(operands[:2]), 2, 0), *own])
         case ops.Attention(scale, window, cap):
-            heads = np.moveaxis(operands[1][window.first_visible(row.scalar("position"), iteration) :], 2, 0)
-            sinks = np.split(operands[2][:, None], len(heads)) if operands[2:] else [None] * len(heads)
-            shares = zip(np.split(operands[0], len(heads)), heads, sinks, strict=True)
+            visible = np.moveaxis(operands[1][window.first_visible(row.scalar("position"), iteration) :], 2, 0)
+            sinks = np.split(operands[2][:, None], len(visible)) if operands[2:] else [None] * len(visible)
+            shares = zip(np.split(operands[0], len(visible)), visible, sinks, strict=True)
             sums = (attend(numbers, queries, entries, scale, cap, own) for queries, entries, own in shares)
             return np.concatenate([numbers.apply("div", x[:, : shape[1]], weight) for x, _, weight in sums])
         case ops.Sample():

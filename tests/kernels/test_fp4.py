@@ -159,7 +159,9 @@ def test_quantize_leaves_narrow_gates_as_they_are():
 
 
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the published configs are not beside the repository")
-@pytest.mark.parametrize(("model", "count"), [("Gemma-4-31B-IT-NVFP4", 60 * 3), ("Qwen3-235B-A22B-NVFP4", 94 * (4 + 3 * 128))])
+@pytest.mark.parametrize(
+    ("model", "count"), [("Gemma-4-31B-IT-NVFP4", 60 * 3), ("Qwen3-235B-A22B-NVFP4", 94 * (4 + 3 * 128))]
+)
 def test_a_published_config_quantizes_what_its_checkpoint_does(model, count):
     assert list(codes_of(read_model(PUBLISHED / model)).values()) == ["nvfp4"] * count
 

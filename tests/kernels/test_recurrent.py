@@ -61,9 +61,7 @@ def test_one_row_matches(tmp_path, device):
 )
 def test_any_pattern_of_layers_matches(tmp_path, device, model, target):
     folder = model.write(tmp_path / "toy")
-    if (
-        len(model.pattern) > 64
-    ):  # So many lively layers are chaotic: BF16 is off by 40%, and anything matches.
+    if len(model.pattern) > 64:  # So many lively layers are chaotic: BF16 is off by 40%, and anything matches.
         tensors = {name: x / 4 if "out_proj" in name or "w2" in name else x for name, x in read_tensors(folder).items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     with device.load(model.build(device, folder, **target)) as engine:

@@ -4,6 +4,7 @@ Full layers have larger heads than sliding ones. By its size, a model also has e
 for each layer and last layers that read the KV cache of earlier ones.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -127,7 +128,7 @@ def _per_layer_inputs(decoder: Decoder, embedded: Value) -> Value | None:
     looked_up = builder.reshape(builder.gather(table, builder.token()), sizes.layers, width) * width**0.5
     projected = linear(embedded, "model.per_layer_model_projection", sizes.layers * width) * sizes.hidden**-0.5
     projected = decoder.norm(builder.reshape(projected, sizes.layers, width), "model.per_layer_projection_norm")
-    return (projected + looked_up) * 0.5**0.5
+    return (projected + looked_up) * math.sqrt(0.5)
 
 
 def _read_kinds(decoder: Decoder, types: Sequence[str]) -> list[_Kind]:
