@@ -125,7 +125,7 @@ def _per_layer_inputs(decoder: Decoder, embedded: Value) -> Value | None:
         return None
     tokens = config.integer(key("vocab_size_per_layer_input", 262144), minimum=sizes.vocabulary, limit=MAX_VOCABULARY)
     table = Weight("model.embed_tokens_per_layer.weight", (tokens, sizes.layers * width))
-    looked_up = builder.reshape(builder.gather(table, builder.token()), sizes.layers, width) * width**0.5
+    looked_up = builder.reshape(builder.gather(table, builder.token()), sizes.layers, width) * math.sqrt(width)
     projected = linear(embedded, "model.per_layer_model_projection", sizes.layers * width) * sizes.hidden**-0.5
     projected = decoder.norm(builder.reshape(projected, sizes.layers, width), "model.per_layer_projection_norm")
     return (projected + looked_up) * math.sqrt(0.5)
