@@ -83,7 +83,7 @@ def lower_family(lower: Callable[[ConfigReader], Model], config: ConfigReader) -
     config.expect_default(key("is_causal", True), "causal attention")
     config.expect_default(key("attention_chunk_size"), "attention over the whole context")
     model = lower(config)
-    if not any(setting.lookup.paths[0].startswith("per_layer_config") for setting in config.settings):
+    if not any(path.startswith("per_layer_config") for each in config.settings for path in each.lookup.paths):
         config.expect_default(key("per_layer_config"), "layers that are all alike")
     return model
 
