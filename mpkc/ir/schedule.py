@@ -74,8 +74,6 @@ class MemoryLayout:
     slot_bytes: int = SLOT_BYTES
     copies_in_flight: tuple[int, ...] = ()
     """The limit for each number of slots that are taken, or none."""
-    prefetch_bytes: int = 0
-    """What a producer warp brings into L2 each time that it polls in vain for its expert."""
 
 
 @dataclass(frozen=True)

@@ -80,5 +80,4 @@ def _size_ring(schedule: Schedule, target: Target) -> Schedule:
     # A prefill is bound by arithmetic, so there is no short wait for a long queue to hurt.
     by_fill = () if schedule.graph.rows.kind == "prefill" else target.copies_in_flight
     limits = (*by_fill, *by_fill[-1:] * slots)[:slots]
-    memory = replace(memory, ring_slots=slots, copies_in_flight=limits, prefetch_bytes=target.prefetch_bytes)
-    return replace(schedule, memory=memory)
+    return replace(schedule, memory=replace(memory, ring_slots=slots, copies_in_flight=limits))

@@ -44,7 +44,6 @@ class _TargetFile(BaseModel):
     prefill_rows: NonNegativeInt = 2048
     exchange_microseconds: Annotated[float, Field(ge=0)] = 6
     has_run: bool = False
-    prefetch_bytes: Annotated[int, Field(ge=0, le=65536, multiple_of=16)] = 0
 
     @property
     def compute_capability(self) -> tuple[int, int]:
@@ -60,8 +59,6 @@ class _TargetFile(BaseModel):
             raise ValueError("bulk_copies, and an architecture that ends in 'a', need sm_90 or later")
         if self.wgmma and not (self.architecture == "sm_90a" and self.bulk_copies):
             raise ValueError("wgmma needs the architecture sm_90a and bulk_copies")
-        if self.prefetch_bytes and not self.bulk_copies:
-            raise ValueError("prefetch_bytes needs bulk_copies")
         return self
 
 

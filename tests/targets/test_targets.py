@@ -110,7 +110,6 @@ def test_a_printed_target_is_a_target_file(tmp_path, quick_builds):
         ('"sm_90"', '"sm_80a"', "sm_90 or later"),
         ("wgmma = false", "wgmma = true", "wgmma needs the architecture sm_90a"),
         ("[4, 4, 4, 4, 3, 3, 2]", "[0]", "copies_in_flight"),
-        ("sms = 108", "sms = 108\nprefetch_bytes = 4096", "prefetch_bytes needs bulk_copies"),
     ],
 )
 def test_a_bad_target_file_is_refused_by_its_field(tmp_path, old, new, problem):

@@ -2,7 +2,6 @@
 #pragma once
 #include "events.cuh"
 #include "halves.cuh"
-#include "lookahead.cuh"
 #include "ring.cuh"
 #include "trace.cuh"
 
@@ -13,12 +12,6 @@ struct Task {
 
   // Issues its copies, on the producer warp's threads.
   static MPKC_INLINE void produce(RingProducer&, const Context&, u32 first, u32 count) {}
-
-  // The run of bytes that it will copy, if that depends on nothing that the step computes.
-  static MPKC_INLINE Bytes known_weights(const Context&, u32 first, u32 count) { return {}; }
-
-  // Whether `produce` polls for a hand-off. It then takes one more argument, a function to call between polls.
-  static constexpr bool kProducerPolls = false;
 };
 
 template <class Program>
@@ -112,7 +105,7 @@ class Megakernel {
     for (u32 next = 0, segment_start = 0; next < Program::kListLength;) {
       const Command command = list()[next++];
       if (command.opcode != kEndSegment) {
-        if (applies(command, c.iteration)) visit(command, next - 1, segment_start);
+        if (applies(command, c.iteration)) visit(command, next - 1);
       } else if (++c.iteration < command.b) {
         next = segment_start;
       } else {
@@ -123,7 +116,7 @@ class Megakernel {
 
   static MPKC_INLINE void run_tasks(Context& c, RingConsumer ring) {
     for (; c.step < c.launch.steps && !(control().progress & Control::kStopped); c.next_step()) {
-      walk_step(c, [&](const Command& command, u32 number, u32) MPKC_INLINE_LAMBDA {
+      walk_step(c, [&](const Command& command, u32 number) MPKC_INLINE_LAMBDA {
         if (command.opcode == kSkip) return;
         if (command.opcode == kSignal) {
           // The barrier that ended the task has ordered every thread's writes before this release. A release is slow,
@@ -155,15 +148,10 @@ class Megakernel {
 
   static MPKC_INLINE void run_producer(Context& c, RingProducer ring) {
     for (; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
-      walk_step(c, [&](const Command& command, u32 number, u32 segment_start) MPKC_INLINE_LAMBDA {
+      walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
         if (command.opcode == kRun) {
           Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-            if constexpr (Kind::kProducerPolls) {
-              Lookahead<Program> ahead(c, list(), segment_start, number + 1);
-              Kind::produce(ring, c, command.b, command.c, [&]() MPKC_INLINE_LAMBDA { ahead.prefetch(ring); });
-            } else {
-              Kind::produce(ring, context_of<S>(c), command.b, command.c);
-            }
+            Kind::produce(ring, context_of<S>(c), command.b, command.c);
           });
         }
         if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;

@@ -421,11 +421,6 @@ MPKC_INLINE void barrier_expect(u64* barrier, u32 bytes) {
                : "memory");
 }
 
-// A hint, which nothing waits for. It came with bulk copies, and like them takes multiples of 16 bytes.
-MPKC_INLINE void prefetch_to_l2(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // On sm_120, a target that may lie in another block of the cluster makes the copy a function call.
 #if __CUDA_ARCH__ >= 1000
 #define MPKC_COPY_TARGET "shared::cta"

@@ -65,12 +65,6 @@ class RingProducer {
 
   MPKC_INLINE bool stopped() const { return stopped_; }
 
-  // For a single producer warp with bulk copies.
-  MPKC_INLINE bool last_copy_has_landed() const {
-    const u32 slot = (next_.slot == 0 ? shape_.slots : next_.slot) - 1;
-    return ptx::barrier_passed_already(control().full + slot, next_.phase ^ (next_.slot == 0));
-  }
-
   // Fills one slot.
   template <u32 kMostBytes = kSlotBytes>
   MPKC_INLINE void copy(const char* from, u32 bytes, Reuse reuse = Reuse::kReadOnce) {

@@ -29,14 +29,9 @@ struct Matmul : Task {
     typename Totals<Operand>::Meeting meeting;
   };
 
-  static MPKC_INLINE Bytes known_weights(const Context& c, u32 first, u32 count) {
-    constexpr u32 kUnitBytes = kUnitStrips * Strip::kStripBytes;
-    return {S::Matrix::at(c) + u64(first) * kUnitBytes, count * kUnitBytes};
-  }
-
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
     constexpr u32 kFullBytes = kSlotStrips * Strip::kStripBytes;
-    const char* from = known_weights(c, first, count).from;
+    const char* from = S::Matrix::at(c) + u64(first) * (kUnitStrips * Strip::kStripBytes);
 #pragma unroll 1
     for (u32 strip = 0; strip < count * kUnitStrips && !ring.stopped(); strip += kSlotStrips, from += kFullBytes) {
       ring.copy<kFullBytes>(from, smaller(kSlotStrips, count * kUnitStrips - strip) * Strip::kStripBytes);

@@ -56,7 +56,6 @@ struct Thread {
   std::vector<std::function<void()>> started;  // asynchronous instructions
   std::vector<std::vector<std::function<void()>>> committed;
   std::vector<std::pair<void*, std::array<char, 16>>> small_copies;  // that no barrier tracks yet
-  std::vector<const char*> prefetched;  // each 16 bytes that it has brought into L2 and not yet copied
 
   bool runnable() const { return !finished && (!gate || gate->opened != gate_opened); }
 };
@@ -124,7 +123,6 @@ Offers<T> exchange(const char* operation, const T& mine) {
 
 inline void start_thread() {
   bodies[current->block->rank]();
-  require(current->prefetched.empty(), "weights are prefetched and never copied");
   current->finished = true;
   yield();
 }

@@ -213,18 +213,11 @@ void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool) 
   Barrier* state = reinterpret_cast<Barrier*>(barrier);
   std::memset(to, 0xff, bytes);
   const char* source = static_cast<const char*>(from);
-  std::erase_if(sim::current->prefetched, [=](const char* byte) { return byte >= source && byte < source + bytes; });
   sim::copies.push_back({sim::current, [=, data = std::vector<char>(source, source + bytes)] {
                            std::memcpy(to, data.data(), bytes);
                            state->bytes -= bytes;
                            state->complete_if_done();
                          }});
-}
-
-void prefetch_to_l2(const void* from, u32 bytes) {
-  require_aligned(from, 16);
-  sim::require(bytes > 0 && bytes % 16 == 0, "a prefetch of a bad size");
-  for (u32 at = 0; at < bytes; at += 16) sim::current->prefetched.push_back(static_cast<const char*>(from) + at);
 }
 
 void start_16_byte_copy(void* to, const void* from, bool) {
