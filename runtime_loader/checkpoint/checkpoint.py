@@ -48,10 +48,14 @@ class Checkpoint:
         return None if data is None else parse_json(data, self.source.describe_file(name))
 
     def config(self) -> dict[str, Any]:
+        return with_modelopt_section(self.config_file(), self.read_json)
+
+    def config_file(self) -> dict[str, Any]:
+        """Without what ModelOpt keeps beside it. To learn that no such file exists may take a request to the Hub."""
         if not self._store.has(CONFIG_FILE):
             raise missing_config(self._store)
         data = read_whole(self._store, CONFIG_FILE, _MAX_CONFIG_BYTES)
-        return with_modelopt_section(parse_json(data, self.source.describe_file(CONFIG_FILE)), self.read_json)
+        return parse_json(data, self.source.describe_file(CONFIG_FILE))
 
     def tensor_infos(self) -> Mapping[str, TensorInfo]:
         """Reads only the files' headers, and checks that each file is as long as its header says."""
@@ -101,7 +105,7 @@ class Checkpoint:
 
     @cached_property
     def _layout(self) -> WeightLayout:
-        named = self.config().get(WEIGHTS_KEY) if self._store.has(CONFIG_FILE) else None
+        named = self.config_file().get(WEIGHTS_KEY) if self._store.has(CONFIG_FILE) else None
         if self._is_bundle and not (isinstance(named, str) and self._store.has(named)):
             named = None  # Format 1 lets a bundle hold the usual files, whatever its config names.
         return read_layout(self._store, named, self._prefixes)

@@ -68,16 +68,18 @@ def _no_weights(artifact: Artifact, last_try: str) -> MpkcError:
 
 def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
     model = artifact.manifest.model
-    if model:
-        check_settings(model.settings, checkpoint.config())
     origins, tied = artifact.manifest.kernel.origins(), model.tied if model else {}
+    if model:
+        wants_codes = any(origin.scheme and origin.scheme.container != "floats" for origin in origins)
+        check_settings(model.settings, checkpoint.config() if wants_codes else checkpoint.config_file())
     checkpoint = narrowed_to(checkpoint, origins, tied)
     infos = checkpoint.tensor_infos()
     try:
         check_origins(origins, infos, tied)
     except MpkcError:
-        if model:
-            refuse_foreign_quantization(checkpoint)  # Its error names the cause of a tensor's wrong type.
+        if model:  # These errors name the cause of a tensor's wrong type.
+            check_settings(model.settings, checkpoint.config())
+            refuse_foreign_quantization(checkpoint)
         raise
     logger.info("Weights: %s", checkpoint.source)
     checkpoint.weight_files()

@@ -19,7 +19,7 @@ from runtime_loader.weights.formats import quantized_formats
 from runtime_loader.weights.origins import Origin
 from tests.frontend.families import test_gemma3, test_nemotron_h
 from tests.kernels.test_experts import PUBLISHED, write_mixture
-from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, GPU, on, read_model
+from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, GPU, on
 from tests.support.other_toys import MIXTURES
 from tests.support.quantized.toys import config_of, quantize_experts_to_mxfp4, quantize_toy
 from tests.support.tour_of_entries import ONE_ROW, assert_tour_matches
@@ -163,7 +163,7 @@ def test_quantize_leaves_narrow_gates_as_they_are():
     ("model", "count"), [("Gemma-4-31B-IT-NVFP4", 60 * 3), ("Qwen3-235B-A22B-NVFP4", 94 * (4 + 3 * 128))]
 )
 def test_a_published_config_quantizes_what_its_checkpoint_does(model, count):
-    assert list(codes_of(read_model(PUBLISHED / model)).values()) == ["nvfp4"] * count
+    assert list(codes_of(lower_model(open_checkpoint(PUBLISHED / model).config())).values()) == ["nvfp4"] * count
 
 
 @pytest.mark.gpu

@@ -153,7 +153,7 @@ def test_the_oracle_allows_for_near_ties_between_groups(chosen, gap):
     [(96, 2, "int4"), (320, 4, "fp8"), (704, 3, None), (1856, 4, "int4"), (2880, 2, "fp8")],
 )
 def test_ranks_divide_experts_of_any_width(tmp_path, device, width, gpus, quantize):
-    sizes = {"moe_intermediate_size": width, "hidden_size": 32, "num_experts": 4, "num_hidden_layers": 1}
+    sizes = {"moe_intermediate_size": width, "hidden_size": 96, "num_experts": 4, "num_hidden_layers": 1}
     folder = LivelyToy(GATED | sizes).write(tmp_path / "toy")
     model, target = lower_model(GATED | sizes, quantize), device.target(sms=2, gpus=gpus, **ALL_ENTRY_POINTS)
     *_, down = (value.op for value in shard(model.graph, target).values if getattr(value.op, "choices", 0))

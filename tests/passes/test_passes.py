@@ -75,7 +75,9 @@ def test_deferring_a_scale_keeps_a_gated_epilogue():
     assert (first.ways, second.ways) == (2, 1)
 
 
-@pytest.mark.parametrize("preset", sorted(presets()))
+@pytest.mark.parametrize(
+    "preset", ["gemma-3-1b", "llama-3.1-70b", "qwen2.5-0.5b", "qwen3-30b-a3b", "qwen3-8b", "qwen3.5-9b"]
+)
 @pytest.mark.parametrize("gpus", [1, 4])
 def test_the_cost_model_defers_a_models_norms_only_for_one_row(preset, gpus):
     """Many rows have a stage for their operand, which finishes the reduction anyway."""

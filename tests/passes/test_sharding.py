@@ -151,7 +151,9 @@ def test_the_proof_needs_the_other_ranks_in_each_exchange(rows):
 
 def test_the_proof_needs_the_other_ranks_at_the_end_of_a_step():
     schedule = lower(GRAPH, TARGET).schedule
-    with pytest.raises(ScheduleError, match=r"'decide' on SM . overwrites .* while the step or iteration before"):
+    with pytest.raises(
+        ScheduleError, match=r"'final_sampling' on SM . overwrites .* while the step or iteration before"
+    ):
         verify_schedule(confined_to_a_rank(schedule, event_after(schedule, "partial_sampling")), TARGET.shared_bytes)
 
 

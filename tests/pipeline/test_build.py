@@ -271,5 +271,5 @@ def test_what_the_hub_refuses_is_explained(hub, tmp_path):
 @pytest.mark.hub
 def test_the_main_job(tmp_path):
     succeeds("build", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", tmp_path / "out", "--target", "h100")
-    outcome = run(tmp_path / "out", "--json", "--max-new-tokens", 5, prompt="Why is the sky blue?")
-    assert json.loads(outcome.out)["text"].startswith(("The sky is blue", "The sky appears blue"))
+    outcome = run(tmp_path / "out", "--json", "--max-new-tokens", 6, prompt="What is the capital of France?")
+    assert json.loads(outcome.out)["text"] == "The capital of France is Paris"

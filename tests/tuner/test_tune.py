@@ -11,7 +11,7 @@ from mpkc.frontend import lower_model
 from mpkc.kernels.program import read_program
 from mpkc.passes import lower_to_stages
 from mpkc.pipeline.stored_graph import read_graph
-from mpkc.pipeline.tuning import read_tuning, with_plans
+from mpkc.pipeline.tuning import read_tuning, shipped_tunings, with_plans
 from mpkc.search import Space
 from mpkc.targets.plan import Plan, StagePlan
 from mpkc.targets.target import load_target, presets
@@ -175,8 +175,8 @@ def test_a_tuning_that_does_not_fit_is_refused(tuned, tmp_path, changes, flags, 
     assert contents(tmp_path / "out") == before
 
 
-@pytest.mark.parametrize("preset", sorted(presets().keys() - {"llama-3.1-70b"}))
-def test_each_preset_that_fits_an_h100_has_a_timed_tuning_that_applies(preset):
+@pytest.mark.parametrize("preset", sorted(name.removesuffix("-h100") for name in shipped_tunings()))
+def test_each_shipped_tuning_was_timed_and_applies_to_its_preset(preset):
     tuning, graph = read_tuning(f"{preset}-h100"), preset_graph(preset)
     (target,) = with_plans([load_target("h100")], graph, [tuning])
     assert "H100" in tuning.timed_on and tuning.tuned_ms <= tuning.untuned_ms

@@ -115,7 +115,8 @@ class Megakernel {
   }
 
   static MPKC_INLINE void run_tasks(Context& c, RingConsumer ring) {
-    for (; c.step < c.launch.steps && !(control().progress & Control::kStopped); c.next_step()) {
+    // A list without work has no barrier, so thread 0 may have ended it before another warp starts the first step.
+    for (; c.step < c.launch.steps && (c.step == 0 || !(control().progress & Control::kStopped)); c.next_step()) {
       walk_step(c, [&](const Command& command, u32 number) MPKC_INLINE_LAMBDA {
         if (command.opcode == kSkip) return;
         if (command.opcode == kSignal) {

@@ -191,14 +191,14 @@ class TestWeights:
         np.testing.assert_array_equal(tensor, TENSORS["a"])
 
     def test_unaligned_scalar_and_empty_tensors(self, folder):
-        header = {"byte": entry("U8", [1], [0, 1]), "x": entry("F32", [], [1, 5]), "none": entry("F16", [0, 3], [5, 5])}
+        header = {"byte": entry("I8", [1], [0, 1]), "x": entry("F32", [], [1, 5]), "none": entry("F16", [0, 3], [5, 5])}
         text = json.dumps(header).encode().ljust(256)
         (folder / SINGLE).write_bytes(safetensors_bytes(text, b"\0" + np.float32(1.5).tobytes()))
         checkpoint = open_checkpoint(folder)
         assert checkpoint.tensor("x") == 1.5
         assert not checkpoint.tensor("x").flags.aligned
         assert checkpoint.tensor("none").shape == (0, 3)
-        with pytest.raises(MpkcError, match=r"'byte'.*'U8'"):
+        with pytest.raises(MpkcError, match=r"'byte'.*'I8'"):
             checkpoint.tensor("byte")
         with pytest.raises(MpkcError, match="no tensor 'y'"):
             checkpoint.tensor("y")
