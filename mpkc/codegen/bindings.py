@@ -18,7 +18,7 @@ class Bindings:
 
     def __init__(self, schedule: Schedule, stage: Stage, number_tables: dict[tuple[float, ...], str]) -> None:
         self.schedule, self.number_tables = schedule, number_tables
-        self.on_outputs = stage.rows != schedule.graph.rows
+        self.subset = stage.rows.subset
 
     def buffer(self, ref: BufferRef) -> str:
         graph, place = self.schedule.graph, self.schedule.memory.placements[ref.buffer]
@@ -30,13 +30,17 @@ class Bindings:
             offset, mask = place.offset, place.copies - 1 if place.copies <= 2 else 0xFFFFFFFF
         else:
             offset, mask = self.schedule.address(ref, iteration=0), 0
-        where = f"Place<{offset}, {place.copy_stride}, {int(ref.version == 'next')}, {mask:#x}>"
+        numbering = f", {numbering_type(place.layers)}" if place.layers else ""
+        tagged = str(place.handoff == "tagged").lower()
+        where = f"Place<{offset}, {place.copy_stride}, {int(ref.version == 'next')}, {mask:#x}{numbering}>"
         if buffer.layout == "operand":
             order = "" if buffer.ordered_for is None else f", {self.order(WeightRef(buffer.ordered_for))}"
-            return f"OperandBuffer<{where}, {buffer.rows.block}, {2 * buffer.row_words}{order}>"
+            if buffer.rows.kind == "prefill":
+                return f"PrefillOperand<{where}, {buffer.stored_rows}{order}>"
+            return f"BatchOperand<{where}, {buffer.rows.count}, {buffer.row_words}, {tagged}{order}>"
         routing = f", Routing::k{buffer.routing.title()}, {buffer.size // graph.ranks}" if buffer.routing else ""
-        plain = f"Buffer<{where}, {buffer.row_words}, {str(place.handoff == 'tagged').lower()}{routing}>"
-        return f"AtOutputRows<{plain}>" if self.on_outputs and buffer.rows == graph.rows else plain
+        plain = f"Buffer<{where}, {buffer.row_words}, {tagged}{routing}>"
+        return f"AtOutputRows<{plain}>" if self.subset == "outputs" and buffer.rows == graph.rows else plain
 
     def array(self, number: int) -> str:
         return f"Elements<{number}, Type::k{self.schedule.graph.arrays[number].dtype.title()}>"

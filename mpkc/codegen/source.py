@@ -79,6 +79,7 @@ def _entry_point(schedule: Schedule, number_tables: dict[tuple[float, ...], str]
         "kind": schedule.graph.rows.kind,
         "schedule": schedule,
         "stages": stages,
+        "has_operand_ring": any(stage.streams_operand for stage in schedule.graph.stages),
         "bodies": [(layers_type(layers), [n for n, _ in numbered]) for layers, numbered in bodies if layers],
         "buffers": OwnBuffers.of(schedule),
         "symbol": tables.symbol(schedule.graph.rows.kind),
@@ -89,7 +90,8 @@ def _entry_point(schedule: Schedule, number_tables: dict[tuple[float, ...], str]
 def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
     schedule = bindings.schedule
     constants = stage.constants(schedule.features.movable_registers)
-    constants |= {"on_outputs": bindings.on_outputs, "streams_inputs": bool(stage.streamed_buffers)}
+    constants |= {"streams_inputs": bool(stage.streamed_buffers), "streams_operand": stage.streams_operand}
+    yield f"static constexpr Subset kSubset = Subset::k{bindings.subset.title()};"
     for field, value in constants.items():
         name = field.title().replace("_", "")
         match value:

@@ -79,7 +79,7 @@ class Emulator:
     ) -> Generator[list[Outcome], None, None]:
         entry = None
         for _ in range(steps):
-            if entry is None or entry.kind == "prefill":  # The other kernels go on by themselves.
+            if entry is None or entry.kind == "prefill":  # The others keep a launch as its rows get fewer.
                 entry = self._kernel.entry_point_for(sum(span.rows for span in spans))
             memory = self._run_step(entry, spans)
             found = ([memory.logits[row] for row in rows] for rows in memory.table.outputs)

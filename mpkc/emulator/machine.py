@@ -1,8 +1,9 @@
 """Walks the command tables as the SMs would. Each SM runs as far as it can, so a missing wait shows at once."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -22,7 +23,10 @@ class _Read:
     """Tasks that read the same region share one, so that it is checked once."""
 
     ref: BufferRef
-    elements: tuple[slice, slice | Integers]
+    rows: tuple[int, int] | None
+    """None for all that the buffer has, as any may be in the reader's subset."""
+    elements: slice | Integers | None
+    """None for a scattered read, which waits for the tasks that scatter."""
     tagged: bool
 
 
@@ -30,8 +34,9 @@ class _Read:
 class _Task:
     run: Runner
     rows: tuple[int, int]
-    on_outputs: bool
     reads: list[_Read]
+    scatters: list[int]
+    """The buffers."""
 
 
 class Machine:
@@ -47,6 +52,7 @@ class Machine:
         self._variant = cache(lambda n, iteration: min(stages[n].variant_at(x[-1], iteration, x[0]) for x in spans))
         self._commands_done = 0
         self._seen_written: set[tuple[int, int, int]] = set()
+        self._scattered: Counter[tuple[int, int, int]] = Counter()
         running = [self._walk(sm, memory) for memory in ranks for sm in range(len(self._lists))]
         while running:
             before = self._commands_done
@@ -63,14 +69,20 @@ class Machine:
         if not accesses and stage.rows.count == 1:
             return None
         reads = [self._read(access, stage.rows) for access in accesses if not access.writes]
-        on_outputs = stage.rows != self.schedule.graph.rows
-        return _Task(self._runner(number, first, count), stage.rows_of(first, count), on_outputs, reads)
+        scatters = [access.ref.buffer for access in accesses if access.writes and access.scattered]
+        return _Task(self._runner(number, first, count), stage.rows_of(first, count), reads, scatters)
 
     def _describe_read(self, access: Access, reader: Rows) -> _Read:
         tagged = self.schedule.memory.placements[access.ref.buffer].handoff == "tagged"
-        written = self.schedule.graph.buffers[access.ref.buffer].rows
-        rows = access.rows if written == reader else written.all  # Any row may be an output.
-        return _Read(access.ref, (slice(*rows), elements_of(access.region)), tagged)
+        rows = access.rows if self.schedule.graph.buffers[access.ref.buffer].rows == reader else None
+        return _Read(access.ref, rows, None if access.scattered else elements_of(access.region), tagged)
+
+    @cached_property
+    def _scatterers(self) -> Counter[int]:
+        """How many tasks scatter into each buffer."""
+        runs = (command[1:] for commands in self._lists for command in commands if command[0] == Opcode.RUN)
+        tasks = (self._task(*run, self._stages[run[0]].variant(0)) for run in runs)
+        return Counter(buffer for task in tasks if task for buffer in task.scatters)
 
     def _walk(self, sm: int, memory: RankMemory) -> Iterator[FaultRecord]:
         commands, at, segment_start, iteration = self._lists[sm], 0, 0, 0
@@ -105,21 +117,33 @@ class Machine:
         return None if opcode == Opcode.SKIP else counter if opcode == Opcode.WAIT_LAST else counter + iteration
 
     def _run(self, task: _Task, sm: int, stage: int, memory: RankMemory, iteration: int) -> Iterator[FaultRecord]:
-        rows = slice(task.rows[0], min(task.rows[1], memory.count_rows(task.on_outputs)))
-        if rows.start >= rows.stop:
-            return
-        for read in task.reads:
-            # A counted buffer may be overwritten within a step, so only tags are remembered.
-            if read.tagged and (id(read), iteration, memory.rank) in self._seen_written:
-                continue
-            _, versions, version = memory.copy_of(read.ref, iteration)
-            while np.count_nonzero(versions[read.elements] != version):
-                if not read.tagged:
-                    raise KernelError(
-                        f"Rank {memory.rank}, SM {sm}, task {self._stages[stage].name!r} read {read.ref} before it "
-                        "was written: its list lacks a wait. Check the artifact with `mpkc verify`."
-                    )
-                yield FaultRecord(sm, Fault.TAGS, 0, iteration, stage, 0, memory.rank)
-            self._seen_written.add((id(read), iteration, memory.rank))
-        memory.iteration, memory.on_outputs = iteration, task.on_outputs
-        task.run(memory, rows)
+        subset = self._stages[stage].rows
+        rows = subset.in_use(task.rows, memory.count_rows(subset))
+        if rows.start < rows.stop:
+            for read in task.reads:
+                while not self._is_written(read, subset, memory, iteration):
+                    if not read.tagged:
+                        raise KernelError(
+                            f"Rank {memory.rank}, SM {sm}, task {self._stages[stage].name!r} read {read.ref} before it "
+                            "was written: its list lacks a wait. Check the artifact with `mpkc verify`."
+                        )
+                    yield FaultRecord(sm, Fault.TAGS, 0, iteration, stage, 0, memory.rank)
+            memory.iteration, memory.on_outputs = iteration, subset.subset == "outputs"
+            task.run(memory, rows)
+        self._scattered.update((buffer, iteration, memory.rank) for buffer in task.scatters)
+
+    def _is_written(self, read: _Read, reader: Rows, memory: RankMemory, iteration: int) -> bool:
+        if read.elements is None:
+            return self._scattered[read.ref.buffer, iteration, memory.rank] == self._scatterers[read.ref.buffer]
+        # A counted buffer may be overwritten within a step, so only tags are remembered.
+        if (key := (id(read), iteration, memory.rank)) in self._seen_written:
+            return True
+        _, versions, version = memory.copy_of(read.ref, iteration)
+        rows = reader.in_use(read.rows, len(versions)) if read.rows else slice(None)
+        if reader.subset == "decoding":
+            rows = slice(memory.decoding)
+        if np.count_nonzero(versions[rows, read.elements] != version):
+            return False
+        if read.tagged:
+            self._seen_written.add(key)
+        return True

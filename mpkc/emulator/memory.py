@@ -11,10 +11,11 @@ from mpkc.evaluation.numbers import FloatingPoint
 from mpkc.evaluation.tasks import Memory, SpanRows, Within
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import StepScalar
+from mpkc.ir.rows import Rows
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.state import PAGE_TOKENS, StatePart
 from mpkc.ir.storage import BufferRef, Version, WeightRef
-from runtime_loader.scheduling.backend import Floats, Slots, Span
+from runtime_loader.scheduling.backend import Floats, Slots, Span, count_decoding
 
 _WITHOUT_TAG = np.uint32(0xFFFFFFFC)
 
@@ -41,7 +42,7 @@ class StepTable:
     """A step's spans, row by row."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        stops = accumulate(span.rows for span in spans)
+        self.given, stops = spans, accumulate(span.rows for span in spans)
         self.spans = [
             SpanRows(range(stop - span.rows, stop), range(span.start, span.stop))
             for span, stop in zip(spans, stops, strict=True)
@@ -66,6 +67,7 @@ class RankMemory(Memory):
         super().__init__(FloatingPoint(rounds=not exact), table.spans, rank)
         self._schedule, self._graph, self._resident, self._exact = schedule, schedule.graph, resident, exact
         self.table = table
+        self.decoding = count_decoding(table.given) if self._graph.rows.decoding else 0
         self.peers: list[RankMemory] = []
         """All ranks, this one too."""
         self.counters = [0] * schedule.counter_offsets[-1]
@@ -80,8 +82,10 @@ class RankMemory(Memory):
         self._copies: dict[int, tuple[Floats, NDArray[np.int32]]] = {}
         self._located: dict[tuple[int, Version, int], tuple[Floats, NDArray[np.int32], int]] = {}
 
-    def count_rows(self, on_outputs: bool) -> int:
-        return len(self.table.output_rows if on_outputs else self.table.owners)
+    def count_rows(self, rows: Rows) -> int:
+        if rows.subset == "decoding":
+            return self.decoding
+        return len(self.table.output_rows if rows.subset == "outputs" else self.table.owners)
 
     def copy_of(self, ref: BufferRef, iteration: int) -> tuple[Floats, NDArray[np.int32], int]:
         """The values [row, element] in a version's place, the version that wrote each of them, and this version."""
@@ -91,7 +95,7 @@ class RankMemory(Memory):
     def _locate(self, ref: BufferRef, iteration: int) -> tuple[Floats, NDArray[np.int32], int]:
         address, buffer = self._schedule.address(ref, iteration), self._graph.buffers[ref.buffer]
         if address not in self._copies:
-            shape = self.count_rows(buffer.rows != self._graph.rows), buffer.size
+            shape = self.count_rows(buffer.rows), buffer.size
             self._copies[address] = np.zeros(shape, np.float32), np.full(shape, -1, np.int32)
         return *self._copies[address], ref.version_at(iteration, self._graph.iterations[buffer.segment])
 
@@ -119,7 +123,8 @@ class RankMemory(Memory):
     def _store(self, ref: BufferRef, iteration: int, first_row: int, start: int, values: Floats) -> None:
         stored, versions, version = self.copy_of(ref, iteration)
         at = slice(first_row, first_row + len(values)), slice(start, start + values.shape[1])
-        if not self._exact and self._schedule.memory.placements[ref.buffer].handoff == "tagged":
+        is_tagged = self._schedule.memory.placements[ref.buffer].handoff == "tagged"
+        if is_tagged and not self._exact and self._graph.buffers[ref.buffer].layout == "rows":
             values = (values.astype(np.float32, copy=False).view(np.uint32) & _WITHOUT_TAG).view(np.float32)
         stored[at], versions[at] = values, version
 

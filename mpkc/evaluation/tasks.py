@@ -11,6 +11,7 @@ import numpy as np
 from mpkc.evaluation.numbers import Numbers
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import StepScalar
+from mpkc.ir.rows import Rows
 from mpkc.ir.stages import Stage
 from mpkc.ir.state import StatePart
 from mpkc.ir.storage import BufferRef, WeightRef
@@ -38,11 +39,20 @@ class Memory(ABC):
 
     def __init__(self, numbers: Numbers, spans: Sequence[SpanRows], rank: int = 0) -> None:
         self.numbers, self.spans, self.rank = numbers, spans, rank
+        self.decoding = 0
+        """How many of a prefill's first spans are its decoding rows."""
         self.iteration = 0
         """The iteration of the task that is running."""
         self.expert = 0
         """The expert whose vectors its epilogue reads."""
         self._shared: dict[Hashable, Any] = {}
+
+    @property
+    def prompts(self) -> Sequence[SpanRows]:
+        return self.spans[self.decoding :]
+
+    def spans_within(self, rows: slice) -> list[SpanRows]:
+        return [span for span in self.spans if span.rows.start < rows.stop]
 
     def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
         """Computes what is the same for many tasks only for the first of them in this iteration."""
@@ -53,6 +63,10 @@ class Memory(ABC):
     def mark(self, ref: BufferRef, rows: slice, start: int = 0, count: int = 1) -> None:
         """Writes zeros where only the device needs values, so that those who wait for the write go on."""
         self.write(ref, rows.start, start, self.numbers.constant(np.zeros((rows.stop - rows.start, count))))
+
+    @abstractmethod
+    def count_rows(self, rows: Rows) -> int:
+        """How many of these the step has."""
 
     @abstractmethod
     def scalar(self, name: StepScalar, rows: slice) -> Integers: ...

@@ -28,7 +28,10 @@ class Fusion(Protocol):
     def store(self, value: Value) -> BufferRef:
         """Where a value is, after adding a stage that stores it if need be."""
 
-    def write(self, value: Value, name: str, *, scattered: bool = False) -> BufferRef:
+    def store_for_prompts(self, value: Value) -> BufferRef:
+        """The same for a reader that passes over a prefill's decoding rows."""
+
+    def write(self, value: Value, name: str) -> BufferRef:
         """Where the stage that is being added stores a value."""
 
     def buffer(
@@ -41,7 +44,7 @@ class Fusion(Protocol):
     def array(self, op: ops.Input) -> int: ...
 
     def add(self, kind: type[Stage], name: str, value: Value, /, **fields: Any) -> None:
-        """Adds a stage that runs where `value` is computed."""
+        """Adds a stage that runs where `value` is computed, and for the same rows unless `fields` has others."""
 
 
 _Lowering = TypeVar("_Lowering", bound=Callable[[Fusion, Value, Any], None])

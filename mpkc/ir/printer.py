@@ -11,7 +11,7 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.schedule import Command, EndSegment, Run, Schedule, Signal
 from mpkc.ir.stages import StageGraph
 from mpkc.ir.state import Layers, StatePart
-from mpkc.ir.storage import Region
+from mpkc.ir.storage import Access, Region
 from mpkc.ir.tasks import TaskGraph, Wait
 
 
@@ -30,9 +30,7 @@ def format_tasks(tasks: TaskGraph) -> str:
     lines = list(_stage_graph(tasks.graph))
     for number, task in enumerate(tasks.tasks):
         parts = [f"t{number} = s{task.stage}[{task.first}:{task.first + task.count}]"]
-        parts += [
-            f"{'writes' if a.writes else 'reads'} {a.ref}{_region((a.rows,))}{_region(a.region)}" for a in task.accesses
-        ]
+        parts += map(_access, task.accesses)
         parts += [f"after {_tasks(d.producers)} {d.instance} {tasks.handoffs[d.buffer]}" for d in task.dependencies]
         lines.append(", ".join([*parts, *map(_command, task.waits)]))
     lines += [f"e{n} = {_tasks(event.tasks)}{_reach(event.collective)}" for n, event in enumerate(tasks.events)]
@@ -124,6 +122,11 @@ def _instruction(instruction: f.Instruction) -> str:
             return f"{function} over i"
         case _:
             assert_never(instruction)
+
+
+def _access(access: Access) -> str:
+    verb = ("writes" if access.writes else "reads") + " some of" * access.scattered
+    return f"{verb} {access.ref}{_region((access.rows,))}{_region(access.region)}"
 
 
 def _command(command: Command) -> str:

@@ -1,15 +1,17 @@
 """The rows of a step. One graph is lowered once for each of these, and each becomes an entry point of the cubin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from runtime_loader.artifact.manifest import MAX_BATCH, EntryKind
+from runtime_loader.artifact.manifest import EntryKind
 
-BATCH_ROWS = MAX_BATCH
+BATCH_ROWS = 16
 """The M of an `mma` tile."""
 PREFILL_BLOCK_ROWS = 256
-"""The N of a `wgmma` tile."""
-SHORT_PROMPT_ROWS = 64
-"""The most rows for which prefill_matmul.cuh uses a `wgmma` with an N of 64."""
+"""The largest N of a `wgmma` tile."""
+
+Subset = Literal["all", "outputs", "decoding"]
+"""The rows of a prefill that a stage runs on. The decoding ones are the spans of one row with which a step starts."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,12 @@ class Rows:
     count: int = 1
     prefill_spans: int = 1
     """The most spans, and the most output rows, of a prefill."""
+    shares: int = 0
+    """A prefill divides the rows that a step has into this many even shares. Its tasks name those, and not rows."""
+    subset: Subset = "all"
+
+    def shared_by(self, sms: int) -> "Rows":
+        return replace(self, shares=min(sms, self.count)) if self.kind == "prefill" else self
 
     @property
     def spans(self) -> int:
@@ -29,26 +37,23 @@ class Rows:
     @property
     def outputs(self) -> "Rows":
         """The rows that get logits. Only a prefill has so many that it leaves some out."""
-        return Rows("batch", self.spans) if self.kind == "prefill" else self
+        if self.kind != "prefill":
+            return self
+        return replace(self, count=self.spans, shares=min(self.shares, self.spans), subset="outputs")
 
     @property
-    def block(self) -> int:
-        """The rows that a matmul multiplies at once."""
-        return {"single": 1, "batch": BATCH_ROWS, "prefill": PREFILL_BLOCK_ROWS}[self.kind]
-
-    @property
-    def grain(self) -> int:
-        """The fewest rows that are worth a task of their own."""
-        return 16 if self.kind == "prefill" else 1
-
-    @property
-    def short_prompt_cuts(self) -> range:
-        """A prefill's first rows get smaller tasks, so that a short prompt reaches more than a few SMs."""
-        return range(0, SHORT_PROMPT_ROWS if self.kind == "prefill" else 0, 2)
+    def decoding(self) -> "Rows | None":
+        """They take the inner loops that a batch has for its state."""
+        return Rows("batch", self.spans, subset="decoding") if self.kind == "prefill" and self.spans > 1 else None
 
     @property
     def all(self) -> tuple[int, int]:
-        return 0, self.count
+        return 0, self.shares or self.count
+
+    def in_use(self, named: tuple[int, int], rows: int) -> slice:
+        """Which of a step's rows a task has. `rows_of` in context.cuh is the same rule."""
+        start, stop = (n * rows // self.shares if self.shares else min(n, rows) for n in named)
+        return slice(start, stop)
 
 
 SINGLE = Rows()

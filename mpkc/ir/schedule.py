@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from mpkc.ir.stages import SLOT_BYTES, StageGraph
+from mpkc.ir.state import Layers
 from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import Handoff, Wait
 from runtime_loader.cuda.structs import sequence_struct
@@ -63,6 +64,11 @@ class Placement:
     copies: int = 0
     """Versions take turns among them."""
     copy_stride: int = 0
+    layers: Layers = ()
+    """If given, only these iterations have a version."""
+
+    def copy_of(self, version: int) -> int:
+        return self.layers.index(version) if self.layers else version % self.copies
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class MemoryLayout:
     ring_slots: int = 0
     slot_bytes: int = SLOT_BYTES
     copies_in_flight: tuple[int, ...] = ()
-    """The limit for each number of slots that are taken, or none."""
+    """The limit for each number of slots that are taken."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,7 @@ class Schedule:
 
     @property
     def shared_bytes(self) -> int:
-        fixed = self.memory.scratch_bytes + self.table_bytes + self.list_length * COMMAND_BYTES + CONTROL_BYTES
+        fixed = CONTROL_BYTES + self.memory.scratch_bytes + self.table_bytes + self.list_length * COMMAND_BYTES
         return self.memory.ring_slots * self.memory.slot_bytes + round_up(fixed, 128)
 
     @cached_property
@@ -138,4 +144,4 @@ class Schedule:
     def address(self, ref: BufferRef, iteration: int) -> int:
         place = self.memory.placements[ref.buffer]
         version = ref.version_at(iteration, self.graph.iterations[self.graph.buffers[ref.buffer].segment])
-        return place.offset + version % place.copies * place.copy_stride
+        return place.offset + place.copy_of(version) * place.copy_stride

@@ -22,6 +22,10 @@ LOAD_REGISTERS = 48
 """How many words a thread loads at once in `sweep` of formula.cuh."""
 
 
+Wish = Literal["tags", "events", "local events"]
+"""A hand-off that a stage asks for. Among several ranks, an event is one of them all unless it is local."""
+
+
 class Costs(Protocol):
     """What a stage needs in order to estimate its own time. `mpkc.cost` has the figures."""
 
@@ -99,7 +103,7 @@ class Stage(ABC):
         return not self.layers or iteration in self.layers
 
     @property
-    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+    def handoffs(self) -> dict[int, Wish]:
         """The buffers for which it wants one kind of hand-off, whatever the number of rows."""
         return {}
 
@@ -120,7 +124,8 @@ class Stage(ABC):
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in own.items() if name not in ("name", "segment", "layers")} | {
-            "rows": self.rows.count
+            "rows": self.rows.count,
+            "shares": self.rows.shares,
         }
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
@@ -143,10 +148,9 @@ class Stage(ABC):
         """The fewest units that are worth a task."""
         return 1
 
-    @property
-    def extra_cuts(self) -> Sequence[int]:
-        """Units at which a task starts, besides those that divide the stage evenly."""
-        return ()
+    def home_sm(self, first: int) -> int | None:
+        """Where the task that starts with this unit is to run, if not wherever it balances the load."""
+        return first if self.on_every_sm else None
 
     @property
     def max_units(self) -> int:
@@ -162,6 +166,11 @@ class Stage(ABC):
     def slot_bytes(self) -> int:
         """The most that it puts into one slot of the ring."""
         return SLOT_BYTES
+
+    @property
+    def streams_operand(self) -> bool:
+        """Whether its scratch is the operand ring, which a warp of its own fills once the task has started."""
+        return False
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         """What a task takes through the ring."""
@@ -198,6 +207,39 @@ class Stage(ABC):
     def telling_iterations(self, iterations: int) -> Sequence[int]:
         """One iteration for each way in which `variant_at` follows the position."""
         return (0,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowStage(Stage):
+    """Its tasks take whole rows. In a prefill a share of the rows stays on one SM, so two such stages need no event."""
+
+    @property
+    def units(self) -> int:
+        return self.rows.all[1]
+
+    def rows_of(self, first: int, count: int) -> tuple[int, int]:
+        return first, first + count
+
+    def home_sm(self, first: int) -> int | None:
+        return first if self.rows.shares else None
+
+    def busy_tasks(self, sms: int, position: int) -> int:
+        """The yardstick gives each task of a prefill at least 16 rows."""
+        tasks = super().busy_tasks(sms, position)
+        return min(tasks, ceil_div(self.rows.count, 16)) if self.rows.shares else tasks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemStage(Stage):
+    """The step decides its work, so a unit is just a task, and the tasks share out the step's items at run time."""
+
+    @property
+    def units(self) -> int:
+        return self.tasks
+
+    @property
+    def max_units(self) -> int:
+        return 1
 
 
 def totals_bytes(formula: Formula) -> int:
@@ -240,10 +282,8 @@ class StageGraph:
 
         def as_written(access: Access) -> Access:
             buffer = self.buffers[access.ref.buffer]
-            if buffer.role == "scattered" and not access.writes:
-                access = replace(access, region=((0, buffer.size),), rows=buffer.rows.all)
-            if buffer.rows != self.stages[stage].rows:  # Any row may be an output.
-                access = replace(access, rows=buffer.rows.all)
+            if buffer.rows != self.stages[stage].rows:  # Any row may be in the subset.
+                access = replace(access, rows=buffer.rows.all, scattered=access.scattered or access.writes)
             if buffer.routing and not access.writes:
                 access = replace(access, region=sent_region(access.region, buffer, self.ranks))
             return access

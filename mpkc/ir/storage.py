@@ -13,7 +13,7 @@ from mpkc.ir.rows import Rows
 from mpkc.ir.state import Layers
 from runtime_loader.weights.layout import TILE_ROWS, Encoding, padded_columns, round_up
 
-Role = Literal["scratch", "carried", "output", "kept", "scattered"]
+Role = Literal["scratch", "carried", "output", "kept"]
 Version = Literal["first", "current", "next", "last"] | int
 """A number is that of an earlier iteration of the reader's own loop."""
 Region = tuple[tuple[int, int], ...]
@@ -31,11 +31,10 @@ class Buffer:
     role: Role = "scratch"
     """A carried buffer has one more version: the first is written before its loop, the last is read after it.
 
-    An output lies in the caller's array of its name. The versions of a kept one never share memory. Which task writes
-    what of a scattered one is decided at run time.
+    An output lies in the caller's array of its name. The versions of a kept one never share memory.
     """
     layout: Literal["rows", "operand"] = "rows"
-    """FP32 row by row, or BF16 as tensor cores read it: for each block of rows, 8 columns at a time."""
+    """FP32 row by row, or BF16 as a matmul of many rows reads it. operands.cuh has the two forms of that."""
     routing: Routing | None = None
     """Set if it holds an `Exchange`. A write then names elements of the vector that is sent to the ranks."""
     ordered_for: int | None = None
@@ -49,7 +48,14 @@ class Buffer:
     @property
     def words(self) -> int:
         """The size of one version."""
-        return self.row_words * round_up(self.rows.count, self.rows.block if self.layout == "operand" else 1)
+        return self.row_words * self.stored_rows
+
+    @property
+    def stored_rows(self) -> int:
+        """A prefill copies its operands in blocks of 8 rows, and a batch's operand has two halves."""
+        if self.layout == "rows":
+            return self.rows.count
+        return round_up(self.rows.count, 8) if self.rows.kind == "prefill" else 2 * self.rows.count
 
     def versions(self, iterations: int) -> int:
         return iterations + (self.role == "carried")
@@ -77,6 +83,9 @@ class Access:
     region: Region
     writes: bool = False
     rows: tuple[int, int] = (0, 1)
+    scattered: bool = False
+    """Whether the step decides which part of the region it touches. Whoever reads a version of a buffer waits for all
+    its scattered writes."""
 
 
 @dataclass(frozen=True)

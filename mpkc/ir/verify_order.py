@@ -13,7 +13,7 @@ All ranks run the same lists, and a collective event treats all alike, so what o
 holds for each of them. One rank is played, and its clocks have two rows: its own SMs, and those of another rank.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +21,7 @@ import numpy as np
 
 from mpkc.ir.cells import CellIndex, Cells
 from mpkc.ir.index import Integers
+from mpkc.ir.rows import Subset
 from mpkc.ir.schedule import Run, Schedule, Signal, split_segments
 from mpkc.ir.state import StateAccess, part_at
 from mpkc.ir.storage import Access
@@ -30,8 +31,8 @@ from runtime_loader.errors import MpkcError
 _STEPS = 2
 _OWN_RANK = 0
 
-_Head = tuple[int, int, int, int]
-"""A state, a part's offset in it, an iteration, and a head."""
+_Head = tuple[int, int, int, int, Subset]
+"""A state, a part's offset in it, an iteration, a head, and the rows. A sequence stays in one subset for a launch."""
 
 
 class ScheduleError(MpkcError):
@@ -56,8 +57,53 @@ class _Memory:
     writer: Integers
     time: Integers
     """For each cell: the epoch, the SM and that SM's time of its last write."""
+    read_epoch: Integers
+    """For each row of cells."""
+    scattered_times: Integers
+    """For each SM: the time of its last scattered write."""
     users: dict[int, Integers] = field(default_factory=dict)
     """For each epoch: the time at which each SM last touched each row of cells."""
+    scattered_epoch: int = -1
+    scatterers: int = 0
+    """The epoch of the latest scattered writes, and how many of them there are."""
+
+    def why_not_writable(self, cells: CellIndex, epoch: int, known: Integers, scattered: bool) -> str | None:
+        if not scattered and (self.epoch[cells] >= epoch).any():
+            return "writes elements of {} that are already written"
+        if any((known < times[cells[0]]).any() for earlier, times in self.users.items() if earlier < epoch):
+            return "overwrites {} while the step or iteration before may still use it"
+        # A reader of a scattered version cannot tell that a write is missing, so the write has to.
+        if (scattered or self.scattered_epoch == epoch) and (self.read_epoch[cells[0]] >= epoch).any():
+            return "writes {} with nothing to order it before the read"
+        return None
+
+    def write(self, cells: CellIndex, epoch: int, sm: int, now: int, scattered: bool) -> None:
+        if not scattered:
+            self.epoch[cells], self.writer[cells], self.time[cells] = epoch, sm, now
+            return
+        if self.scattered_epoch != epoch:
+            self.scattered_epoch, self.scatterers, self.scattered_times[:] = epoch, 0, 0
+        self.scatterers += 1
+        self.scattered_times[sm] = now
+
+    def has_arrived(self, cells: CellIndex, epoch: int, scatterers: int) -> bool:
+        if scatterers:
+            return (self.scattered_epoch, self.scatterers) >= (epoch, scatterers)
+        return bool(self.epoch[cells].min() >= epoch)
+
+    def is_readable(self, cells: CellIndex, epoch: int, known: Integers | None) -> bool:
+        """`known` is None for a reader of tags."""
+        epochs = self.epoch[cells]
+        if (
+            self.scattered_epoch > epoch
+            or not (epochs <= epoch if self.scattered_epoch == epoch else epochs == epoch).all()
+        ):
+            return False
+        if known is None:
+            return True
+        if self.scattered_epoch == epoch and (known < self.scattered_times).any():
+            return False
+        return bool(((known[self.writer[cells]] >= self.time[cells]) | (epochs < epoch)).all())
 
 
 @dataclass
@@ -78,9 +124,11 @@ class _StateLog:
         """The time of each SM's last write in each step."""
         self._reads: list[tuple[str, list[_Head], int, Integers]] = []
 
-    def note(self, access: StateAccess, task: str, sm: int, clocks: _Clocks, step: int, iteration: int) -> None:
+    def note(
+        self, access: StateAccess, rows: Subset, task: str, sm: int, clocks: _Clocks, step: int, iteration: int
+    ) -> None:
         part = part_at(access.parts, iteration)
-        heads = [(part.state, part.offset, part.layer_at(iteration), head) for head in access.heads]
+        heads = [(part.state, part.offset, part.layer_at(iteration), head, rows) for head in access.heads]
         if access.kind == "write":
             for head in heads:
                 self._writes[head][step, sm] = clocks.tasks[_OWN_RANK, sm]
@@ -114,6 +162,15 @@ class _Player:
         }
         self._cells = Cells(self._graph, (access for some in accesses.values() for access in some))
         self._accesses = {key: [(a, self._cells.of(a)) for a in some] for key, some in accesses.items()}
+        self._scatterers = [
+            Counter(
+                access.ref.buffer
+                for run in runs
+                for access in accesses[run, of_step[run.stage]]
+                if access.writes and access.scattered
+            )
+            for of_step in self._variants
+        ]
         self._memories: dict[tuple[int, int], _Memory] = {}
         self._signals: dict[tuple[int, int, int], tuple[int, Integers]] = {}
         self._state = _StateLog(len(positions), self._sms)
@@ -175,7 +232,7 @@ class _Player:
         if stage.ends_step:
             clocks.last_step = clocks.tasks.copy()
         for state_access in state_accesses:
-            self._state.note(state_access, task, sm, clocks, step, iteration)
+            self._state.note(state_access, stage.rows.subset, task, sm, clocks, step, iteration)
         for access, cells in self._accesses[run, variant]:
             clock = clocks.producer if access.ref in streamed and not access.writes else clocks.tasks
             handoff = self._schedule.memory.placements[access.ref.buffer].handoff
@@ -183,36 +240,32 @@ class _Player:
             # Every rank writes to an exchanged buffer and every rank reads it, so all must be known to have done so.
             known = clock.min(axis=0) if self._graph.buffers[access.ref.buffer].routing else clock[_OWN_RANK]
             if access.writes:
-                if problem := self._why_not_writable(memory, cells, epoch, known):
+                if problem := memory.why_not_writable(cells, epoch, known, access.scattered):
                     raise ScheduleError(f"{task} {problem.format(access.ref)}")
-                memory.epoch[cells], memory.writer[cells], memory.time[cells] = epoch, sm, now
+                memory.write(cells, epoch, sm, now, access.scattered)
             else:
-                while handoff == "tagged" and memory.epoch[cells].min() < epoch:
+                scatterers = self._scatterers[step][access.ref.buffer]
+                while handoff == "tagged" and not memory.has_arrived(cells, epoch, scatterers):
                     yield f"the tags of {access.ref}"
                 if handoff == "tagged" and clock is clocks.producer and (clock < clocks.last_step).any():
                     raise ScheduleError(f"the producer warp of {task} may take a tag of {access.ref} that is steps old")
-                ordered = handoff == "tagged" or (known[memory.writer[cells]] >= memory.time[cells]).all()
-                if not ordered or (memory.epoch[cells] != epoch).any():
+                if not memory.is_readable(cells, epoch, None if handoff == "tagged" else known):
                     raise ScheduleError(f"{task} reads {access.ref} with nothing to order it after the write")
+                memory.read_epoch[cells[0]] = epoch
             if epoch not in memory.users:
                 memory.users[epoch] = np.zeros((len(memory.epoch), self._sms), np.int64)
             memory.users[epoch][cells[0], sm] = now
-
-    @staticmethod
-    def _why_not_writable(memory: _Memory, cells: CellIndex, epoch: int, clock: Integers) -> str | None:
-        if (memory.epoch[cells] >= epoch).any():
-            return "writes elements of {} that are already written"
-        if any((clock < times[cells[0]]).any() for earlier, times in memory.users.items() if earlier < epoch):
-            return "overwrites {} while the step or iteration before may still use it"
-        return None
 
     def _memory(self, access: Access, step: int, iteration: int) -> tuple[_Memory, int]:
         number = access.ref.buffer
         buffer, place = self._graph.buffers[number], self._schedule.memory.placements[number]
         version = access.ref.version_at(iteration, self._iterations[buffer.segment])
-        key = number, version % place.copies
+        key = number, place.copy_of(version)
         if key not in self._memories:
-            self._memories[key] = _Memory(self._cells.grid(number), self._cells.grid(number), self._cells.grid(number))
+            grid = self._cells.grid(number)
+            self._memories[key] = _Memory(
+                grid, grid.copy(), grid.copy(), grid[:, 0].copy(), np.zeros(self._sms, np.int64)
+            )
         return self._memories[key], step * (max(self._iterations) + 1) + version
 
     def _check_complete(self) -> None:
@@ -222,7 +275,7 @@ class _Player:
             units[run.stage] += run.count
         for number, buffer in enumerate(self._graph.buffers):
             memory = self._memories.get((number, 0))
-            if buffer.role == "output" and (memory is None or memory.epoch.min() < 0):
+            if buffer.role == "output" and (memory is None or max(memory.epoch.min(), memory.scattered_epoch) < 0):
                 raise ScheduleError(f"part of the output {buffer.name!r} is never written")
         for stage, count in zip(self._graph.stages, units, strict=True):
             if count < stage.units:  # No read shows this where only the host takes a stage's results.

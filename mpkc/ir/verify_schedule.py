@@ -27,7 +27,7 @@ def _check_shared_memory(schedule: Schedule, shared_bytes: int) -> None:
         raise ScheduleError("a task needs more scratch in shared memory than is reserved")
     if any(stage.slot_bytes > memory.slot_bytes for stage in stages):
         raise ScheduleError("a task puts more into a slot of the ring than it holds")
-    limits = memory.copies_in_flight or (1,) * memory.ring_slots
+    limits = memory.copies_in_flight
     if not MIN_RING_SLOTS <= memory.ring_slots == len(limits) <= MAX_RING_SLOTS or min(limits) < 1:
         raise ScheduleError(f"a ring of {memory.ring_slots} slots with {memory.copies_in_flight} in flight would stall")
 
@@ -36,7 +36,7 @@ def _check_arena(schedule: Schedule) -> None:
     graph, memory = schedule.graph, schedule.memory
     spans = []
     for number, (buffer, place) in enumerate(zip(graph.buffers, memory.placements, strict=True)):
-        if place.copies not in (1, 2, buffer.versions(graph.iterations[buffer.segment])):
+        if place.copies not in (1, 2, len(place.layers) or buffer.versions(graph.iterations[buffer.segment])):
             raise ScheduleError(f"b{number} cannot take turns among {place.copies} copies")
         for copy in range(place.copies):
             start = place.offset + copy * place.copy_stride

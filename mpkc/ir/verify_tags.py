@@ -1,8 +1,9 @@
 """Proves that a stale word never carries the current step's tag.
 
-Tags cycle through three values, and the arena is zero at launch. A word that was last written three steps ago would
-therefore pass for new. That cannot happen if a tagged word, once written, is written in every later step. Positions
-rise by one in each step, so it is enough that the written words never shrink from one position to the next.
+The arena is zero at launch. The first step has a tag of its own, as it may have other rows than the rest, which take
+turns between two tags. A word that was last written two steps ago would therefore pass for new. That cannot happen if
+a tagged word, once written, is written in every later step. A row's position rises by one in each step, so it is enough
+that the words written for it never shrink from one position to the next.
 """
 
 from collections.abc import Iterator
@@ -69,7 +70,7 @@ def _tagged_words(schedule: Schedule, runs: list[Run], variants: dict[int, int])
     words: dict[bool, _Words] = {False: _NoWords(schedule), True: _NoWords(schedule)}
     for run in runs:
         for access in graph.accesses(run.stage, run.first, run.count, variants[run.stage]):
-            if schedule.memory.placements[access.ref.buffer].handoff == "tagged":
+            if schedule.memory.placements[access.ref.buffer].handoff == "tagged" and access.region:
                 words[access.writes][access.ref][slice(*access.rows), elements_of(access.region)] = True
     return words[False], words[True]
 

@@ -15,7 +15,8 @@ def verify_tasks(tasks: TaskGraph) -> None:
         covered[task.stage] += task.count
         for access in task.accesses:
             size = tasks.graph.buffers[access.ref.buffer].size
-            require(access.region[0][0] >= 0 and access.region[-1][1] <= size, f"t{number} overruns {access.ref}")
+            is_inside = not access.region or (access.region[0][0] >= 0 and access.region[-1][1] <= size)
+            require(is_inside, f"t{number} overruns {access.ref}")
         for dependency in task.dependencies:
             in_order = dependency.instance == "previous" or tasks.tasks[max(dependency.producers)].stage < task.stage
             require(in_order, f"t{number} depends on a later task")

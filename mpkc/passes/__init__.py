@@ -20,6 +20,7 @@ from mpkc.passes.rewriting import rewrite
 from mpkc.passes.sharding import shard
 from mpkc.passes.split_maps import split_maps
 from mpkc.passes.tiling import follow_plan, split_stages, tile
+from mpkc.passes.waits import drop_known_waits
 from mpkc.targets.plan import Plan
 from mpkc.targets.target import Target
 
@@ -36,6 +37,7 @@ PASSES: tuple[Callable[[Any, Target], Any], ...] = (
     choose_handoffs,
     merge_events,
     assign_to_sms,
+    drop_known_waits,
     lay_out_memory,
 )
 

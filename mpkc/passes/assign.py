@@ -1,8 +1,8 @@
 """Tasks to SMs. Every list follows the order of the stages, which rules out a cycle of waits.
 
 The cost of a task is the bytes it streams. Within a stage, the largest task goes first, to the SM that has least of
-that stage. Among those it takes the SM with least of the same rows, because a short prompt uses only the first rows,
-and then the SM that has streamed least, which makes the remainders of successive stages fall on different SMs.
+that stage. Among those it takes the SM that has streamed least, which makes the remainders of successive stages fall on
+different SMs.
 """
 
 from collections import defaultdict
@@ -50,18 +50,14 @@ def assign_to_sms(tasks: TaskGraph, target: Target) -> Schedule:
 def _place_stage(tasks: TaskGraph, siblings: list[int], streamed: Integers) -> list[tuple[int, int]]:
     """Pairs the tasks of one stage with SMs, and adds their cost to `streamed`."""
     stage = tasks.graph.stages[tasks.tasks[siblings[0]].stage]
-    if stage.on_every_sm:
-        return [(number, tasks.tasks[number].first) for number in siblings]
+    if pairs := [(n, sm) for n in siblings if (sm := stage.home_sm(tasks.tasks[n].first)) is not None]:
+        return pairs
     costs = {n: stage.streamed_bytes(tasks.tasks[n].first, tasks.tasks[n].count, _TYPICAL_POSITION) for n in siblings}
     of_stage = np.zeros_like(streamed)
-    of_rows: dict[tuple[int, int], Integers] = defaultdict(lambda: np.zeros_like(streamed))
-    pairs = []
     for number in sorted(siblings, key=lambda n: -costs[n]):
-        of_same_rows = of_rows[stage.rows_of(tasks.tasks[number].first, tasks.tasks[number].count)]
-        sm = int(np.lexsort((streamed, of_same_rows, of_stage))[0])
+        sm = int(np.lexsort((streamed, of_stage))[0])
         # A task that streams nothing still takes time for each unit.
         of_stage[sm] += costs[number] + tasks.tasks[number].count
-        of_same_rows[sm] += 1
         streamed[sm] += costs[number]
         pairs.append((number, sm))
     return pairs

@@ -45,7 +45,8 @@ def derive_dependencies(tasks: TaskGraph, target: Target) -> TaskGraph:
                     meant = instance if instance == "previous" or writer.layers == layers else None
                 if meant is None:
                     continue
-                if found := tuple(n for n in np.unique(owners[cells.of(read)]).tolist() if n >= 0):
+                overlapping = owners if isinstance(owners, list) else np.unique(owners[cells.of(read)]).tolist()
+                if found := tuple(n for n in overlapping if n >= 0):
                     yield Dependency(read.ref.buffer, found, meant)
 
     linked = []
@@ -56,13 +57,16 @@ def derive_dependencies(tasks: TaskGraph, target: Target) -> TaskGraph:
     return replace(tasks, tasks=tuple(linked))
 
 
-def _writers(tasks: TaskGraph, cells: Cells) -> dict[BufferRef, dict[int, Integers]]:
-    """For each slot and each stage that writes it: the task that writes each cell, or -1."""
-    writers: dict[BufferRef, dict[int, Integers]] = {}
+def _writers(tasks: TaskGraph, cells: Cells) -> dict[BufferRef, dict[int, Integers | list[int]]]:
+    """For each version and each stage that writes it: the task that writes each cell or -1, or all that scatter."""
+    writers: dict[BufferRef, dict[int, Integers | list[int]]] = {}
     for number, task in enumerate(tasks.tasks):
         for write in (access for access in task.accesses if access.writes):
             by_stage = writers.setdefault(write.ref, {})
             if task.stage not in by_stage:
-                by_stage[task.stage] = cells.grid(write.ref.buffer)
-            by_stage[task.stage][cells.of(write)] = number
+                by_stage[task.stage] = [] if write.scattered else cells.grid(write.ref.buffer)
+            if not isinstance(owners := by_stage[task.stage], list):
+                owners[cells.of(write)] = number
+            elif number not in owners[-1:]:
+                owners.append(number)
     return writers

@@ -16,10 +16,13 @@ def choose_handoffs(tasks: TaskGraph, target: Target) -> TaskGraph:
 
     def handoff(number: int) -> Handoff:
         buffer = graph.buffers[number]
+        if wanted.get(number) == "local events":
+            return "counted"
         if wanted.get(number) == "events":
             return "collective" if graph.ranks > 1 else "counted"
-        # Tags double the bytes of a BF16 operand, and every reader polls all of them: too much for many rows.
-        suits_tags = (graph.rows.kind == "single" or number in wanted) and buffer.role != "output"
+        # A prefill's operands are copied unseen. A function clears its tags in each call, which only one row repays.
+        has_few_rows = graph.rows.kind == "single" or (graph.rows.kind == "batch" and graph.has_token_loop)
+        suits_tags = (has_few_rows or number in wanted) and buffer.role != "output"
         if suits_tags and buffer.size <= target.max_tagged_elements:
             return "tagged"
         return "collective" if buffer.routing else "counted"

@@ -5,7 +5,9 @@ from dataclasses import replace
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
 from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, Placement, Schedule
-from mpkc.ir.state import Declaration, StatePart
+from mpkc.ir.stages import SLOT_BYTES
+from mpkc.ir.state import Declaration, Layers, StatePart
+from mpkc.ir.storage import BufferRef
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
@@ -49,11 +51,19 @@ def _place_buffers(schedule: Schedule, reuse: bool) -> Schedule:
     graph = schedule.graph
     placements: list[Placement] = []
     words = 0
-    for buffer, place in zip(graph.buffers, schedule.memory.placements, strict=True):
+    # One row's buffers are too small to be worth counting off a body's iterations at run time.
+    stages = graph.stages if graph.rows.kind != "single" else ()
+    bodies = {
+        ref.buffer: stage.layers for stage in stages for ref in vars(stage).values() if isinstance(ref, BufferRef)
+    }
+    for number, (buffer, place) in enumerate(zip(graph.buffers, schedule.memory.placements, strict=True)):
+        layers: Layers = ()
         copies = versions = buffer.versions(graph.iterations[buffer.segment])
         if reuse and place.handoff in ("counted", "collective") and buffer.role != "kept":
             copies = min(versions, 2 if buffer.role == "carried" else 1)
-        placements.append(Placement(place.handoff, words, copies, buffer.words))
+        elif versions > 1 and buffer.role == "scratch" and (layers := bodies.get(number, ())):
+            copies = len(layers)
+        placements.append(Placement(place.handoff, words, copies, buffer.words, layers))
         words += buffer.words * copies
     if words >= _MAX_ARENA_WORDS:
         raise MpkcError(
@@ -69,15 +79,13 @@ def _size_ring(schedule: Schedule, target: Target) -> Schedule:
     slot_bytes = max(stage.slot_bytes for stage in stages)
     memory = replace(schedule.memory, scratch_bytes=round_up(max(1, widest.scratch_bytes), 128), slot_bytes=slot_bytes)
     beside_ring = replace(schedule, memory=memory).shared_bytes
-    slots = min(
-        MAX_RING_SLOTS, target.plan.ring_slots or MAX_RING_SLOTS, (target.shared_bytes - beside_ring) // slot_bytes
-    )
+    # The operand ring's slots take barriers too.
+    most = MAX_RING_SLOTS - memory.scratch_bytes // SLOT_BYTES * any(stage.streams_operand for stage in stages)
+    slots = min(most, target.plan.ring_slots or most, (target.shared_bytes - beside_ring) // slot_bytes)
     if slots < MIN_RING_SLOTS:
         raise MpkcError(
             f"{widest.name!r} needs {beside_ring + MIN_RING_SLOTS * slot_bytes:,} bytes of shared memory and "
             f"--target {target.name} has {target.shared_bytes:,}: its input is too wide for this GPU"
         )
-    # A prefill is bound by arithmetic, so there is no short wait for a long queue to hurt.
-    by_fill = () if schedule.graph.rows.kind == "prefill" else target.copies_in_flight
-    limits = (*by_fill, *by_fill[-1:] * slots)[:slots]
+    limits = (*target.copies_in_flight, *target.copies_in_flight[-1:] * slots)[:slots]
     return replace(schedule, memory=replace(memory, ring_slots=slots, copies_in_flight=limits))

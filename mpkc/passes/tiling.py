@@ -23,7 +23,7 @@ def follow_plan(graph: StageGraph, target: Target) -> StageGraph:
 
 
 def split_stages(graph: StageGraph, target: Target) -> StageGraph:
-    """Lets attention spread over all SMs. A stage that splits brings the stage that merges its parts."""
+    """Lets long sums spread over all SMs. A stage that splits brings the stage that merges its parts."""
     buffers = list(graph.buffers)
 
     def add_buffer(buffer: Buffer) -> int:
@@ -35,14 +35,14 @@ def split_stages(graph: StageGraph, target: Target) -> StageGraph:
 
 
 def tile(graph: StageGraph, target: Target) -> TaskGraph:
-    """Cuts each stage into a task for each SM, as evenly as its units allow, and at its extra cuts."""
+    """Cuts each stage into a task for each SM, as evenly as its units allow."""
     tasks = []
     for number, stage in enumerate(graph.stages):
         units, parts = stage.section_units, stage.section_tasks(target.sms)
         grains = ceil_div(units, stage.min_units)
         starts = [min(grains * part // parts * stage.min_units, units) for part in range(parts)]
         bounds = [*(section + start for section in range(0, stage.units, units) for start in starts), stage.units]
-        bounds = sorted({*bounds, *stage.extra_cuts})
+        bounds = sorted(set(bounds))
         variants = sorted({stage.variant(position) for position in stage.telling_positions()})
         for first, stop in pairwise(bounds):
             accesses = [

@@ -7,7 +7,7 @@ from mpkc.codegen.describe import describe_kernel
 from mpkc.codegen.source import generate_source
 from mpkc.ir.graph import Graph
 from mpkc.ir.printer import format_graph, format_schedule, format_tasks
-from mpkc.ir.rows import PREFILL_BLOCK_ROWS, Rows
+from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS, Rows
 from mpkc.kernels.program import dump_program
 from mpkc.passes import Lowered, lower
 from mpkc.pipeline.compiled import Compiled
@@ -28,11 +28,12 @@ def lower_entry_points(graph: Graph, target: Target) -> list[Lowered]:
     if not graph.has_token_loop:
         return entries
     if target.max_batch > 1:
-        entries.append(lower(graph, target, Rows("batch", target.max_batch)))
-    if graph.has_state and target.prefill_rows > 0:
-        # Fewer SMs take fewer rows at once, which keeps their lists short.
+        entries.append(lower(graph, target, Rows("batch", min(target.max_batch, BATCH_ROWS))))
+    if target.prefill_rows > 0 and (graph.has_state or target.max_batch > BATCH_ROWS):
+        # Fewer SMs take fewer rows at once, as they would be no faster with more.
         rows = min(target.prefill_rows, max(2 * PREFILL_BLOCK_ROWS, 16 * target.sms))
-        entries.append(lower(graph, target, Rows("prefill", round_up(rows, PREFILL_BLOCK_ROWS), target.max_batch)))
+        rows = round_up(max(rows, target.max_batch + 1), PREFILL_BLOCK_ROWS)
+        entries.append(lower(graph, target, Rows("prefill", rows, target.max_batch)))
     return entries
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from mpkc.frontend import Model, lower_model
 from mpkc.frontend.kv_cache import with_cache_dtype
-from mpkc.ir.rows import BATCH_ROWS
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
 from mpkc.pipeline.model_source import open_model, read_text_files
 from mpkc.pipeline.output import write_artifact
@@ -17,7 +16,7 @@ from mpkc.pipeline.target_selection import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
 from mpkc.targets.target import MAX_GPUS, TargetArgument, presets
 from runtime_loader.artifact.folder import describe_file
-from runtime_loader.artifact.manifest import BUNDLE_FOLDER, CACHE_DTYPES, Kernel, Manifest, ModelInfo
+from runtime_loader.artifact.manifest import BUNDLE_FOLDER, CACHE_DTYPES, MAX_BATCH, Kernel, Manifest, ModelInfo
 from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json
@@ -60,8 +59,8 @@ class Options:
             raise UsageError(f"{option('kv_cache_dtype')} must be {names}, not {self.kv_cache_dtype!r}.")
         if not 1 <= self.gpus <= MAX_GPUS:
             raise UsageError(f"{option('gpus')} must be from 1 to {MAX_GPUS}, not {self.gpus}.")
-        if not 1 <= self.max_batch <= BATCH_ROWS:
-            raise UsageError(f"{option('max_batch')} must be from 1 to {BATCH_ROWS}, not {self.max_batch}.")
+        if not 1 <= self.max_batch <= MAX_BATCH:
+            raise UsageError(f"{option('max_batch')} must be from 1 to {MAX_BATCH}, not {self.max_batch}.")
         if self.max_seq_len is not None and self.max_seq_len < 2:
             raise UsageError(f"{option('max_seq_len')} must be at least 2, not {self.max_seq_len}.")
 

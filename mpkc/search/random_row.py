@@ -11,6 +11,7 @@ from mpkc.evaluation.tasks import Memory, SpanRows, Within, reference
 from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.index import Integers
+from mpkc.ir.rows import Rows
 from mpkc.ir.stages import StageGraph
 from mpkc.ir.state import StatePart, part_at
 from mpkc.ir.storage import BufferRef, WeightRef
@@ -82,7 +83,8 @@ def evaluate_tasks(tasks: TaskGraph, row: RandomRow, most_iterations: int | None
             (stage, reference(stage, task.first, task.count))
             for task in tasks.tasks
             if (stage := graph.stages[task.stage]).segment == segment
-            and stage.rows.count - 1 in range(*stage.rows_of(task.first, task.count))
+            and stage.rows.subset != "decoding"
+            and stage.rows_of(task.first, task.count)[1] == stage.rows.all[1]
         ]
         for memory.iteration in range(iterations):
             for stage, run in runners:
@@ -101,6 +103,9 @@ class _OneRow(Memory):
         self._graph, self._row, self.iterations = graph, row, iterations
         self.sampled: dict[str, np.ndarray] = {}
         self._buffers: dict[tuple[int, int], np.ndarray] = {}
+
+    def count_rows(self, rows: Rows) -> int:
+        return rows.count
 
     def scalar(self, name: ops.StepScalar, rows: slice) -> Integers:
         return np.array([self._row.scalar(name)])

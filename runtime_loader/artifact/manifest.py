@@ -21,7 +21,7 @@ GRAPH_FILE = "given.json"
 BUNDLE_FOLDER = "weights"
 IR_FILES = {"graph": "ir/graph.txt", "tasks": "ir/tasks.txt", "schedule": "ir/schedule.txt", "source": "ir/kernel.cu"}
 
-MAX_BATCH = 16
+MAX_BATCH = 256
 """The most sequences that a kernel can be built for."""
 
 EntryKind = Literal["single", "batch", "prefill"]

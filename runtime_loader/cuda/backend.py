@@ -24,7 +24,7 @@ from runtime_loader.cuda.request import PENDING, Request, decode_result, encode_
 from runtime_loader.cuda.staging import STAGING_BYTES
 from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
 from runtime_loader.errors import MpkcError
-from runtime_loader.scheduling.backend import Choice, Outcome, Span
+from runtime_loader.scheduling.backend import Choice, Outcome, Span, count_decoding
 from runtime_loader.support.progress import format_bytes
 
 _POLL_SECONDS = 20e-6
@@ -69,7 +69,8 @@ class CudaBackend:
         pack_weights(self.ranks, self._kernel, checkpoint)
 
     def max_rows(self, position: int) -> int:
-        return max(self.max_spans, self.pacer.units("prefill", [position], self._kernel.rows("prefill")))
+        most = self._kernel.rows("prefill")
+        return max(self.max_spans + (most > self.max_spans), self.pacer.units("prefill", [position], most))
 
     def state_capacity(self) -> int:
         spare = min(max(0, gpu.free_bytes() - _SPARE_BYTES) // self._ranks_on[gpu.index] for gpu in self.gpus)
@@ -94,7 +95,7 @@ class CudaBackend:
         logits: bool = False,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> Generator[list[Outcome], None, None]:
-        """It is one launch, unless the first step needs the prefill kernel or the driver limits a launch's time."""
+        """It is one launch, unless the first step prefills or the driver limits a launch's time."""
         while True:
             done: list[list[Outcome]] = []
             with closing(self._launch(spans, steps, logits, interrupted)) as launch:
@@ -145,7 +146,9 @@ class CudaBackend:
     ) -> Generator[list[Outcome], None, None]:
         """Runs at least one of the steps."""
         entry, positions, words = self._entry_point(spans), [span.start for span in spans], result_words(spans)
-        steps = 1 if entry.kind == "prefill" else self.pacer.units(entry.kind, positions, steps)
+        is_prefill = entry.kind == "prefill" and any(span.rows > 1 or not span.outputs for span in spans)
+        kind: EntryKind = "prefill" if is_prefill else "single" if entry.kind == "single" else "batch"
+        steps = 1 if is_prefill else self.pacer.units(kind, positions, steps)
         request = self._encode(spans, steps, entry)
         outputs = request.fields["outputs"]
         results = self._pending_results(steps, outputs, words)
@@ -153,11 +156,12 @@ class CudaBackend:
         held: list[list[Outcome]] = []
         with ExitStack() as stack:
             fields = request.fields | {"steps": steps, "result_words": words}
+            fields["decoding"] = count_decoding(spans) if entry.spans > 1 else 0
             if copies.size:
                 fields["logits"] = self._leader.device.allocate(copies.nbytes)
                 stack.callback(self._leader.device.free, fields["logits"])
-            units = range(request.fields["rows"]) if entry.kind == "prefill" else held
-            with self.pacer.timed(entry.kind, positions, units), self._launched(entry, request, positions, fields):
+            units = range(request.fields["rows"]) if is_prefill else held
+            with self.pacer.timed(kind, positions, units), self._launched(entry, request, positions, fields):
                 for outcomes in self._outcomes(spans, request, results, copies if logits else None, interrupted):
                     held.append(outcomes)
                     # Logits come once the kernel has ended, and only its end shows that a step without outputs has.

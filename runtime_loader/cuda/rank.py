@@ -102,5 +102,5 @@ def launch_argument(
         "arrays": [ARRAY.record(vars(array)) for array in arrays] or [(0, 0, 0)],
         "peers": [peer.peer(entry) for peer in peers],
     }
-    values = {"logits": 0, "result_words": 0, "first_position": 0} | dict(fields) | rank.bound | own
+    values = {"logits": 0, "decoding": 0, "result_words": 0, "first_position": 0} | dict(fields) | rank.bound | own
     return launch_struct(len(peers), len(rank.pools), len(arrays)).pack(**values)

@@ -108,6 +108,7 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
         spans="u32",
         rows="u32",  # Of the first step.
         outputs="u32",  # The rows that get results. In an entry point that is not the prefill, those are all rows.
+        decoding="u32",  # How many of a prefill's first spans have one row, and take the tasks of a batch.
         row_spans="u32",  # The offset in the request of a byte for each row: the number of its span.
         output_rows="u32",  # The offset in the request of each output's row.
         steps="u32",

@@ -125,6 +125,11 @@ class Span:
         )
 
 
+def count_decoding(spans: Sequence[Span]) -> int:
+    """How many spans of one row a step starts with. In a step of many rows, they take faster tasks than the others."""
+    return next((number for number, span in enumerate(spans) if span.rows > 1), len(spans))
+
+
 class Backend(Protocol):
     """One thread at a time may use it."""
 

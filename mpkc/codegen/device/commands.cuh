@@ -26,27 +26,32 @@ class Megakernel {
     load_table(launch, kTable);
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
-      for (u32 slot = 0; slot < Program::kRingSlots; ++slot) {
+      for (u32 slot = 0; slot < Program::kRingSlots + kScratchSlots; ++slot) {
         ptx::barrier_init(control().full + slot, kProducerThreads);
         ptx::barrier_init(control().empty + slot, kWarps);
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
-      control().progress = control().place = control().abandon = 0;
+      control().progress = control().place = control().abandon = control().operand_tasks = 0;
       if constexpr (kBulkCopies) ptx::fence_shared_before_copies();
     }
     ptx::sync_block();
 
     Context c{.launch = launch, .entry = Program::kEntry, .table = kTable, .first_position = kTable.spans(0)->position};
     Halves<Program>::enter(c);
-    const RingShape ring{kRingOffset, Program::kRingSlots, Program::kSlotStride, Program::kCopiesInFlight};
+    const u32 lent = lent_slots(launch.rows), slots = Program::kRingSlots - lent;
+    const RingShape ring{kRingOffset + lent * Program::kSlotStride, slots, Program::kSlotStride,
+                         Program::kCopiesInFlight};
+    const RingShape operands{kControlBytes, kScratchSlots + lent, kSlotBytes, 0, slots};
     if (ptx::thread() < kThreads) {
       if constexpr (kMovableRegisters) ptx::grow_registers<kTaskRegisters>();
-      run_tasks(c, RingConsumer(ring));
+      run_tasks(c, RingConsumer(ring, operands));
     } else {
       if constexpr (kMovableRegisters) ptx::shrink_registers<3 * 168 - 2 * kTaskRegisters>();
       const u32 helper = warp() - kWarps;
-      const bool produces = kBulkCopies ? lane() == 0 && helper < kProducers : helper < kProducerThreads / 32;
-      if (produces) run_producer(c, RingProducer(ring, kProducers, kBulkCopies ? helper : 0));
+      if (ptx::thread() - kThreads < kProducerThreads) run_producer(c, RingProducer(ring));
+      if constexpr (Program::kHasOperandRing) {
+        if (lane() == 0 && helper == 1) run_operand_producer(c, RingProducer(operands));
+      }
       if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);
     }
@@ -55,12 +60,19 @@ class Megakernel {
  private:
   // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 216 : 224;
-  // Producer warps that take turns must stay within a phase of each other, which a short ring would not ensure.
-  static constexpr u32 kProducers = kBulkCopies && Program::kCopiesInFlight == 0 && Program::kRingSlots >= 6 ? 3 : 1;
-  static constexpr u32 kTableOffset = kControlBytes + Program::kScratchBytes;
+  static constexpr u32 kRingOffset = kControlBytes + Program::kScratchBytes;
+  static constexpr u32 kTableOffset = kRingOffset + Program::kRingSlots * Program::kSlotStride;
   static constexpr u32 kListOffset = kTableOffset + Program::kTableBytes;
-  static constexpr u32 kRingOffset = round_up(kListOffset + Program::kListLength * sizeof(Command), 128);
-  static_assert(kRingOffset + Program::kRingSlots * Program::kSlotStride == Program::kSharedBytes);
+  static_assert(kListOffset + Program::kListLength * sizeof(Command) <= Program::kSharedBytes);
+  static constexpr u32 kScratchSlots = Program::kHasOperandRing ? Program::kScratchBytes / kSlotBytes : 0;
+
+  // The operand ring runs on from the scratch into the other ring's first slots. More rows need more of them, and few
+  // rows are bound by memory, and need their weights fetched far ahead.
+  static MPKC_INLINE u32 lent_slots(u32 rows) {
+    if constexpr (!Program::kHasOperandRing) return 0;
+    const u32 wanted = rows <= 64 ? 3 : rows <= 128 ? 4 : 6;
+    return smaller(larger(wanted, kScratchSlots) - kScratchSlots, (Program::kRingSlots - 2) / 2);
+  }
 
   static MPKC_INLINE Command* list() { return reinterpret_cast<Command*>(ptx::shared_memory() + kListOffset); }
 
@@ -90,7 +102,7 @@ class Megakernel {
 
   template <class S>
   static MPKC_INLINE Context context_of(const Context& c) {
-    return S::kOnOutputs ? c.of_outputs() : c;
+    return c.of_subset(S::kSubset);
   }
 
   static MPKC_INLINE FaultRecord describe(u32 place) {
@@ -161,13 +173,26 @@ class Megakernel {
         Program::with_stage(command.stage(), [&]<class Kind, class S>(Kind, S)
                                                  MPKC_INLINE_LAMBDA { streams_inputs = S::kStreamsInputs; });
         if (!streams_inputs) return;
-        if constexpr (Program::kEntry != Entry::kPrefill) {
-          // The events of a step that never starts never fire.
-          ring.wait_for_earlier_steps(c);
-          if (ring.stopped()) return;
-        }
+        // The events of a step that never starts never fire.
+        ring.wait_for_earlier_steps(c);
+        if (ring.stopped()) return;
         for (u32 rank = 0; rank < (is_collective_wait(command) ? kRanks : 1); ++rank) wait_for_event(c, command, rank);
         order_before_copies();
+      });
+    }
+    ring.drain();
+  }
+
+  static MPKC_INLINE void run_operand_producer(Context& c, RingProducer ring) {
+    for (u32 tasks = 0; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
+      walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
+        if (command.opcode != kRun) return;
+        Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          if constexpr (S::kStreamsOperand) {
+            ring.wait_for_task(++tasks);
+            Kind::produce_operands(ring, context_of<S>(c), command.b);
+          }
+        });
       });
     }
     ring.drain();

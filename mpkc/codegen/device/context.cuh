@@ -20,6 +20,7 @@ struct Control {
   u32 abandon;           // see watchdog.cuh
   u32 half;              // see halves.cuh
   u32 broadcast;         // see `first_threads_word`
+  u32 operand_tasks;     // how many tasks have opened the operand ring
   u32 armed[kMaxSlots];  // the phase parity of the last copy into each slot
 };
 static_assert(sizeof(Control) <= kControlBytes);
@@ -63,17 +64,19 @@ struct SpanTable {
 // Entry points differ in how many rows they hold: one, those of an `mma`, or many blocks of a `wgmma`.
 enum class Entry { kSingle, kBatch, kPrefill };
 
+// The rows of a prefill that a stage runs on. `Subset` in mpkc/ir/rows.py explains them.
+enum class Subset { kAll, kOutputs, kDecoding };
+
 struct Context {
   const Launch& launch;
   // These three are constants once everything is inlined.
   Entry entry;
   SpanTable table;
-  bool on_outputs = false;  // whether `row` counts the step's output rows, and not all its rows
+  Subset subset = Subset::kAll;  // what `row` counts
   u32 step = 0, iteration = 0, row = 0;
   u32 expert = 0;          // in the epilogue of a matmul with experts: whose vectors it reads
   u32 first_position = 0;  // the first span's position in the first step, which is all that one row needs
-  // Cycles through 1, 2, 3. The arena starts at zero, and a tagged word that is written in one step is written in
-  // every later one, so a stale word never carries the current tag. mpkc/ir/verify_tags.py proves it.
+  // 1, and then 2 and 3 in turn. mpkc/ir/verify_tags.py proves that a stale word never carries the current one.
   u32 tag = 1;
   u32 tasks_run = 0;                        // counts this step's tasks; only a profiling build uses it
   u32 arena_start = 0, counters_start = 0;  // where a function's half begins, in words
@@ -87,8 +90,12 @@ struct Context {
 
   MPKC_INLINE u32 rows() const {
     if (entry == Entry::kSingle) return 1;
-    return on_outputs ? launch.outputs : is_first_step() ? launch.rows : launch.spans;
+    if (subset != Subset::kAll) return subset == Subset::kOutputs ? launch.outputs : launch.decoding;
+    return is_first_step() ? launch.rows : launch.spans;
   }
+
+  // The number of a prefill's first span, and first row, that does not decode.
+  MPKC_INLINE u32 first_prompt() const { return table.max_spans == 1 ? 0 : launch.decoding; }
 
   MPKC_INLINE Context at_row(u32 other) const {
     Context moved = *this;
@@ -102,22 +109,25 @@ struct Context {
     return own;
   }
 
-  // The stages after a prefill's last layer take only the output rows, which are no more than a batch.
-  MPKC_INLINE Context of_outputs() const {
-    Context outputs = *this;
-    outputs.entry = Entry::kBatch, outputs.on_outputs = true;
-    return outputs;
+  MPKC_INLINE Context of_subset(Subset rows) const {
+    Context some = *this;
+    some.subset = rows;
+    if (rows == Subset::kDecoding) some.entry = Entry::kBatch;
+    return some;
   }
 
   // A prefill rounds its rows up to whole tiles. The added rows repeat the last one.
   MPKC_INLINE u32 step_row() const {
-    return on_outputs ? table.output_rows()[row] : entry == Entry::kPrefill ? smaller(row, rows() - 1) : row;
+    return subset == Subset::kOutputs ? table.output_rows()[row]
+           : entry == Entry::kPrefill ? smaller(row, rows() - 1)
+                                      : row;
   }
 
-  MPKC_INLINE const Span& span() const { return table.spans(is_first_step() ? 0 : step)[span_number()]; }
+  MPKC_INLINE const Span& span() const { return table.spans(step)[span_number()]; }
   MPKC_INLINE const Sequence& sequence() const { return table.sequences()[span_number()]; }
-  MPKC_INLINE u32 span_rows() const { return entry == Entry::kSingle ? 1 : span().rows; }
-  MPKC_INLINE u32 row_in_span() const { return entry == Entry::kSingle ? 0 : step_row() - span().first_row; }
+  MPKC_INLINE bool has_long_spans() const { return entry != Entry::kSingle && subset != Subset::kDecoding; }
+  MPKC_INLINE u32 span_rows() const { return has_long_spans() ? span().rows : 1; }
+  MPKC_INLINE u32 row_in_span() const { return has_long_spans() ? step_row() - span().first_row : 0; }
 
   // The positions that the sequence's state holds from earlier steps.
   MPKC_INLINE u32 past() const { return entry == Entry::kSingle ? first_position + step : span().position; }
@@ -130,14 +140,28 @@ struct Context {
 
   MPKC_INLINE void next_step() {
     ++step;
-    tag = tag == 3 ? 1 : tag + 1;
+    tag = tag == 3 ? 2 : tag + 1;
     tasks_run = 0;
   }
 
-  // The host takes a smaller entry point for the steps after a prefill's.
-  MPKC_INLINE bool is_first_step() const { return entry == Entry::kPrefill || on_outputs || step == 0; }
+  // A prefill has further steps only if all its rows decode, so its maps of rows hold for those too.
+  MPKC_INLINE bool is_first_step() const { return entry == Entry::kPrefill || step == 0; }
 
   MPKC_INLINE u32 span_number() const {
-    return table.max_spans == 1 ? 0 : is_first_step() ? table.row_spans()[step_row()] : row;
+    return table.max_spans == 1 ? 0 : has_long_spans() && is_first_step() ? table.row_spans()[step_row()] : row;
   }
 };
+
+struct Range {
+  u32 first, end;
+};
+
+// The rows of a task whose units are rows or, in a prefill, even shares of them. The range may be reversed if empty.
+template <class S>
+MPKC_INLINE Range rows_of(const Context& c, u32 first, u32 count) {
+  if constexpr (S::kShares > 0) {
+    return {first * c.rows() / S::kShares, (first + count) * c.rows() / S::kShares};
+  } else {
+    return {first, smaller(first + count, c.rows())};
+  }
+}

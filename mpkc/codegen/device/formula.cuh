@@ -9,7 +9,7 @@
 //   compute               one element in one pass
 #pragma once
 #include "functions.cuh"
-#include "storage.cuh"
+#include "operands.cuh"
 #include "watchdog.cuh"
 
 // Fetches `kCount` things until all have arrived. The checks and the fetches stay apart so that the fetches overlap.
@@ -66,62 +66,116 @@ struct Element {
   }
 };
 
-// Evaluates vector `g` with a team of one warp or of all the task's threads, and calls `emit(i, values)`.
-// A team of several warps leaves the reductions of the last pass in `meeting`, to be collected after a barrier.
-template <class F, u32 kTeam, class Emit>
-MPKC_INLINE void sweep(const Context& c, u32 g, typename Totals<F>::Meeting* meeting, Emit emit) {
-  constexpr u32 kLoadRegisters = 48;
-  constexpr u32 kStride = kTeam * F::kWidth;
-  constexpr u32 kRounds = ceil_div(F::kSize, kStride);
-  constexpr u32 kBatches = ceil_div(kRounds, larger(1, 4 * kLoadRegisters / sizeof(typename F::Loads)));
-  constexpr u32 kBatch = ceil_div(kRounds, kBatches);
+// Evaluates one vector with a team of one warp or of all the task's threads. Work between `start` and `finish` hides
+// the loads, if they all fit the registers.
+template <class F, u32 kTeam>
+class Sweep {
+  static constexpr u32 kLoadRegisters = 48;
+  static constexpr u32 kStride = kTeam * F::kWidth;
+  static constexpr u32 kRounds = ceil_div(F::kSize, kStride);
+  static constexpr u32 kBatches = ceil_div(kRounds, larger(1, 4 * kLoadRegisters / sizeof(typename F::Loads)));
+  static constexpr u32 kBatch = ceil_div(kRounds, kBatches);
 
-  typename F::Loads loads[kBatch];
-  Totals<F> totals;
+ public:
+  // How many of these can be under way at once.
+  static constexpr u32 kMostAtOnce = kBatches > 1 ? 1 : larger(1, 4 * 80 / (kBatch * sizeof(typename F::Loads)));
+
+  MPKC_INLINE void start(const Context& c, u32 g) {
+    if constexpr (kBatches == 1) load(c, g, 0);
+  }
+
+  // Calls `emit(i, values)`. A team of several warps leaves the reductions of the last pass in `meeting`, to be
+  // collected after a barrier.
+  template <class Emit>
+  MPKC_INLINE void finish(const Context& c, u32 g, typename Totals<F>::Meeting* meeting, Emit emit) {
+    Totals<F> totals;
 #pragma unroll
-  for (u32 total = 0; total < F::kTotals; ++total) totals.of[total] = F::is_max(total) ? minus_infinity() : 0;
+    for (u32 total = 0; total < F::kTotals; ++total) totals.of[total] = F::is_max(total) ? minus_infinity() : 0;
 
 #pragma unroll
-  for (u32 pass = 0; pass < F::kPasses; ++pass) {
+    for (u32 pass = 0; pass < F::kPasses; ++pass) {
 #pragma unroll 1
-    for (u32 batch = 0; batch < kBatches; ++batch) {
-      const auto index = [&](u32 n) { return (batch * kBatch + n) * kStride + ptx::thread() % kTeam * F::kWidth; };
-      const auto exists = [&](u32 n) { return F::kSize % (kBatch * kStride) == 0 || index(n) < F::kSize; };
-      if (pass == 0 || kBatches > 1) {
+      for (u32 batch = 0; batch < kBatches; ++batch) {
+        if (kBatches > 1) load(c, g, batch);
+        if (pass == 0 || kBatches > 1) {
+          poll<kBatch>([&](u32 n) { F::fetch(loads_[n], c, g, index(batch, n)); },
+                       [&](u32 n) { return !exists(batch, n) || F::arrived(loads_[n], c); });
+          ptx::sync_warp();
+        }
 #pragma unroll
         for (u32 n = 0; n < kBatch; ++n) {
-          // Loading the last elements again is cheaper than a branch around every load.
-          const u32 i = exists(n) ? index(n) : F::kSize - F::kWidth;
-          F::prefetch(loads[n], c, g, i);
-          F::fetch(loads[n], c, g, i);
+          if (!exists(batch, n)) continue;
+          float values[F::kWidth];
+#pragma unroll
+          for (u32 e = 0; e < F::kWidth; ++e)
+            values[e] = F::compute(pass, loads_[n], c, g, index(batch, n) + e, e, totals.of, nullptr);
+          if (pass == F::kResultPass) emit(index(batch, n), values);
         }
-        poll<kBatch>([&](u32 n) { F::fetch(loads[n], c, g, index(n)); },
-                     [&](u32 n) { return !exists(n) || F::arrived(loads[n], c); });
-        ptx::sync_warp();
       }
-#pragma unroll
-      for (u32 n = 0; n < kBatch; ++n) {
-        if (!exists(n)) continue;
-        float values[F::kWidth];
-#pragma unroll
-        for (u32 e = 0; e < F::kWidth; ++e)
-          values[e] = F::compute(pass, loads[n], c, g, index(n) + e, e, totals.of, nullptr);
-        if (pass == F::kResultPass) emit(index(n), values);
-      }
-    }
 
 #pragma unroll
-    for (u32 total = 0; total < F::kTotals; ++total) {
-      if (F::pass_of(total) != pass) continue;
-      totals.of[total] =
-          across_warp(totals.of[total], [=](float a, float b) { return Totals<F>::combine(total, a, b); });
-      if (kTeam > 32 && lane() == 0) (*meeting)[total][warp()] = totals.of[total];
-    }
-    if (kTeam > 32 && pass + 1 < F::kPasses) {
-      sync_task();
-#pragma unroll
       for (u32 total = 0; total < F::kTotals; ++total) {
-        if (F::pass_of(total) == pass) totals.collect(total, *meeting);
+        if (F::pass_of(total) != pass) continue;
+        totals.of[total] =
+            across_warp(totals.of[total], [=](float a, float b) { return Totals<F>::combine(total, a, b); });
+        if (kTeam > 32 && lane() == 0) (*meeting)[total][warp()] = totals.of[total];
+      }
+      if (kTeam > 32 && pass + 1 < F::kPasses) {
+        sync_task();
+#pragma unroll
+        for (u32 total = 0; total < F::kTotals; ++total) {
+          if (F::pass_of(total) == pass) totals.collect(total, *meeting);
+        }
+      }
+    }
+  }
+
+ private:
+  static MPKC_INLINE u32 index(u32 batch, u32 n) {
+    return (batch * kBatch + n) * kStride + ptx::thread() % kTeam * F::kWidth;
+  }
+  static MPKC_INLINE bool exists(u32 batch, u32 n) {
+    return F::kSize % (kBatch * kStride) == 0 || index(batch, n) < F::kSize;
+  }
+
+  MPKC_INLINE void load(const Context& c, u32 g, u32 batch) {
+#pragma unroll
+    for (u32 n = 0; n < kBatch; ++n) {
+      // Loading the last elements again is cheaper than a branch around every load.
+      const u32 i = exists(batch, n) ? index(batch, n) : F::kSize - F::kWidth;
+      F::prefetch(loads_[n], c, g, i);
+      F::fetch(loads_[n], c, g, i);
+    }
+  }
+
+  typename F::Loads loads_[kBatch];
+};
+
+template <class F, u32 kTeam, class Emit>
+MPKC_INLINE void sweep(const Context& c, u32 g, typename Totals<F>::Meeting* meeting, Emit emit) {
+  Sweep<F, kTeam> own;
+  own.start(c, g);
+  own.finish(c, g, meeting, emit);
+}
+
+// Shares a range of vectors, numbered through all rows, among the teams. Each starts up to kWanted at once, and then
+// calls `finish(sweep, context, g)` for each.
+template <class F, u32 kTeam, u32 kWanted, class Finish>
+MPKC_INLINE void sweep_each(const Context& c, Range vectors, Finish finish) {
+  constexpr u32 kTeams = kThreads / kTeam, kAtOnce = smaller(kWanted, Sweep<F, kTeam>::kMostAtOnce);
+  const bool has_rows = c.entry != Entry::kSingle;
+#pragma unroll 1
+  for (u32 first = vectors.first + ptx::thread() / kTeam; first < vectors.end; first += kAtOnce * kTeams) {
+    Sweep<F, kTeam> sweeps[kAtOnce];
+#pragma unroll
+    for (u32 turn = 0; turn < 2 * kAtOnce; ++turn) {
+      const u32 k = turn % kAtOnce, n = k == 0 ? first : smaller(first + k * kTeams, vectors.end - 1);
+      const Context row = c.at_row(has_rows ? n / F::kVectors : 0);
+      const u32 g = has_rows ? n % F::kVectors : n;
+      if (turn < kAtOnce) {
+        sweeps[k].start(row, g);
+      } else if (k == 0 || first + k * kTeams < vectors.end) {
+        finish(sweeps[k], row, g);
       }
     }
   }

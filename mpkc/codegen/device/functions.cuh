@@ -45,6 +45,8 @@ MPKC_INLINE float across_warp(float value, Combine combine) {
   return value;
 }
 
+MPKC_INLINE u32 shuffle_word(u32 word, u32 lane) { return ptx::as_bits(ptx::shuffle(ptx::as_float(word), lane)); }
+
 // An integer that sorts as the number does, with NaN above everything and both zeros alike.
 MPKC_INLINE u32 ordered(float value) {
   const u32 bits = ptx::as_bits(value);

@@ -5,14 +5,15 @@
 // How many warps run tasks.
 constexpr u32 kWarps = 8;
 constexpr u32 kThreads = 32 * kWarps;
-// Of the other four warps, three may fill the ring and one is the watchdog.
+// Of the other four warps, up to three fill the rings and one is the watchdog.
 constexpr u32 kBlockThreads = kThreads + 128;
 constexpr u32 kSlotBytes = 16384;
 constexpr u32 kMaxSlots = 16;
 constexpr u32 kControlBytes = 384;
 // How many rows a matmul multiplies at once.
 constexpr u32 kBatchRows = 16, kPrefillRows = 256;
-constexpr u32 kPrefillPanelColumns = kSlotBytes / (2 * kPrefillRows);
+// A panel of a prefill's operand fills a slot if it has that many rows.
+constexpr u32 kPanelRowBytes = kSlotBytes / kPrefillRows, kPanelColumns = kPanelRowBytes / 2;
 constexpr u32 kPageTokens = 64;
 
 // Packed weights, as in runtime_loader/weights/layout.py. A strip is the part of a tile that one warp takes from one

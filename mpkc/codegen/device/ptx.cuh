@@ -78,6 +78,9 @@ MPKC_INLINE u32 mask_and_join(u32 value, u32 mask, u32 other) {
 
 MPKC_INLINE u32 count_bits(u64 bits) { return __popcll(bits); }
 
+// The smaller of the low halves, and the smaller of the high ones.
+MPKC_INLINE u32 smaller_halves(u32 a, u32 b) { return __vminu2(a, b); }
+
 // ptxas folds these moves into the operand of a BF16 instruction. A `prmt` would stay an instruction of its own.
 MPKC_INLINE u32 low_half_twice(u32 word) {
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
@@ -172,58 +175,55 @@ struct SharedMatrix {
   }
 };
 
-// Keeps the compiler from moving a use of the sums across the point where the hardware owns or returns them.
-MPKC_INLINE void pin(float (&sums)[128]) {
-#pragma unroll
-  for (int n = 0; n < 128; ++n) asm volatile("" : "+f"(sums[n])::"memory");
-}
-
-MPKC_INLINE void begin_wide_mmas(float (&sums)[128]) {
-  pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
+// The sums of a `wgmma` with an N of `rows`, as the operands of an `asm` and as their names.
 #define MPKC_4(n) "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3])
-#define MPKC_32(n)                                                                                         \
-  MPKC_4(n), MPKC_4(n + 4), MPKC_4(n + 8), MPKC_4(n + 12), MPKC_4(n + 16), MPKC_4(n + 20), MPKC_4(n + 24), \
-      MPKC_4(n + 28)
+#define MPKC_16(n) MPKC_4(n), MPKC_4(n + 4), MPKC_4(n + 8), MPKC_4(n + 12)
+#define MPKC_SUMS_64 MPKC_16(0), MPKC_16(16)
+#define MPKC_SUMS_128 MPKC_SUMS_64, MPKC_16(32), MPKC_16(48)
+#define MPKC_SUMS_160 MPKC_SUMS_128, MPKC_16(64)
+#define MPKC_SUMS_192 MPKC_SUMS_160, MPKC_16(80)
+#define MPKC_SUMS_224 MPKC_SUMS_192, MPKC_16(96)
+#define MPKC_SUMS_256 MPKC_SUMS_224, MPKC_16(112)
+#define MPKC_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define MPKC_FIRST_30 MPKC_TEN() MPKC_TEN(1) MPKC_TEN(2)
+#define MPKC_FIRST_60 MPKC_FIRST_30 MPKC_TEN(3) MPKC_TEN(4) MPKC_TEN(5)
+#define MPKC_FIRST_90 MPKC_FIRST_60 MPKC_TEN(6) MPKC_TEN(7) MPKC_TEN(8)
+#define MPKC_FIRST_110 MPKC_FIRST_90 MPKC_TEN(9) MPKC_TEN(10)
+#define MPKC_FOR_EACH_N(use)                                                                             \
+  use(64, MPKC_FIRST_30 "%30,%31}, {%32,%33,%34,%35}, %36");                                             \
+  use(128, MPKC_FIRST_60 "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68");                                    \
+  use(160, MPKC_FIRST_60 MPKC_TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79}, {%80,%81,%82,%83}, %84"); \
+  use(192, MPKC_FIRST_90 "%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100");                           \
+  use(224, MPKC_FIRST_110 "%110,%111}, {%112,%113,%114,%115}, %116");                                    \
+  use(256, MPKC_FIRST_110 MPKC_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132")
+
+// Keeps the compiler from moving a use of the sums across the point where the hardware takes or returns them.
+template <int kRows>
+MPKC_INLINE void pin(float (&sums)[128]) {
+#define MPKC_PIN(rows, names) \
+  if constexpr (kRows == rows) asm volatile("" : MPKC_SUMS_##rows::"memory")
+  MPKC_FOR_EACH_N(MPKC_PIN);
+}
+
+MPKC_INLINE void begin_wide_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Starts sums[64 x kRows] += a[64x16] b[kRows x 16]^T on four neighbouring warps. Each has 16 rows of `a`, as
 // for `mma`, and must leave those registers alone until it has waited for the instruction.
 template <int kRows>
 MPKC_INLINE void wide_mma(float (&sums)[128], const u32 (&a)[4], SharedMatrix b) {
-  if constexpr (kRows == 64) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-        "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-        : MPKC_32(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));
-  } else {
-    static_assert(kRows == 256);
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
-        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
-        "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
-        "{%128, %129, %130, %131}, %132, 1, 1, 1, 0;"
-        : MPKC_32(0), MPKC_32(32), MPKC_32(64), MPKC_32(96)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));
-  }
+#define MPKC_WIDE_MMA(rows, names)                                                                          \
+  if constexpr (kRows == rows)                                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names ", 1, 1, 1, 0;"        \
+               : MPKC_SUMS_##rows                                                                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
+  MPKC_FOR_EACH_N(MPKC_WIDE_MMA);
 }
 
 MPKC_INLINE void commit_wide_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kCommitsLeftRunning>
-MPKC_INLINE void wait_for_wide_mmas(float (&sums)[128]) {
+MPKC_INLINE void wait_for_wide_mmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kCommitsLeftRunning) : "memory");
-  pin(sums);
 }
 
 // Global memory. "Relaxed" is at GPU scope: it goes to L2 and is atomic for each 32-bit word, but orders nothing.
@@ -253,6 +253,10 @@ MPKC_INLINE void store_relaxed(u32* to, const u32 (&w)[kWords]) {
   } else {
     asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(w[0]) : "memory");
   }
+}
+
+MPKC_INLINE void store_half_relaxed(u16* to, u16 half) {
+  asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "h"(half) : "memory");
 }
 
 // For memory that nothing writes during the launch. Volatile keeps the load ahead of the wait that hides it.

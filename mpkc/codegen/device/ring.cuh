@@ -1,6 +1,9 @@
 // The ring of shared-memory slots through which weights and the KV cache stream. A producer warp fills it, running
 // ahead of the tasks across task, layer and step boundaries. Both sides walk the same list, so they agree on every
 // slot.
+//
+// A prefill has a second ring for the operands of its matmuls, which cannot be fetched ahead and would hold up the
+// weights behind them. It lies in the scratch, so its producer warp starts only when the task has.
 #pragma once
 #include "copies.cuh"
 #include "watchdog.cuh"
@@ -8,6 +11,7 @@
 struct RingShape {
   u32 offset, slots, slot_stride;
   u64 copies_in_flight;  // hex digit n is the limit while n slots are taken; 0 for no limits at all
+  u32 first_barrier = 0;
 };
 
 struct RingCursor {
@@ -21,35 +25,35 @@ struct RingCursor {
     return ptx::shared_memory() + shape.offset + slot * shape.slot_stride;
   }
 
-  MPKC_INLINE void wait_until_full() const {
-    while (!await_barrier(control().full + slot, phase) && !abandoned(kRingToo)) {
-    }
-  }
+  MPKC_INLINE u32 barrier(const RingShape& shape) const { return shape.first_barrier + slot; }
 };
 
 struct Held {
   const char* data = nullptr;
-  u32 slot = 0;
+  u32 barrier = 0;
 };
 
 // Every warp takes every slot, in order.
-class RingConsumer {
+class SlotReader {
  public:
-  MPKC_INLINE explicit RingConsumer(RingShape shape) : shape_(shape) {}
+  MPKC_INLINE explicit SlotReader(RingShape shape) : shape_(shape) {}
 
-  MPKC_INLINE void wait_for_next() const { next_.wait_until_full(); }
+  MPKC_INLINE void wait_for_next() const {
+    while (!await_barrier(control().full + next_.barrier(shape_), next_.phase) && !abandoned(kRingToo)) {
+    }
+  }
 
   MPKC_INLINE Held acquire() {
-    next_.wait_until_full();
+    wait_for_next();
     ptx::sync_warp();
-    const Held held{next_.data(shape_), next_.slot};
+    const Held held{next_.data(shape_), next_.barrier(shape_)};
     next_.advance(shape_);
     return held;
   }
 
   MPKC_INLINE void release(Held held) {
     ptx::sync_warp();
-    if (lane() == 0) ptx::barrier_arrive(control().empty + held.slot);
+    if (lane() == 0) ptx::barrier_arrive(control().empty + held.barrier);
   }
 
  private:
@@ -57,11 +61,21 @@ class RingConsumer {
   RingCursor next_;
 };
 
-// One thread cannot issue copies as fast as a prefill uses them, so several producer warps may take the slots in turn.
+class RingConsumer : public SlotReader {
+ public:
+  SlotReader operands;
+
+  MPKC_INLINE RingConsumer(RingShape shape, RingShape of_operands) : SlotReader(shape), operands(of_operands) {}
+
+  // A barrier has ended the last use of the scratch, and the task's waits. The release passes both on.
+  MPKC_INLINE void open_operands() {
+    if (ptx::thread() == 0) ptx::store_shared_release(&control().operand_tasks, control().operand_tasks + 1);
+  }
+};
+
 class RingProducer {
  public:
-  MPKC_INLINE RingProducer(RingShape shape, u32 producers, u32 number)
-      : shape_(shape), producers_(producers), turn_(number) {}
+  MPKC_INLINE explicit RingProducer(RingShape shape) : shape_(shape) {}
 
   MPKC_INLINE bool stopped() const { return stopped_; }
 
@@ -80,13 +94,14 @@ class RingProducer {
     });
   }
 
-  // Fills one slot with pieces that lie `stride` bytes apart, and there kPieceBytes apart.
+  // Fills one slot with pieces that lie `stride` bytes apart, and there `slot_stride` apart.
   template <u32 kMostPieces, u32 kPieceBytes>
-  MPKC_INLINE void gather(const char* from, u32 pieces, u32 stride, Reuse reuse, u32 bytes = kPieceBytes) {
+  MPKC_INLINE void gather(const char* from, u32 pieces, u32 stride, Reuse reuse, u32 bytes = kPieceBytes,
+ u32 slot_stride = kPieceBytes) {
     fill(pieces * bytes, [&](char* to, u64* full) {
 #pragma unroll
       for (u32 n = 0; n < kMostPieces; ++n) {
-        if (n < pieces) start_copy<kPieceBytes>(to + n * kPieceBytes, from + n * stride, bytes, full, reuse);
+        if (n < pieces) start_copy<kPieceBytes>(to + n * slot_stride, from + n * stride, bytes, full, reuse);
       }
     });
   }
@@ -99,6 +114,13 @@ class RingProducer {
     }
     order_before_copies();
     steps_seen_ = c.step;
+  }
+
+  // For the operand ring: makes all that a task has waited for visible to the copies that follow. Tasks count from 1.
+  MPKC_INLINE void wait_for_task(u32 number) {
+    while (int(ptx::load_shared_acquire(&control().operand_tasks) - number) < 0 && keep_waiting()) {
+    }
+    order_before_copies();
   }
 
   // Whether the spans that this thread has just read were those of its step. Otherwise the tasks have ended that step
@@ -115,7 +137,8 @@ class RingProducer {
     constexpr u32 kNapNs = 100, kMostNaps = 1 << 20;
 #pragma unroll 1
     for (u32 slot = 0, naps = 0; slot < shape_.slots && naps < kMostNaps;) {
-      if (ptx::barrier_passed_already(control().full + slot, ptx::load_shared_acquire(control().armed + slot))) {
+      const u32 barrier = shape_.first_barrier + slot;
+      if (ptx::barrier_passed_already(control().full + barrier, ptx::load_shared_acquire(control().armed + barrier))) {
         ++slot;
       } else {
         ptx::sleep(kNapNs), ++naps;
@@ -126,21 +149,19 @@ class RingProducer {
  private:
   template <class Issue>
   MPKC_INLINE void fill(u32 bytes, Issue issue) {
-    if (producers_ == 1 || turn_ == 0) {
-      while (!has_room() && keep_waiting()) {
-      }
-      if (stopped_) return;
-      if constexpr (kBulkCopies) {
-        // The warps have read the slot through the generic proxy, and the copy writes it through the async proxy.
-        ptx::fence_shared_before_copies();
-        ptx::barrier_expect(control().full + next_.slot, bytes);
-      }
-      issue(next_.data(shape_), control().full + next_.slot);
-      if constexpr (kBulkCopies) ptx::store_shared_relaxed(control().armed + next_.slot, next_.phase);
-      if constexpr (!kBulkCopies) ptx::barrier_arrive_after_copies(control().full + next_.slot);
-      if (shape_.copies_in_flight != 0) ++in_flight_, ++taken_;
+    while (!has_room() && keep_waiting()) {
     }
-    turn_ = (turn_ == 0 ? producers_ : turn_) - 1;
+    if (stopped_) return;
+    const u32 barrier = next_.barrier(shape_);
+    if constexpr (kBulkCopies) {
+      // The warps have read the slot through the generic proxy, and the copy writes it through the async proxy.
+      ptx::fence_shared_before_copies();
+      ptx::barrier_expect(control().full + barrier, bytes);
+    }
+    issue(next_.data(shape_), control().full + barrier);
+    if constexpr (kBulkCopies) ptx::store_shared_relaxed(control().armed + barrier, next_.phase);
+    if constexpr (!kBulkCopies) ptx::barrier_arrive_after_copies(control().full + barrier);
+    if (shape_.copies_in_flight != 0) ++in_flight_, ++taken_;
     next_.advance(shape_);
   }
 
@@ -154,7 +175,7 @@ class RingProducer {
   MPKC_INLINE bool has_room() {
     // Readers that have given up free slots whose copies have not landed. With limits, `landing_` guards against that.
     if (shape_.copies_in_flight == 0) {
-      return await_barrier(control().empty + next_.slot, next_.phase ^ 1) && !abandoned(kRingToo);
+      return await_barrier(control().empty + next_.barrier(shape_), next_.phase ^ 1) && !abandoned(kRingToo);
     }
     const bool freed =
         taken_ > in_flight_ && ptx::barrier_passed_already(control().empty + freeing_.slot, freeing_.phase);
@@ -165,8 +186,6 @@ class RingProducer {
   }
 
   const RingShape shape_;
-  const u32 producers_;
-  u32 turn_;  // the slots before this producer warp's next
   RingCursor next_, landing_, freeing_;
   u32 in_flight_ = 0, taken_ = 0, steps_seen_ = 0;
   bool stopped_ = false;

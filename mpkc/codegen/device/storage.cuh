@@ -11,11 +11,11 @@ struct Words {
   MPKC_INLINE float operator[](u32 element) const { return ptx::as_float(bits(element)); }
 };
 
-// Versions take turns among a buffer's copies: (iteration + kShift) & kMask is the copy in use.
-template <u32 kOffset, u32 kCopyStride, u32 kShift, u32 kMask>
+// Versions take turns among a buffer's copies: (version + kShift) & kMask is the copy in use.
+template <u32 kOffset, u32 kCopyStride, u32 kShift, u32 kMask, class InLayers = EveryLayer>
 struct Place {
   static MPKC_INLINE u32* start(const Context& c) {
-    return c.arena() + ((c.iteration + kShift) & kMask) * kCopyStride + ptx::unhoisted(kOffset);
+    return c.arena() + ((InLayers::before(c.iteration) + kShift) & kMask) * kCopyStride + ptx::unhoisted(kOffset);
   }
 };
 
@@ -123,53 +123,6 @@ MPKC_INLINE void store_bf16(u16* to, const float (&values)[kCount]) {
     *to = u16(ptx::to_bf16x2(values[0], 0));
   }
 }
-
-// Where a matmul wants each element of its operand. `store(i, values, at)` stores BF16 at `at(column)`.
-struct InOrder {
-  static constexpr bool kShuffles = false;
-
-  template <int kCount, class At>
-  static MPKC_INLINE void store(const Context&, u32 i, const float (&values)[kCount], At at) {
-    store_bf16(at(i), values);
-  }
-};
-
-template <class Table>
-struct ColumnOrder {
-  static constexpr bool kShuffles = true;
-
-  template <int kCount, class At>
-  static MPKC_INLINE void store(const Context& c, u32 i, const float (&values)[kCount], At at) {
-    Words<kCount> columns;
-    Table::fetch(columns, c, i);
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) store_bf16<1>(at(columns.word[n]), {values[n]});
-  }
-};
-
-// The operand of a matmul of many rows: BF16, as [block of rows][panel of columns][8 rows][8 columns][row][column].
-// A prefill's panel fills a slot, and its first rows are one run of bytes. A batch's panel is an operand of an mma.
-template <class Where, u32 kBlockRows, u32 kColumns, class Order = InOrder>
-struct OperandBuffer {
-  static constexpr u32 kPanelColumns = kBlockRows == kPrefillRows ? kPrefillPanelColumns : 8;
-
-  static MPKC_INLINE u16* at(const Context& c, u32 column) {
-    const u32 row = c.row % kBlockRows;
-    u16* first = reinterpret_cast<u16*>(Where::start(c)) + u64(c.row / kBlockRows) * (kBlockRows * kColumns) +
-                 (row * 8 + row / 8 * (8 * kPanelColumns - 64));
-    return first + offset_of(column);
-  }
-
-  // In elements, from the first column of the same row.
-  static MPKC_INLINE constexpr u32 offset_of(u32 column) {
-    return column / kPanelColumns * (kBlockRows * kPanelColumns) + blocked(0, column % kPanelColumns);
-  }
-
-  template <int kCount>
-  static MPKC_INLINE void store(const Context& c, u32 column, const float (&values)[kCount]) {
-    Order::store(c, column, values, [&](u32 ordered) { return at(c, ordered); });
-  }
-};
 
 // Stores from element `i` of a vector that has kSize elements and starts at `start`, as far as the vector goes.
 template <class Output, u32 kSize, int kCount>

@@ -1,4 +1,4 @@
-// Puts a prefill step's keys and values into the cache. A warp takes one head of one row at a time.
+// Puts the keys and values of a prefill's prompts into the cache. A warp takes one head of one row.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -10,16 +10,14 @@ struct Append : Task {
   using Scratch = u16[Cache::kIsFp8 ? kWarps * Cache::kPaddedSize : 1];  // a vector for each warp, in blocks
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
+    Range rows = rows_of<S>(task, first, count);
+    rows.first = larger(rows.first, task.first_prompt());
+    if (rows.first >= rows.end) return;
     mark(task, Moment::kInputsReady);
-    const u32 end = smaller(first + count, task.rows()) * Cache::kHeads;
+    store<typename S::Keys, 0>(task, rows);
+    if constexpr (!Cache::kIsLatent) store<typename S::Values, 1>(task, rows);
 #pragma unroll 1
-    for (u32 n = first * Cache::kHeads + warp(); n < end; n += kWarps) {
-      const Context c = task.at_row(n / Cache::kHeads);
-      store<typename S::Keys>(c, n % Cache::kHeads, 0);
-      if constexpr (!Cache::kIsLatent) store<typename S::Values>(c, n % Cache::kHeads, 1);
-    }
-#pragma unroll 1
-    for (u32 row = first; row < smaller(first + count, task.rows()); ++row) {
+    for (u32 row = rows.first; row < rows.end; ++row) {
       if (const Context c = task.at_row(row); c.row_in_span() + 1 == c.span_rows()) clear_stale_values(c);
     }
     sync_task();
@@ -46,13 +44,17 @@ struct Append : Task {
     }
   }
 
-  template <class F>
-  static MPKC_INLINE void store(const Context& c, u32 head, u32 key_or_value) {
-    char* group = Cache::group(c, head, c.position(), key_or_value);
-    const u32 row = c.position() % 8;
-    u16* vector =
-        Cache::kIsFp8 ? scratch<Scratch>() + blocked(warp(), 0) : reinterpret_cast<u16*>(group) + blocked(row, 0);
-    sweep<F, 32>(c, head, nullptr, [&](u32 i, const auto& values) { store_bf16(vector + blocked(0, i), values); });
-    if constexpr (Cache::kIsFp8) Cache::Vectors::template encode<Cache::kHeadSize>(vector, group, row);
+  // The keys (0) or the values (1).
+  template <class F, u32 kWhich>
+  static MPKC_INLINE void store(const Context& task, Range rows) {
+    const Range heads{rows.first * Cache::kHeads, rows.end * Cache::kHeads};
+    sweep_each<F, 32, kWhich ? 4 : 2>(task, heads, [](auto& sweep, const Context& c, u32 head) MPKC_INLINE_LAMBDA {
+      char* group = Cache::group(c, head, c.position(), kWhich);
+      const u32 row = c.position() % 8;
+      u16* vector =
+          Cache::kIsFp8 ? scratch<Scratch>() + blocked(warp(), 0) : reinterpret_cast<u16*>(group) + blocked(row, 0);
+      sweep.finish(c, head, nullptr, [&](u32 i, const auto& values) { store_bf16(vector + blocked(0, i), values); });
+      if constexpr (Cache::kIsFp8) Cache::Vectors::template encode<Cache::kHeadSize>(vector, group, row);
+    });
   }
 };

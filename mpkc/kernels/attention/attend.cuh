@@ -43,15 +43,18 @@ struct Attend : Task {
   using Scratch = char[larger(sizeof(Inputs), kPartialsOffset + sizeof(Partials))];
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 unit, u32) {
-    // How far a long span has moved is known only when the step before has ended.
-    if constexpr (S::kLongSpans) ring.wait_for_earlier_steps(task);
+    // How far the spans have moved is known only when the step before has ended.
+    constexpr bool kReadsSpans = S::kRows > 1 && !Cache::kIsCallers;
+    if constexpr (kReadsSpans) ring.wait_for_earlier_steps(task);
 #pragma unroll 1
-    for (u32 row = 0; row < task.rows(); ++row) {
+    for (u32 row = 0, earlier_splits = 0; row < task.rows(); ++row) {
       const Context c = task.at_row(row);
-      const Share share(c, unit);
-      const u32 end = share.idle() ? 0 : streamed_end(c), stride = share.splits * Cache::kPieceTokens;
+      const Share share(c, unit, earlier_splits);
+      earlier_splits += share.splits;
+      if (share.idle()) continue;
+      const u32 end = streamed_end(c), stride = share.splits * Cache::kPieceTokens;
       const u32 first = window_start(c) + share.split * Cache::kPieceTokens;
-      if (S::kLongSpans && !ring.is_in_step(c)) return;
+      if (kReadsSpans && !ring.is_in_step(c)) return;
 #pragma unroll 1
       for (u32 start = first; start < end && !ring.stopped(); start += stride) {
         if constexpr (Cache::kIsCallers) {
@@ -70,14 +73,29 @@ struct Attend : Task {
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& task, u32 unit, u32) {
     if (task.entry == Entry::kSingle) {
-      if (const Share share(task, unit); !share.idle()) attend(ring, task, share);
+      if (const Share share(task, unit, 0); !share.idle()) attend(ring, task, share);
       return;
     }
-    // Each lane looks at one row, so the rows that are not split this far are passed over at once.
-    u32 busy_rows = ptx::warp_sum((lane() < task.rows() && !Share(task.at_row(lane()), unit).idle()) << lane());
+    // Each lane looks at one row, so the rows of which this unit has no split are passed over at once.
 #pragma unroll 1
-    for (u32 row = 0; busy_rows; ++row, busy_rows >>= 1) {
-      if (busy_rows & 1) attend(ring, task.at_row(row), Share(task.at_row(row), unit));
+    for (u32 first = 0, before = 0; first < task.rows(); first += 32) {
+      const Context own = task.at_row(smaller(first + lane(), task.rows() - 1));
+      const u32 splits = Split::splits(own);
+      u32 through = splits;
+#pragma unroll
+      for (u32 distance = 1; distance < smaller(32, S::kRows); distance *= 2) {
+        const u32 earlier = shuffle_word(through, (lane() - distance) % 32);
+        through += lane() >= distance ? earlier : 0;
+      }
+      const u32 earlier_splits = before + through - splits;
+      const bool is_busy = first + lane() < task.rows() && !Share(own, unit, earlier_splits).idle();
+      before += shuffle_word(through, 31);
+#pragma unroll 1
+      for (u32 busy_rows = ptx::warp_sum(u32(is_busy) << lane()); busy_rows; busy_rows &= busy_rows - 1) {
+        const u32 n = ptx::count_bits((busy_rows - 1) & ~busy_rows);
+        const Context c = task.at_row(first + n);
+        attend(ring, c, Share(c, unit, shuffle_word(earlier_splits, n)));
+      }
     }
   }
 
@@ -125,8 +143,9 @@ struct Attend : Task {
   struct Share {
     const u32 split, splits, head;
 
-    MPKC_INLINE Share(const Context& c, u32 unit)
-        : split((unit / kGroups + c.row * S::kRowStep) % S::kMaxSplits),
+    // The units of a group take the splits of all rows in turn.
+    MPKC_INLINE Share(const Context& c, u32 unit, u32 earlier_splits)
+        : split((unit / kGroups + earlier_splits * (S::kMaxSplits - 1)) % S::kMaxSplits),
           splits(Split::splits(c)),
           head(unit % kGroups * kHeads) {}
 

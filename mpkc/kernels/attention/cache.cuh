@@ -88,7 +88,7 @@ struct Splitting {
 
   static MPKC_INLINE u32 splits(const Context& c) {
     const u32 pieces = ceil_div(S::Cache::tokens(c) - S::Window::first_cached(c), S::Cache::kPieceTokens);
-    return pieces <= S::kMaxUnsplitPieces ? 1 : smaller(pieces, S::kSplits);
+    return pieces <= S::kMaxUnsplitPieces ? 1 : smaller(ceil_div(pieces, S::kSplitPieces), S::kSplits);
   }
 
   static MPKC_INLINE u32 record(u32 head, u32 split) { return (head * S::kSplits + split) * kRecordSize; }

@@ -21,27 +21,30 @@ def add_attention(fusion: Fusion, attention: Value, op: ops.Attention) -> None:
     fields: dict[str, Any] = {"cache": cache, "scale": op.scale, "window": op.window, "cap": float(op.cap)}
     fields["sinks"] = fusion.pack(sinks[0]) if sinks else None
     result = _output_that_is(graph, attention) or attention
-    if fusion.rows_of(attention).kind == "prefill":
-        appended = _appended(fusion, source, 1)
-        if keys:
-            fusion.add(Append, "append", attention, keys=keys, values=values, cache=cache, appended=appended)
-        fields |= {"queries": fusion.store(queries), "heads": heads, "appended": appended}
-        fields |= {"output": fusion.write(result, "attention", scattered=True), "tasks": min(fusion.sms, result.size)}
-        fusion.add(PrefillAttend, "attention", attention, **fields)
-    else:
+    rows = fusion.rows_of(attention)
+    if few_rows := rows.decoding if rows.kind == "prefill" else rows:
+        few: dict[str, Any] = {"rows": few_rows, "queries": fusion.formula(queries), "keys": keys, "values": values}
         if cache.is_shared or any(graph.cache_behind(x) is source for x in graph.values if x is not source):
             most_tasks = max(fusion.sms, heads)
-            fields |= {"appended": _appended(fusion, source, most_tasks), "appended_size": most_tasks}
-        fields |= {"queries": fusion.formula(queries), "keys": keys, "values": values}
-        fields |= {"output": fusion.write(result, "attention"), "group_heads": max(cache.group_sizes(heads))}
-        fusion.add(Attend, "attention", attention, **fields)
+            few |= {"appended": _appended(fusion, source, "appended", most_tasks), "appended_size": most_tasks}
+    if rows.kind == "prefill":
+        appended = _appended(fusion, source, "prefilled", 1)
+        if keys:
+            fusion.add(Append, "append", attention, keys=keys, values=values, cache=cache, appended=appended)
+        many = {"queries": fusion.store_for_prompts(queries), "heads": heads, "appended": appended}
+    fields["output"] = fusion.write(result, "attention")
+    if few_rows:
+        fusion.add(Attend, "attention", attention, group_heads=max(cache.group_sizes(heads)), **fields, **few)
+    if rows.kind == "prefill":
+        name = "prefill_attention" if few_rows else "attention"
+        fusion.add(PrefillAttend, name, attention, tasks=min(fusion.sms, result.size), **fields, **many)
 
 
-def _appended(fusion: Fusion, source: Value, size: int) -> BufferRef:
+def _appended(fusion: Fusion, source: Value, name: str, size: int) -> BufferRef:
     """The buffer that stands for a cache in the dependencies, in the version of the layer that writes it."""
     written = fusion.graph.cache_behind(source)
     assert written is not None
-    ref = fusion.buffer(written, "appended", size, "kept")
+    ref = fusion.buffer(written, name, size, "kept")
     return replace(ref, version=source.op.layer) if isinstance(source.op, ops.SharedCache) else ref
 
 

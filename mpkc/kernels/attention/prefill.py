@@ -1,11 +1,11 @@
-"""Attention for a step of many rows: first all keys and values go into the cache, then all attend."""
+"""Attention for the spans of a prefill that do not decode: first their keys and values go into the cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
-from mpkc.ir.stages import WARPS, Stage
+from mpkc.ir.stages import WARPS, ItemStage, RowStage
 from mpkc.ir.state import StateAccess
 from mpkc.ir.storage import Access, BufferRef, WeightRef
 from mpkc.kernels.attention.tasks import Cache
@@ -13,9 +13,7 @@ from runtime_loader.weights.layout import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
-class Append(Stage):
-    """A unit is a row."""
-
+class Append(RowStage):
     keys: Formula
     values: Formula | None
     """None for a latent."""
@@ -24,21 +22,6 @@ class Append(Stage):
     """Stands for the cache in the dependencies. Nothing is stored in it."""
 
     header = "attention/append.cuh"
-
-    @property
-    def units(self) -> int:
-        return self.rows.count
-
-    @property
-    def min_units(self) -> int:
-        return self.rows.grain
-
-    @property
-    def extra_cuts(self) -> Sequence[int]:
-        return self.rows.short_prompt_cuts
-
-    def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        return first, first + count
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         reads = [read for formula in (self.keys, self.values) if formula for read in formula.all_reads]
@@ -53,8 +36,8 @@ class Append(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrefillAttend(Stage):
-    """The spans decide the work, so a unit is just a task, and the tasks take the items in turn.
+class PrefillAttend(ItemStage):
+    """The tasks take the items in turn.
 
     An item is a block of one span's positions for one head, or for half its values if it is too wide for the registers.
     The columns of a wide head are shared among teams of warps instead, which makes the blocks shorter.
@@ -92,14 +75,6 @@ class PrefillAttend(Stage):
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         return super().constants(movable_registers) | {"has_sinks": self.sinks is not None}
 
-    @property
-    def units(self) -> int:
-        return self.tasks
-
-    @property
-    def max_units(self) -> int:
-        return 1
-
     def items(self, task: int, spans: Sequence[range]) -> Iterator[tuple[int, range, int, range]]:
         """For each of a task's items: its span, its positions, its head and its range of that head's values.
 
@@ -118,9 +93,7 @@ class PrefillAttend(Stage):
                 yield *blocks[block], head, range(part * width, min((part + 1) * width, self.cache.entry.value_size))
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        """The share that it claims of its output is nominal: whoever reads a scattered buffer waits for all of it."""
-        size = self.heads * self.cache.entry.value_size
-        written = Access(self.output, ((size * first // self.tasks, size * (first + 1) // self.tasks),), writes=True)
+        written = Access(self.output, ((0, self.heads * self.cache.entry.value_size),), writes=True, scattered=True)
         return [
             Access(self.appended, ((0, 1),)),
             Access(self.queries, ((0, self.heads * self.cache.entry.size),)),

@@ -89,7 +89,7 @@ struct PrefillAttend : Task {
   template <class Visit>
   static MPKC_INLINE void for_each_item(const Context& c, u32 task, Visit visit) {
     constexpr u32 kBlockItems = S::kHeads * kParts;
-    u32 span_number = 0, blocks_before = 0;
+    u32 span_number = c.first_prompt(), blocks_before = 0;
 #pragma unroll 1
     for (u32 round = 0; span_number < c.spans();) {
       const u32 item = round * S::kTasks + (round % 2 ? S::kTasks - 1 - task : task);

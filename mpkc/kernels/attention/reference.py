@@ -1,6 +1,6 @@
 """The attention tasks in numpy. A position's entry in a cache is [key or value, head, element]."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from mpkc.evaluation.tasks import Memory, Runner, SpanRows, reference
 from mpkc.ir.index import Integers
 from mpkc.ir.state import part_at
 from mpkc.kernels.attention.prefill import Append, PrefillAttend
-from mpkc.kernels.attention.tasks import Attend, Cache, Merge
+from mpkc.kernels.attention.tasks import Attend, Cache, Merge, MergeRows
 
 
 @reference.register
@@ -37,9 +37,11 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
             memory.write(stage.records, row.start, stage.record(head + n, split), record[None])
 
     def run(memory: Memory, rows: slice) -> None:
-        for span, row, position, splits in _split_rows(memory, stage):
-            if (split := stage.split_of(unit, row)) < splits:
+        earlier_splits = 0
+        for span, _, position, splits in _split_rows(memory, stage, rows):
+            if (split := stage.split_of(unit, earlier_splits)) < splits:
                 run_row(memory, span, position, split, splits)
+            earlier_splits += splits
         if stage.appended and not stage.cache.is_shared:
             start, stop = stage.appended_share(unit)
             memory.mark(stage.appended, rows, start, stop - start)
@@ -49,22 +51,35 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
 
 @reference.register
 def _merge(stage: Merge, first: int, count: int) -> Runner:
-    start, stop = stage.outputs(first, count)
-    heads, elements = divmod(np.arange(start, stop)[:, None], stage.cache.entry.value_size)
-
     def run(memory: Memory, rows: slice) -> None:
-        numbers = memory.numbers
-        for _, row, _, splits in _split_rows(memory, stage):
-            if splits == 1:
-                continue
-            (words,) = memory.read(stage.records, slice(row, row + 1))
-            records = (heads * stage.splits + np.arange(splits)) * stage.record_size
-            largest, weight = (words[records + 4 * stage.quads + n] for n in range(2))
-            factors = exponentials(numbers, largest, numbers.reduce("max", largest))
-            sums = numbers.reduce("sum", numbers.apply("mul", factors, np.stack([words[records + elements], weight])))
-            memory.write(stage.output, row, start, numbers.apply("div", *sums)[None])
+        for _, row, _, splits in _split_rows(memory, stage, rows):
+            _merge_outputs(memory, stage, row, splits, *stage.outputs(first, count))
 
     return run
+
+
+@reference.register
+def _merge_rows(stage: MergeRows, task: int, count: int) -> Runner:
+    size = stage.cache.entry.value_size
+
+    def run(memory: Memory, rows: slice) -> None:
+        for _, row, _, splits in _split_rows(memory, stage, rows):
+            for head in range((task - row * stage.heads) % stage.tasks, stage.heads, stage.tasks):
+                _merge_outputs(memory, stage, row, splits, head * size, (head + 1) * size)
+
+    return run
+
+
+def _merge_outputs(memory: Memory, stage: Merge | MergeRows, row: int, splits: int, start: int, stop: int) -> None:
+    if splits == 1:
+        return
+    heads, elements = divmod(np.arange(start, stop)[:, None], stage.cache.entry.value_size)
+    numbers, (words,) = memory.numbers, memory.read(stage.records, slice(row, row + 1))
+    records = (heads * stage.splits + np.arange(splits)) * stage.record_size
+    largest, weight = (words[records + 4 * stage.quads + n] for n in range(2))
+    factors = exponentials(numbers, largest, numbers.reduce("max", largest))
+    sums = numbers.reduce("sum", numbers.apply("mul", factors, np.stack([words[records + elements], weight])))
+    memory.write(stage.output, row, start, numbers.apply("div", *sums)[None])
 
 
 @reference.register
@@ -72,7 +87,8 @@ def _append(stage: Append, first: int, count: int) -> Runner:
     append = _appender(stage, 0, stage.cache.heads)
 
     def run(memory: Memory, rows: slice) -> None:
-        append(memory, rows)
+        if (start := max(rows.start, memory.decoding)) < rows.stop:
+            append(memory, slice(start, rows.stop))
         memory.mark(stage.appended, rows)
 
     return run
@@ -95,8 +111,8 @@ def _prefill_attend(stage: PrefillAttend, task: int, count: int) -> Runner:
         memory.write(stage.output, rows.start, head * value_size + values.start, output)
 
     def run(memory: Memory, rows: slice) -> None:
-        for number, block, head, values in stage.items(task, [span.positions for span in memory.spans]):
-            run_item(memory, memory.spans[number], block, head, values)
+        for number, block, head, values in stage.items(task, [span.positions for span in memory.prompts]):
+            run_item(memory, memory.prompts[number], block, head, values)
 
     return run
 
@@ -105,11 +121,16 @@ def _sinks(memory: Memory, stage: Attend | PrefillAttend, first_head: int, heads
     return memory.vector(stage.sinks)[first_head : first_head + heads, None] if stage.sinks else None
 
 
-def _split_rows(memory: Memory, stage: Attend | Merge) -> Iterator[tuple[SpanRows, int, int, int]]:
-    """For each row of the step: its span, its number, its position, and how many splits it has."""
-    for span in memory.spans:
-        for row, position in zip(span.rows, span.positions, strict=True):
-            yield span, row, position, stage.variant_at(position, memory.iteration, span.positions.start)
+def _split_rows(memory: Memory, stage: Attend | Merge | MergeRows, rows: slice) -> list[tuple[SpanRows, int, int, int]]:
+    """For each row: its span, its number, its position, and how many splits it has."""
+    return memory.once(
+        id(stage),
+        lambda: [
+            (span, row, position, stage.variant_at(position, memory.iteration, span.positions.start))
+            for span in memory.spans_within(rows)
+            for row, position in zip(span.rows, span.positions, strict=True)
+        ],
+    )
 
 
 def _appender(stage: Attend | Append, first_head: int, heads: int) -> Callable[[Memory, slice], np.ndarray]:

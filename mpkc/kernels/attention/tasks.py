@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from math import gcd
-from typing import Literal
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Window
-from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, Stage
+from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, ItemStage, Stage, Wish
 from mpkc.ir.state import PAGE_TOKENS, StateAccess, StatePart, layers_type
 from mpkc.ir.storage import Access, Buffer, BufferRef, WeightRef
 from runtime_loader.weights.layout import ceil_div, round_up
@@ -106,6 +105,8 @@ class _SplitStage(Stage):
     splits: int = 0
     """The most that one row uses. 0 until a plan or `split_stages` says."""
     max_unsplit_pieces: int = 1
+    split_pieces: int = 1
+    """A row gets a split for this many pieces, until it has the most."""
     output: BufferRef
 
     @property
@@ -123,7 +124,7 @@ class _SplitStage(Stage):
     def variant(self, position: int) -> int:
         """The splits. They must never fall as the position grows, which `verify_tags` proves."""
         pieces = ceil_div(self.cache.tokens(position), self.cache.piece_tokens)
-        return 1 if pieces <= self.max_unsplit_pieces else min(pieces, self.splits)
+        return 1 if pieces <= self.max_unsplit_pieces else min(ceil_div(pieces, self.split_pieces), self.splits)
 
     def variant_at(self, position: int, iteration: int, past: int | None = None) -> int:
         # By the cached tokens in the window, and not by its pieces, whose number goes up and down.
@@ -132,7 +133,7 @@ class _SplitStage(Stage):
         )
 
     def telling_positions(self) -> tuple[int, ...]:
-        return 0, max(self.max_unsplit_pieces + 1, self.max_splits) * self.cache.piece_tokens
+        return 0, max(self.max_unsplit_pieces + 1, self.max_splits * self.split_pieces) * self.cache.piece_tokens
 
     def changing_positions(self) -> Sequence[int]:
         """Until it is fully split, and the first pieces over which the window moves."""
@@ -147,10 +148,10 @@ class _SplitStage(Stage):
 class Attend(_SplitStage):
     """Appends a key and a value to each row's cache and attends over it.
 
-    A unit is one split of every row, for one group of query heads. Which split moves on from row to row, so that
-    rows with few splits fall on different SMs. A row with one split gets its output here; the
-    others get records for `Merge`. The last split also takes the keys and values of the row's span, up to its own.
-    A shared cache has those already, and they stream with the rest.
+    The units of one group of query heads take the splits of all rows in turn. Those have about one size, so rows of
+    any lengths load the SMs evenly. A row with one split gets its output here; the others get records to be merged.
+    The last split also takes the keys and values of the row's span, up to its own. A shared cache has those already,
+    and they stream with the rest.
     """
 
     queries: Formula
@@ -182,17 +183,13 @@ class Attend(_SplitStage):
     def max_units(self) -> int:
         return 1
 
-    @property
-    def row_step(self) -> int:
-        return self.splits if self.splits < self.max_splits else 1
-
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"splits": range(1, sms + 1), "group_heads": self.cache.group_sizes(self.queries.vectors)}
 
     @property
     def has_long_spans(self) -> bool:
         """Whether a span may have several rows. They then fit one chunk."""
-        return self.rows.count > 1 and not self.cache.callers
+        return self.rows.count > 1 and self.rows.subset == "all" and not self.cache.callers
 
     @property
     def needs_cached_tokens(self) -> bool:
@@ -203,7 +200,7 @@ class Attend(_SplitStage):
         return (self.appended,) if self.appended and self.cache.is_shared else ()
 
     @property
-    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+    def handoffs(self) -> dict[int, Wish]:
         """A tag would not order the writes to the cache."""
         return {self.appended.buffer: "events"} if self.appended else {}
 
@@ -211,12 +208,13 @@ class Attend(_SplitStage):
         return self.appended_size * unit // self.units, self.appended_size * (unit + 1) // self.units
 
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
-        own = {"row_step": self.row_step, "has_own": self.keys is not None, "long_spans": self.has_long_spans}
+        own = {"has_own": self.keys is not None, "long_spans": self.has_long_spans}
         own |= {"has_sinks": self.sinks is not None, "is_shared": self.cache.is_shared}
         return super().constants(movable_registers) | own
 
-    def split_of(self, unit: int, row: int) -> int:
-        return (unit // self.groups + row * self.row_step) % self.max_splits
+    def split_of(self, unit: int, earlier_splits: int = 0) -> int:
+        """For a row after others that have this many splits in all. The row may have too few to reach it."""
+        return (unit // self.groups - earlier_splits) % self.max_splits
 
     def heads_of(self, unit: int) -> tuple[int, int]:
         """The first query head and the cache head."""
@@ -239,8 +237,7 @@ class Attend(_SplitStage):
         return self.queries.reads(head, self.group_heads) + own + shared
 
     def accesses(self, first: int, count: int, variant: int) -> list[Access]:
-        splits = {row: split for row in range(self.rows.count) if (split := self.split_of(first, row)) < variant}
-        writes = [replace(self._write(first, split, variant), rows=(row, row + 1)) for row, split in splits.items()]
+        writes = [replace(write, rows=self.rows.all) for write in self._writes(first, variant)]
         accesses = super().accesses(first, count, variant) + writes if writes else []
         if self.appended and not self.cache.is_shared:
             accesses.append(Access(self.appended, (self.appended_share(first),), writes=True, rows=self.rows.all))
@@ -248,7 +245,7 @@ class Attend(_SplitStage):
 
     def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         """The first group of a cache head's queries appends to it, in whichever split is the last."""
-        if self.cache.callers or all(self.split_of(first, row) >= variant for row in range(self.rows.count)):
+        if self.cache.callers or (self.rows.count == 1 and self.split_of(first) >= variant):
             return []
         head, cache_head = self.heads_of(first)
         write = StateAccess(self.cache.parts, range(cache_head, cache_head + 1), "write")
@@ -257,19 +254,29 @@ class Attend(_SplitStage):
 
     def split(self, sms: int, unsplit_bytes: int, add_buffer: Callable[[Buffer], int]) -> list[Stage]:
         heads, most = self.queries.vectors, max(1, sms // self.groups)
-        # Rows that are not split keep as many SMs busy as there are rows, so more rows can each stay whole for longer.
-        whole_bytes = unsplit_bytes * (1 + self.rows.count // 4)
         piece_bytes = self.cache.piece_tokens * self.cache.token_bytes
-        pieces = max(1, whole_bytes // (2 * SLOT_BYTES if self.cache.entry.is_wide else min(SLOT_BYTES, piece_bytes)))
-        # The caller's caches all have one length, so the fewest splits that load the SMs evenly are enough.
-        usual = most // gcd(most, self.rows.count) if self.cache.callers else most
+        piece_bytes = 2 * SLOT_BYTES if self.cache.entry.is_wide else min(SLOT_BYTES, piece_bytes)
+        if self.cache.callers or self.rows.count == 1:
+            # Rows that are not split keep as many SMs busy as there are rows, so more rows can stay whole for longer.
+            # The caller's caches all have one length, so the fewest splits that load the SMs evenly are enough.
+            pieces, split_pieces = max(1, unsplit_bytes * (1 + self.rows.count // 4) // piece_bytes), 1
+            usual = most // gcd(most, self.rows.count)
+        else:
+            # Half of the SMs can take all the bandwidth, and a batch's records take memory in every layer.
+            pieces = split_pieces = max(1, unsplit_bytes * (1 if self.rows.subset == "all" else 2) // piece_bytes)
+            usual = max(2, ceil_div(most, 2)) if self.rows.subset == "all" else most
         stage = replace(self, max_splits=most, splits=min(most, self.splits or usual), max_unsplit_pieces=pieces)
+        stage = replace(stage, split_pieces=split_pieces)
         if stage.variant(max(stage.telling_positions())) == 1:
             return [replace(stage, splits=1)]
         buffer = Buffer("records", heads * stage.splits * stage.record_size, stage.segment, stage.rows)
         records = BufferRef(add_buffer(buffer), stage.output.version)
         shared = {x.name: getattr(stage, x.name) for x in fields(_SplitStage) if x.name not in ("name", "tasks")}
-        return [replace(stage, records=records), Merge(name="merge", heads=heads, records=records, **shared)]
+        shared |= {"name": "merge", "heads": heads, "records": records}
+        merge = (
+            Merge(**shared) if self.rows.count == 1 else MergeRows(tasks=min(sms, heads * self.rows.count), **shared)
+        )
+        return [replace(stage, records=records), merge]
 
     def busy_tasks(self, sms: int, position: int) -> int:
         return min(self.units, self.groups * self.rows.count * self.variant(position))
@@ -283,12 +290,18 @@ class Attend(_SplitStage):
         turns = ceil_div(self.groups * self.rows.count * self.variant(costs.position), busy_sms)
         return turns * (costs.ATTEND_SECONDS + costs.sweep_seconds(self.queries, THREADS // WARPS))
 
-    def _write(self, unit: int, split: int, splits: int) -> Access:
-        head, size = self.heads_of(unit)[0], self.cache.entry.value_size
-        if splits == 1 or self.records is None:
-            return Access(self.output, ((head * size, (head + self.group_heads) * size),), writes=True)
-        starts = [self.record(head + n, split) for n in range(self.group_heads)]
-        return Access(self.records, tuple((start, start + self.record_size) for start in starts), writes=True)
+    def _writes(self, unit: int, splits: int) -> list[Access]:
+        """Among several rows, the others decide which split a unit has, and may themselves have one or more."""
+        head, size, split = self.heads_of(unit)[0], self.cache.entry.value_size, self.split_of(unit)
+        output = Access(self.output, ((head * size, (head + self.group_heads) * size),), writes=True)
+        own = range(split, split + 1) if self.rows.count == 1 else range(splits)
+        region = tuple(
+            (self.record(n, own.start), self.record(n, own.stop)) for n in range(head, head + self.group_heads)
+        )
+        records = [Access(self.records, region if splits > 1 else (), writes=True)] if self.records else []
+        if self.rows.count > 1:
+            return [replace(write, scattered=True) for write in (output, *records)]
+        return [] if split >= splits else records if splits > 1 else [output]
 
     @property
     def scratch_bytes(self) -> int:
@@ -302,16 +315,37 @@ class Attend(_SplitStage):
         return self.cache.slot_bytes
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
-        splits = (self.split_of(first, row) for row in range(self.rows.count))
+        splits = (self.split_of(first, row * self.variant(position)) for row in range(self.rows.count))
         return sum(len(self.cached_positions(split, position, 0)) for split in splits) * self.cache.token_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Merge(_SplitStage):
-    """Combines the records of the rows that `Attend` has split. A unit is 4 outputs."""
+class _MergeBase(_SplitStage):
+    """Combines the records of the rows that `Attend` has split."""
 
     heads: int
     records: BufferRef
+
+    @property
+    def handoffs(self) -> dict[int, Wish]:
+        """Records have few readers, so tags pay for many rows too in a function, whose kernel clears them."""
+        return {self.records.buffer: "tags"} if self.cache.callers else {}
+
+    def busy_tasks(self, sms: int, position: int) -> int:
+        return min(sms, ceil_div(self.heads * self.quads, WARPS)) if self.variant(position) > 1 else 0
+
+    def work_seconds(self, costs: Costs) -> float:
+        turns = ceil_div(self.rows.count * self.splits, costs.SPLITS_MERGED_AT_ONCE)
+        warps = self.busy_tasks(costs.sms, costs.position) * WARPS
+        return turns * ceil_div(self.heads * self.quads, warps) * costs.LOAD_SECONDS
+
+    def _records_of(self, heads: range, splits: int) -> Access:
+        return Access(self.records, tuple((self.record(head, 0), self.record(head, splits)) for head in heads))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merge(_MergeBase):
+    """For one row. A unit is 4 outputs."""
 
     header = "attention/merge.cuh"
 
@@ -322,18 +356,6 @@ class Merge(_SplitStage):
     @property
     def min_units(self) -> int:
         return WARPS
-
-    @property
-    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
-        """Records have few readers, so tags pay for many rows too in a function, whose kernel clears them."""
-        return {self.records.buffer: "tags"} if self.cache.callers else {}
-
-    def busy_tasks(self, sms: int, position: int) -> int:
-        return super().busy_tasks(sms, position) if self.variant(position) > 1 else 0
-
-    def work_seconds(self, costs: Costs) -> float:
-        turns = ceil_div(self.rows.count * self.splits, costs.SPLITS_MERGED_AT_ONCE)
-        return turns * ceil_div(self.units, self.busy_tasks(costs.sms, costs.position) * WARPS) * costs.LOAD_SECONDS
 
     def outputs(self, first: int, count: int) -> tuple[int, int]:
         def start(unit: int) -> int:
@@ -346,5 +368,16 @@ class Merge(_SplitStage):
         if variant == 1:
             return []
         heads = range(first // self.quads, (first + count - 1) // self.quads + 1)
-        read = Access(self.records, tuple((self.record(head, 0), self.record(head, variant)) for head in heads))
-        return [read, Access(self.output, (self.outputs(first, count),), writes=True)]
+        return [self._records_of(heads, variant), Access(self.output, (self.outputs(first, count),), writes=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeRows(ItemStage, _MergeBase):
+    """For several rows. An item is one head of one row, and the tasks take them in turn."""
+
+    header = "attention/merge_rows.cuh"
+
+    def touches(self, first: int, count: int, variant: int) -> list[Access]:
+        written = Access(self.output, ((0, self.heads * self.cache.entry.value_size),), writes=True, scattered=True)
+        records = self._records_of(range(self.heads if variant > 1 else 0), variant)
+        return [replace(records, scattered=True), written]

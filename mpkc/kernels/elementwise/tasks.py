@@ -2,19 +2,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpkc.ir.formula import Formula
-from mpkc.ir.stages import THREADS, WARPS, Costs, Stage, totals_bytes
+from mpkc.ir.stages import THREADS, WARPS, Costs, RowStage, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef
 from runtime_loader.weights.layout import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
-class Map(Stage):
-    """Stores a formula that no other stage could take in. A unit is a row, or a vector if there is only one row."""
+class Map(RowStage):
+    """Stores a formula that no other stage could take in. If there is only one row, a unit is a vector."""
 
     formula: Formula
     reduces: bool
     """Whether it stores one element for each vector."""
     output: BufferRef
+    skips_decoding_rows: bool = False
 
     header = "elementwise/map.cuh"
 
@@ -24,23 +25,17 @@ class Map(Stage):
 
     @property
     def units(self) -> int:
-        return self.rows.count if self._by_row else self.formula.vectors
+        return super().units if self._by_row else self.formula.vectors
 
     @property
     def min_units(self) -> int:
-        if self._by_row:
-            return self.rows.grain
-        return THREADS if self.formula.size == 1 else 1
-
-    @property
-    def extra_cuts(self) -> Sequence[int]:
-        return self.rows.short_prompt_cuts
+        return THREADS if self.formula.size == 1 and not self._by_row else 1
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"tasks": range(1, sms + 1)}
 
     def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        return (first, first + count) if self._by_row else self.rows.all
+        return super().rows_of(first, count) if self._by_row else self.rows.all
 
     def vectors_of(self, first: int, count: int) -> tuple[int, int]:
         """The first and how many."""

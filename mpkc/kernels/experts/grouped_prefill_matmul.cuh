@@ -1,70 +1,116 @@
-// The matmul of a prefill's rows with their experts. An item is 16 tiles for one block of pairs.
+// The matmul of a prefill's rows with their experts. An item is 16 tiles for one block of pairs, and the tasks take the
+// items in turn. They never wait for each other, so no routing can stall them.
 //
-// A block's rows lie anywhere in the operand, so they stay out of the ring. Each warp has 16 of them, reads those from
-// L2 and multiplies them by all the tiles. The warps therefore have no sums to combine, and one without rows only keeps
-// pace.
+// A block's rows lie anywhere in the operand, so they stay out of the ring. Each warp has 16 of them, and reads those
+// from L2. If a block has few rows, the warps that have the same ones share the tiles. None has sums to combine.
 #pragma once
 #include "commands.cuh"
 #include "format.cuh"
 #include "formula.cuh"
 #include "experts/expert_blocks.cuh"
 
+// The operands of 16 pairs, as operand A of mmas. A lane has parts of two. A place without a pair reads
+// pair 0, and its results are dropped.
+template <class S>
+class PairOperands {
+ public:
+  MPKC_INLINE PairOperands(const Context& c, const u32 (&pairs)[2]) {
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      const u32 pair = pairs[half] % ExpertBlocks<S>::kMostPairs;
+      const u32 column = pair % S::kOperandParts * S::kColumns;
+      in_panel_[half] = column % kPanelColumns;
+      const u16* panel = Operand::at(c.at_row(pair / S::kChoices), column - in_panel_[half]);
+      panels_[half] = reinterpret_cast<const u32*>(panel) + lane() % 4;
+    }
+  }
+
+  // The columns that pad a part to whole strips belong to the next part, or lie past the buffer. They are not read.
+  MPKC_INLINE void fetch(u32 (&fragments)[8][4], u32 strip) const {
+    constexpr u32 kStripWords = Operand::offset_of(kStripColumns) / 2, kRest = S::kColumns % kStripColumns;
+#pragma unroll
+    for (u32 n = 0; n < 32; ++n) {
+      const u32 column = n / 2 * 8, word = strip * kStripWords + Operand::offset_of(in_panel_[n % 2] + column) / 2;
+      const bool exists = kRest == 0 || column < kRest || strip < S::kColumns / kStripColumns;
+      fragments[n / 4][n % 4] = exists ? load_word(panels_[n % 2] + word) : 0;
+    }
+  }
+
+ private:
+  using Operand = typename S::Operand;
+
+  const u32* panels_[2];  // where the pair's part starts
+  u32 in_panel_[2];       // a constant 0 if the parts are whole panels
+};
+
 template <class S>
 struct GroupedPrefillMatmul : Task {
   using Work = ExpertBlocks<S>;
   using Strip = typename S::Encoding;
   static constexpr u32 kItemTiles = 16, kTiles = S::kMatrixUnits * S::kWays, kParts = ceil_div(kTiles, kItemTiles);
-  static constexpr u32 kTileStrips = S::kColumns / kStripColumns;
+  static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns);
   static_assert(S::kBlockPairs == 16 * kWarps);
 
   // For every 128 columns, two slots of 8 tiles. Past the last tile, a slot gets that tile again.
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
-    Work::template produce_items<kParts>(ring, c, task, [&](u32 expert, u32 part) MPKC_INLINE_LAMBDA {
+    const u32 items = Work::start_producing(ring, c) * kParts;
+#pragma unroll 1
+    for (u32 item = task; item < items && !ring.stopped(); item += S::kTasks) {
+      const char* matrix = S::Matrix::at(c) + u64(Work::expert(c, item / kParts)) * kTiles * kTileBytes;
 #pragma unroll 1
       for (u32 slot = 0; slot < 2 * kTileStrips; ++slot) {
-        const u32 tile = smaller(part * kItemTiles + slot % 2 * 8, kTiles - 1);
-        const char* from =
-            S::Matrix::at(c) + ((u64(expert) * kTiles + tile) * kTileStrips + slot / 2) * Strip::kStripBytes;
-        ring.gather<8, Strip::kStripBytes>(from, smaller(8, kTiles - tile), kTileStrips * Strip::kStripBytes,
-                                           Reuse::kReadAgain);
+        const u32 tile = smaller(item % kParts * kItemTiles + slot % 2 * 8, kTiles - 1);
+        ring.gather<8, Strip::kStripBytes>(matrix + u64(tile) * kTileBytes + slot / 2 * Strip::kStripBytes,
+                                           smaller(8, kTiles - tile), kTileBytes, Reuse::kReadOnce);
       }
-    });
+    }
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
     mark(c, Moment::kInputsReady);
-    Work::template run_items<kParts>(ring, c, task, [&](u32 block, u32 part) MPKC_INLINE_LAMBDA {
-      // The same for all lanes, even if the blocks are garbage.
-      const bool has_rows = ptx::warp_max(Work::pair(c, block, 16 * warp()) < Work::kMostPairs);
-      if (!has_rows) {
+    const u32 items = Work::start_running(ring, c) * kParts;
 #pragma unroll 1
-        for (u32 slot = 0; slot < 2 * kTileStrips; ++slot) ring.release(ring.acquire());
-        return;
-      }
+    for (u32 item = task; item < items; item += S::kTasks) {
+      // The same for all lanes, even if the blocks are garbage.
+      const u32 block = item / kParts, pairs = ptx::warp_max(Work::pairs(c, block));
+      const u32 row_warps = pairs <= 16 ? 1 : pairs <= 32 ? 2 : pairs <= 64 ? 4 : 8;
+      const u32 first = 16 * (warp() & (row_warps - 1));
+      const u32 own_tiles = first < pairs ? ((1 << 2 * row_warps) - 1) << 2 * (warp() & -row_warps) : 0;
       const Context own = c.of_expert(Work::expert(c, block));
+      const u32 own_pairs[2] = {Work::pair(c, block, first + lane() / 4), Work::pair(c, block, first + 8 + lane() / 4)};
       float sums[kItemTiles][4] = {};
-      multiply(ring, PairOperands<S>(c, block, 16 * warp()), sums);
+      multiply(ring, PairOperands<S>(c, own_pairs), own_tiles, sums);
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
-        const u32 pair = Work::pair(c, block, 16 * warp() + 8 * half + lane() / 4);
-        if (pair < Work::kMostPairs) finish(own.at_row(pair / S::kChoices), pair % S::kChoices, part, half, sums);
+        if (const u32 pair = own_pairs[half]; pair < Work::kMostPairs) {
+          finish(own.at_row(pair / S::kChoices), pair % S::kChoices, item % kParts, own_tiles, half, sums);
+        }
       }
       ptx::sync_warp();
-    });
+    }
     sync_task();
   }
 
  private:
-  static MPKC_INLINE void multiply(RingConsumer& ring, const PairOperands<S>& operands, float (&sums)[kItemTiles][4]) {
+  static constexpr u32 kTileBytes = kTileStrips * Strip::kStripBytes;
+
+  // `own_tiles` has a bit for each tile, and neighbours share theirs.
+  static MPKC_INLINE void multiply(RingConsumer& ring, const PairOperands<S>& operands, u32 own_tiles,
+                                   float (&sums)[kItemTiles][4]) {
+    u32 next[8][4] = {};
+    if (own_tiles) operands.fetch(next, 0);
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
       u32 fragments[8][4];
-      operands.fetch(fragments, strip);
+#pragma unroll
+      for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = next[n / 4][n % 4];
+      if (own_tiles && strip + 1 < kTileStrips) operands.fetch(next, strip + 1);
 #pragma unroll
       for (u32 first = 0; first < kItemTiles; first += 8) {
         const Held slot = ring.acquire();
 #pragma unroll
         for (u32 tile = 0; tile < 8; ++tile) {
+          if (!(own_tiles >> (first + tile / 2 * 2) & 1)) continue;
           Strip weights;
           weights.load(slot.data, tile);
           const Blocks blocks = weights.decode();
@@ -78,11 +124,11 @@ struct GroupedPrefillMatmul : Task {
   }
 
   // Sum 2 half + e of a tile is its output lane % 4 * 2 + e, for the warp's pair 8 half + lane / 4.
-  static MPKC_INLINE void finish(const Context& row, u32 choice, u32 part, u32 half,
+  static MPKC_INLINE void finish(const Context& row, u32 choice, u32 part, u32 own_tiles, u32 half,
                                  const float (&sums)[kItemTiles][4]) {
 #pragma unroll
     for (u32 tile = 0; tile < kItemTiles; tile += S::kWays) {
-      if (part * kItemTiles + tile >= kTiles) break;
+      if (part * kItemTiles + tile >= kTiles || !(own_tiles >> tile & 1)) continue;
       const u32 g = Work::output_of(choice, (part * kItemTiles + tile) / S::kWays * kTileRows + lane() % 4 * 2);
       float values[2];
 #pragma unroll

@@ -101,25 +101,24 @@ def _routed_matmul(stage: RoutedMatmul, first: int, count: int) -> Runner:
 
 @reference.register
 def _grouped_matmul(stage: GroupedMatmulBase, task: int, count: int) -> Runner:
-    first_units = range(0, stage.matrix_units, stage.item_units)
     epilogue = cache(lambda start: Evaluator(stage.epilogue, start, TILE_ROWS))
 
-    def run_pair(memory: Memory, expert: int, pair: int, first_unit: int) -> None:
+    def run_pair(memory: Memory, expert: int, pair: int, units: range) -> None:
         memory.expert, (row, choice) = expert, divmod(pair, stage.choices)
         rows = slice(row, row + 1)
         parts = memory.read(stage.source, rows).reshape(stage.operand.vectors, 1, -1)
         vector = memory.numbers.to_bf16(parts[choice % len(parts)])
-        for unit in range(first_unit, min(first_unit + stage.item_units, stage.matrix_units)):
+        for unit in units:
             outputs, start = slice(unit * TILE_ROWS, (unit + 1) * TILE_ROWS), stage.output_of(choice, unit)
             accumulators = memory.multiply(stage.matrix, vector, outputs, expert)
             memory.write(stage.output, row, start, epilogue(start)(memory, rows, accumulators))
 
     def run(memory: Memory, rows: slice) -> None:
         blocks = _blocks(memory, stage.blocks)
-        for item in range(task, len(blocks) * len(first_units), stage.tasks):
-            expert, pairs = blocks[item // len(first_units)]
+        for block, units in stage.items(task, len(blocks)):
+            expert, pairs = blocks[block]
             for pair in pairs:
-                run_pair(memory, expert, pair, first_units[item % len(first_units)])
+                run_pair(memory, expert, pair, units)
 
     return run
 

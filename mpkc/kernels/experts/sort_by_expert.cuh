@@ -2,6 +2,7 @@
 // run to run. No sum depends on either.
 #pragma once
 #include "commands.cuh"
+#include "formula.cuh"
 #include "experts/expert_blocks.cuh"
 
 template <class S>
@@ -50,11 +51,13 @@ struct SortByExpert : Task {
 #pragma unroll 1
     for (u32 first = ptx::thread(); first < pairs; first += kAtOnce * kThreads) {
       Words<1> chosen[kAtOnce];
-#pragma unroll
-      for (u32 n = 0; n < kAtOnce; ++n) {
+      const auto fetch = [&](u32 n) {
         const u32 pair = smaller(first + n * kThreads, pairs - 1);
         S::Routes::fetch(chosen[n], c.at_row(pair / S::kChoices), pair % S::kChoices);
-      }
+      };
+#pragma unroll
+      for (u32 n = 0; n < kAtOnce; ++n) fetch(n);
+      poll<kAtOnce>(fetch, [&](u32 n) { return S::Routes::arrived(chosen[n], c); });
 #pragma unroll
       for (u32 n = 0; n < kAtOnce; ++n) {
         const u32 pair = first + n * kThreads;

@@ -1,14 +1,15 @@
 """Matmuls whose matrices are chosen at run time, and the stages that choose them."""
 
+from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import ClassVar
 
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Route
 from mpkc.ir.rows import BATCH_ROWS, Rows
-from mpkc.ir.stages import SLOT_BYTES, WARPS, Stage
+from mpkc.ir.stages import SLOT_BYTES, WARPS, ItemStage, RowStage, Stage, Wish
 from mpkc.ir.storage import Access, BufferRef
-from mpkc.kernels.matmul.tasks import BATCH_TILES, BatchMatmulBase, ManyRowMatmulBase, MatmulBase, SingleMatmulBase
+from mpkc.kernels.matmul.tasks import BatchMatmulBase, ManyRowMatmulBase, MatmulBase, SingleMatmulBase
 from runtime_loader.weights.layout import TILE_ROWS, ceil_div
 
 
@@ -30,9 +31,7 @@ class _Routing(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopKRouting(_Routing):
-    """A unit is a row."""
-
+class TopKRouting(RowStage, _Routing):
     op: Route
     scores: Formula
     bias: Formula
@@ -42,15 +41,8 @@ class TopKRouting(_Routing):
     header = "experts/top_k_routing.cuh"
 
     @property
-    def units(self) -> int:
-        return self.rows.count
-
-    @property
     def min_units(self) -> int:
-        return max(WARPS, self.rows.grain)
-
-    def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        return first, first + count
+        return 1 if self.rows.shares else WARPS
 
     @property
     def chosen_experts(self) -> BufferRef:
@@ -79,6 +71,10 @@ class SortByExpert(_Routing):
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [Access(self.routes, ((0, self.choices),)), Access(self.blocks, ((0, 1),), writes=True)]
+
+    @property
+    def handoffs(self) -> dict[int, Wish]:
+        return {self.blocks.buffer: "local events"}
 
     @property
     def scratch_bytes(self) -> int:
@@ -134,24 +130,14 @@ class RoutedMatmul(_OfExperts, SingleMatmulBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedMatmulBase(_OfExperts, ManyRowMatmulBase):
-    """For many rows. An item is a few units for one block of pairs, and task t takes the items t, t + tasks..."""
+class GroupedMatmulBase(ItemStage, _OfExperts, ManyRowMatmulBase):
+    """For many rows. An item is some units for one block of pairs."""
 
     blocks: BufferRef
 
-    item_tiles: ClassVar[int]
-
-    @property
-    def units(self) -> int:
-        return self.tasks
-
-    @property
-    def max_units(self) -> int:
-        return 1
-
-    @property
-    def item_units(self) -> int:
-        return self.item_tiles // self.ways
+    @abstractmethod
+    def items(self, task: int, blocks: int) -> Iterator[tuple[int, range]]:
+        """The block and the units of each of a task's items."""
 
     @property
     def streamed_buffers(self) -> tuple[BufferRef, ...]:
@@ -162,9 +148,7 @@ class GroupedMatmulBase(_OfExperts, ManyRowMatmulBase):
         return (weight * self.choices + choice) * self.section_outputs + within
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        """The share that it claims of its output is nominal: whoever reads a scattered buffer waits for all of it."""
-        share = tuple(self.epilogue.vectors * task // self.tasks for task in (first, first + 1))
-        written = Access(self.output, ((share[0], share[1]),), writes=True)
+        written = Access(self.output, ((0, self.epilogue.vectors),), writes=True, scattered=True)
         return [Access(self.blocks, ((0, 1),)), *self.operand.all_reads, *self.epilogue.all_reads, written]
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
@@ -176,7 +160,6 @@ class GroupedMatmulBase(_OfExperts, ManyRowMatmulBase):
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         return super().constants(movable_registers) | {
             "operand_parts": self.operand.vectors,
-            "part_columns": self.operand.size,
             "block_pairs": block_pairs(self.rows),
         }
 
@@ -184,13 +167,24 @@ class GroupedMatmulBase(_OfExperts, ManyRowMatmulBase):
 @dataclass(frozen=True, kw_only=True)
 class GroupedMatmul(GroupedMatmulBase, BatchMatmulBase):
     header = "experts/grouped_matmul.cuh"
-    item_tiles = BATCH_TILES
+
+    def items(self, task: int, blocks: int) -> Iterator[tuple[int, range]]:
+        """The blocks' units are laid end to end, and each task has an even share of them."""
+        size = self.matrix_units
+        start, stop = (n * blocks * size // self.tasks for n in (task, task + 1))
+        for block in range(start // size, ceil_div(stop, size)):
+            yield block, range(max(start - block * size, 0), min(stop - block * size, size))
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedPrefillMatmul(GroupedMatmulBase):
     header = "experts/grouped_prefill_matmul.cuh"
-    item_tiles = 16
+
+    def items(self, task: int, blocks: int) -> Iterator[tuple[int, range]]:
+        """An item has 16 tiles, and the tasks take them in turn."""
+        starts = range(0, self.matrix_units, 16 // self.ways)
+        for block, part in (divmod(item, len(starts)) for item in range(task, blocks * len(starts), self.tasks)):
+            yield block, range(starts[part], min(starts[part] + starts.step, self.matrix_units))
 
     @property
     def slot_bytes(self) -> int:

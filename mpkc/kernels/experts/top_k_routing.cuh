@@ -8,8 +8,9 @@ struct TopKRouting : Task {
   static constexpr u32 kPerLane = ceil_div(S::kExperts, 32), kGroupSize = S::kExperts / S::kGroups;
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
+    const Range rows = rows_of<S>(task, first, count);
 #pragma unroll 1
-    for (u32 row = first + warp(); row < smaller(first + count, task.rows()); row += kWarps) route(task.at_row(row));
+    for (u32 row = rows.first + warp(); row < rows.end; row += kWarps) route(task.at_row(row));
     sync_task();
   }
 

@@ -6,7 +6,8 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.lowering import Fusion, lowers
 from mpkc.kernels.experts.lowering import add_expert_matmul
-from mpkc.kernels.matmul.tasks import BatchMatmul, Matmul, MmaPrefillMatmul, PrefillMatmul
+from mpkc.kernels.matmul.prefill import MmaPrefillMatmul, PrefillMatmul
+from mpkc.kernels.matmul.tasks import BatchMatmul, Matmul
 from runtime_loader.weights.origins import Origin
 
 
@@ -21,15 +22,13 @@ def add_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul) -> None:
         "heads": op.heads,
         "operand": operand,
         "epilogue": epilogue,
-        "output": fusion.write(result, name, scattered=op.choices > 0 and kind != "single"),
+        "output": fusion.write(result, name),
     }
     if op.choices:
         add_expert_matmul(fusion, matmul, op, name, fields)
     elif kind == "prefill":
+        fields |= {"tasks": fusion.sms, "sms": fusion.sms}
         fusion.add(PrefillMatmul if fusion.has_wgmma else MmaPrefillMatmul, name, matmul, **fields)
-    elif fusion.graph.rows.kind == "prefill":
-        # A prefill's head runs once. With fewer tiles at a time, its sums leave the ring another slot.
-        fusion.add(BatchMatmul, name, matmul, tiles=3 // fields["ways"] * fields["ways"], **fields)
     else:
         fusion.add(Matmul if kind == "single" else BatchMatmul, name, matmul, **fields)
 

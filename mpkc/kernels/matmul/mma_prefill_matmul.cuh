@@ -1,4 +1,4 @@
-// epilogue(matrix @ operand) for 16 tiles of weights and 128 rows, with mma.sync: for GPUs that have no wgmma.
+// epilogue(matrix @ operand) in blocks of up to 128 rows, with mma.sync: for GPUs that have no wgmma.
 //
 // For every 128 columns the ring brings two slots of weights and then two of the operand, 64 columns each. A warp has
 // 4 tiles and 64 rows. Its weights move to registers at once, so the ring may be as short as two slots.
@@ -8,36 +8,36 @@
 template <class S>
 struct MmaPrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kTileStrips;
-  using typename Tile::Group;
-  static constexpr u32 kUnitRows = 2 * kRoundRows, kBlocks = S::kRows / kUnitRows;
+  using Tile::kRoundRows;
+  using typename Tile::Work;
+  static constexpr u32 kUnitRows = 2 * kRoundRows;
+  static_assert(S::kBlockRows == kUnitRows);
 
-  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 unit, u32) {
-    const u32 first_row = unit % kBlocks * kUnitRows;
-    if (first_row >= c.rows()) return;
-    const Group group(unit / kBlocks);
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
+    Work(c).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
-    for (u32 strip = 0; strip < kTileStrips; ++strip) {
-      Tile::produce_weights(ring, c, group.first_tile, strip);
-      Tile::template produce_operand<kUnitRows>(ring, c, first_row, group.head, strip);
-    }
+      for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); ++strip) {
+        Tile::template produce_weights<1>(ring, c, part, strip);
+        Tile::produce_operand(ring, c, part, strip, 2);
+      }
+    });
   }
 
-  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 unit, u32) {
-    const u32 first_row = unit % kBlocks * kUnitRows;
-    if (first_row >= c.rows()) return;
-    mark(c, Moment::kStreamReady);
-    Sums sums = {};
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
+    const Work work(c);
+    work.for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+      mark(c, Moment::kStreamReady);
+      Sums sums = {};
 #pragma unroll 1
-    for (u32 strip = 0; strip < kTileStrips; ++strip) multiply_strip(ring, sums);
-    mark(c, Moment::kInputsReady);
-    const Group group(unit / kBlocks);
+      for (u32 strip = part.first_strip; strip < part.end_strip; ++strip) multiply_strip(ring, sums);
+      mark(c, Moment::kInputsReady);
 #pragma unroll
-    for (u32 pair = 0; pair < 2; ++pair) {
-      const u32 first_tile = group.first_tile + warp() % 4 * 4 + 2 * pair;
-      Tile::finish_round(c, first_row + own_row(), group.head, first_tile,
-                         [&](u32 j, u32 n) { return sums[pair][j][n]; });
-    }
+      for (u32 pair = 0; pair < 2; ++pair) {
+        if (own_row() >= part.rows) break;
+        Tile::finish_round(c, work, part, own_row(), warp() % 4 * 2 + pair,
+                           [&](u32 j, u32 n) { return sums[pair][j][n]; });
+      }
+    });
     sync_task();
   }
 
@@ -51,7 +51,7 @@ struct MmaPrefillMatmul : PrefillTile<S> {
     const Held first = ring.acquire(), second = ring.acquire();
 #pragma unroll
     for (u32 pair = 0; pair < 2; ++pair) {
-      Tile::load_pair(weights[pair], (warp() % 4 < 2 ? first : second).data, warp() % 2 * 4 + 2 * pair);
+      Tile::load_pair(weights[pair], (warp() % 4 < 2 ? first : second).data, warp() % 2 * 4 + 2 * pair, 1);
     }
     ring.release(first);
     ring.release(second);

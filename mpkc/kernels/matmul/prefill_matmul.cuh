@@ -1,90 +1,100 @@
-// epilogue(matrix @ operand) for 16 tiles of weights and a block of 256 rows, with wgmma.
+// epilogue(matrix @ operand) with wgmma. The weights are its operand A, and its N follows the rows.
 //
-// For every 128 columns the ring brings two slots of weights, 8 tiles for each group of four warps, and then four slots
-// of the operand, 32 columns each. Weights are operand A, so no operand of an instruction spans two slots.
-// A block of at most 64 rows needs only one slot of the operand, and instructions a quarter as wide. Its sums have the
-// same bits.
+// The ring brings the weights, 8 tiles for each group of four warps, and runs ahead of the task's waits. The operand
+// comes through the operand ring, with as many panels of 32 columns in a slot as fit. Any N gives a sum the same bits.
 #pragma once
 #include "matmul/prefill_tile.cuh"
 
 template <class S>
 struct PrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kPanelRowBytes, Tile::kRoundRows, Tile::kRoundSums, Tile::kTileStrips;
-  using typename Tile::Group;
-  static constexpr u32 kBlocks = S::kRows / kPrefillRows;
+  using Tile::kRoundRows, Tile::kRoundSums;
+  using typename Tile::Strip, typename Tile::Work;
 
-  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 unit, u32) {
-    const u32 first_row = unit % kBlocks * kPrefillRows;
-    if (first_row >= c.rows()) return;
-    const Group group(unit / kBlocks);
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
+    Work(c).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
-    for (u32 strip = 0; strip < kTileStrips; ++strip) {
-      Tile::produce_weights(ring, c, group.first_tile, strip);
-      if (is_short(c, first_row)) {
-        Tile::template produce_operand<kRoundRows>(ring, c, first_row, group.head, strip);
-      } else {
-        Tile::template produce_operand<kPrefillRows>(ring, c, first_row, group.head, strip);
+      for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); strip += Strip::kSlotTurns) {
+        Tile::template produce_weights<Strip::kSlotTurns>(ring, c, part, strip);
       }
-    }
+    });
   }
 
-  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 unit, u32) {
-    const u32 first_row = unit % kBlocks * kPrefillRows;
-    if (first_row >= c.rows()) return;
-    mark(c, Moment::kStreamReady);
-    float sums[kPrefillRows / 2] = {};
-    is_short(c, first_row) ? multiply<kRoundRows>(ring, sums) : multiply<kPrefillRows>(ring, sums);
-    mark(c, Moment::kInputsReady);
-    finish(c, first_row, Group(unit / kBlocks), sums);
+  static MPKC_INLINE void produce_operands(RingProducer& ring, const Context& c, u32 task) {
+    Work(c).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+#pragma unroll 1
+      for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); ++strip) {
+        Tile::produce_operand(ring, c, part, strip, slot_panels(part.rows));
+      }
+    });
+  }
+
+  static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
+    ring.open_operands();
+    const Work work(c);
+    work.for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+      mark(c, Moment::kStreamReady);
+      Sums sums = {};
+      multiply_narrowest<64, 128, 160, 192, 224, 256>(ring, part, sums);
+      mark(c, Moment::kInputsReady);
+      // Moving the next sums to the front keeps them in registers without four copies of the code.
+#pragma unroll 1
+      for (u32 row = 0; row < part.rows; row += kRoundRows) {
+        Tile::finish_round(c, work, part, row, warp(), [&](u32 j, u32 n) { return sums[4 * j + n]; });
+#pragma unroll
+        for (u32 n = kRoundSums; n < kWidest / 2; ++n) sums[n - kRoundSums] = sums[n];
+      }
+    });
     sync_task();
   }
 
  private:
-  static MPKC_INLINE bool is_short(const Context& c, u32 first_row) { return c.rows() <= first_row + kRoundRows; }
+  static constexpr u32 kWidest = smaller(kPrefillRows, round_up(S::kRows, kRoundRows));
+  using Sums = float[kPrefillRows / 2];
 
-  // Slots are freed in order, so one that stayed for a whole strip would halve the ring. The weights move to registers
-  // at once instead. While one group of warps does that, the other keeps the tensor cores busy.
+  static MPKC_INLINE constexpr u32 slot_panels(u32 rows) { return rows <= 64 ? 4 : rows <= 128 ? 2 : 1; }
+
+  template <u32 kRows, u32... kWider>
+  static MPKC_INLINE void multiply_narrowest(RingConsumer& ring, const Part& part, Sums& sums) {
+    if constexpr (kRows < kWidest) {
+      if (part.rows > kRows) return multiply_narrowest<kWider...>(ring, part, sums);
+    }
+    multiply<kRows>(ring, part.end_strip - part.first_strip, sums);
+  }
+
+  // The weights move to registers at once. While one group of warps does that, the other keeps the tensor cores busy.
   template <u32 kRows>
-  static MPKC_INLINE void multiply(RingConsumer& ring, float (&sums)[kPrefillRows / 2]) {
-    constexpr u32 kPanelMmas = kPrefillPanelColumns / 16, kSlotMmas = kPrefillRows / kRows * kPanelMmas;
+  static MPKC_INLINE void multiply(RingConsumer& ring, u32 strips, Sums& sums) {
+    constexpr u32 kPanelMmas = kPanelColumns / 16, kSlotMmas = slot_panels(kRows) * kPanelMmas;
+    Held halves[2];
+    ptx::pin<kRows>(sums);
 #pragma unroll 1
-    for (u32 strip = 0; strip < kTileStrips; ++strip) {
+    for (u32 strip = 0; strip < strips; ++strip) {
+      const u32 turn = strip % Strip::kSlotTurns;
+      if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
       u32 weights[kStripColumns / 16][4];
-      const Held first = ring.acquire(), second = ring.acquire();
-      Tile::load_pair(weights, (warp() < 4 ? first : second).data, warp() % 4 * 2);
-      ring.release(first);
-      ring.release(second);
+      Tile::load_pair(weights, warp() < 4 ? halves[0].data : halves[1].data, warp() % 4 * 2 * Strip::kSlotTurns + turn,
+                      Strip::kSlotTurns);
+      if (turn + 1 == Strip::kSlotTurns || strip + 1 == strips) ring.release(halves[0]), ring.release(halves[1]);
 
       Held operand;
 #pragma unroll
       for (u32 slot = 0; slot < kStripColumns / 16 / kSlotMmas; ++slot) {
         const Held earlier = operand;
-        operand = ring.acquire();
-        ptx::begin_wide_mmas(sums);
+        operand = ring.operands.acquire();
+        ptx::begin_wide_mmas();
 #pragma unroll
         for (u32 n = 0; n < kSlotMmas; ++n) {
-          const char* columns =
-              operand.data + n / kPanelMmas * kRows * kPanelRowBytes + n % kPanelMmas * 2 * kBlockBytes;
-          ptx::wide_mma<kRows>(sums, weights[slot * kSlotMmas + n], {columns, kBlockBytes, 8 * kPanelRowBytes});
+          const u32 offset = n / kPanelMmas * (kSlotBytes / slot_panels(kRows)) + n % kPanelMmas * 2 * kBlockBytes;
+          ptx::wide_mma<kRows>(sums, weights[slot * kSlotMmas + n],
+                               {operand.data + offset, kBlockBytes, 8 * kPanelRowBytes});
         }
         ptx::commit_wide_mmas();
-        if (slot > 0) ptx::wait_for_wide_mmas<1>(sums), ring.release(earlier);
+        if (slot > 0) ptx::wait_for_wide_mmas<1>(), ring.operands.release(earlier);
       }
-      ptx::wait_for_wide_mmas<0>(sums);
-      ring.release(operand);
+      ptx::wait_for_wide_mmas<0>();
+      ring.operands.release(operand);
     }
-  }
-
-  static MPKC_INLINE void finish(const Context& c, u32 first_row, Group group, float (&sums)[kPrefillRows / 2]) {
-    const u32 first_tile = group.first_tile + 2 * warp();
-    // Moving the next sums to the front keeps them in registers without four copies of the code.
-#pragma unroll 1
-    for (u32 round = 0; round < kPrefillRows / kRoundRows && first_row + round * kRoundRows < c.rows(); ++round) {
-      Tile::finish_round(c, first_row + round * kRoundRows, group.head, first_tile,
-                         [&](u32 j, u32 n) { return sums[4 * j + n]; });
-#pragma unroll
-      for (u32 n = kRoundSums; n < kPrefillRows / 2; ++n) sums[n - kRoundSums] = sums[n];
-    }
+    ptx::pin<kRows>(sums);
   }
 };

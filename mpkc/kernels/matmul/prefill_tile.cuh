@@ -1,68 +1,62 @@
-// What the two matmuls of a prefill share: a task takes 16 tiles of weights, and its sums have the same layout.
+// What the two matmuls of a prefill share: how weights and operands reach them, and what becomes of their sums.
 #pragma once
 #include "commands.cuh"
 #include "format.cuh"
 #include "formula.cuh"
+#include "matmul/division.cuh"
 
 template <class S>
 struct PrefillTile : Task {
   using Epilogue = typename S::Epilogue;
   using Strip = typename S::Encoding;
+  using Work = Division<S>;
 
-  static constexpr u32 kUnitTiles = 16, kRoundRows = 64, kRoundSums = kRoundRows / 2;
-  static constexpr u32 kTileStrips = S::kColumns / kStripColumns;
-  static constexpr u32 kTiles = ceil_div(Epilogue::kVectors, kTileRows) * S::kWays;
-  static constexpr u32 kStripPanels = kStripColumns / kPrefillPanelColumns, kPanelRowBytes = 2 * kPrefillPanelColumns;
-  static constexpr u32 kHeadTiles = kTiles / S::kHeads, kHeadOutputs = Epilogue::kVectors / S::kHeads;
+  static constexpr u32 kRoundRows = 64, kRoundSums = kRoundRows / 2;
+  static constexpr u32 kTileStrips = Work::kTileStrips, kStripPanels = kStripColumns / kPanelColumns;
 
-  // The tiles of one task. They all belong to one head, so the last group of a head may have fewer than 16.
-  struct Group {
-    u32 head, first_tile;
-
-    MPKC_INLINE explicit Group(u32 number)
-        : head(S::kHeads > 1 ? number / ceil_div(kHeadTiles, kUnitTiles) : 0),
-          first_tile(head * kHeadTiles + (number - head * ceil_div(kHeadTiles, kUnitTiles)) * kUnitTiles) {}
-  };
-
-  // Two slots, each with one strip of 8 tiles.
-  static MPKC_INLINE void produce_weights(RingProducer& ring, const Context& c, u32 first_tile, u32 strip) {
+  // Two slots, each with up to kStrips strips of 8 tiles.
+  template <u32 kStrips>
+  static MPKC_INLINE void produce_weights(RingProducer& ring, const Context& c, const Part& part, u32 strip) {
+    const Reuse reuse = part.rows < c.rows() ? Reuse::kReadAgain : Reuse::kReadOnce;
+    const u32 bytes = (kStrips > 1 ? smaller(kStrips, part.end_strip - strip) : 1) * Strip::kStripBytes;
 #pragma unroll 1
     for (u32 half = 0; half < 2; ++half) {
       // Past the last tile, a slot gets that tile again, and its sums are dropped.
-      const u32 tile = smaller(first_tile + half * kWarps, kTiles - 1);
+      const u32 tile = smaller(part.first_tile + half * kWarps, Work::kTiles - 1);
       const char* strips = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
-      const u32 tiles = kHeadTiles % kUnitTiles ? smaller(kWarps, kTiles - tile) : kWarps;
-      ring.gather<kWarps, Strip::kStripBytes>(strips, tiles, kTileStrips * Strip::kStripBytes, Reuse::kReadAgain);
+      const u32 tiles = Work::kHeadTiles % kGroupTiles ? smaller(kWarps, Work::kTiles - tile) : kWarps;
+      ring.gather<kWarps, kStrips * Strip::kStripBytes>(strips, tiles, kTileStrips * Strip::kStripBytes, reuse, bytes);
     }
   }
 
-  // One strip of kRows rows of the operand, with as many panels in a slot as fit.
-  template <u32 kRows>
-  static MPKC_INLINE void produce_operand(RingProducer& ring, const Context& c, u32 first_row, u32 head, u32 strip) {
-    constexpr u32 kSlotPanels = kPrefillRows / kRows;
-    const u32 column = (head * kTileStrips + strip) * kStripColumns;
-    const char* panels = reinterpret_cast<const char*>(S::Operand::at(c.at_row(first_row), column));
-#pragma unroll
-    for (u32 panel = 0; panel < kStripPanels; panel += kSlotPanels) {
-      ring.gather<kSlotPanels, kRows * kPanelRowBytes>(panels + panel * kSlotBytes, kSlotPanels, kSlotBytes,
-                                                       Reuse::kReadAgain);
+  // One strip of the operand. Only the part's own rows are copied, so the others hold anything.
+  static MPKC_INLINE void produce_operand(RingProducer& ring, const Context& c, const Part& part, u32 strip,
+                                          u32 slot_panels) {
+    using Operand = typename S::Operand;
+    const u32 column = (part.head * kTileStrips + strip) * kStripColumns;
+    const char* panels = reinterpret_cast<const char*>(Operand::at(c.at_row(part.first_row), column));
+#pragma unroll 1
+    for (u32 panel = 0; panel < kStripPanels; panel += slot_panels) {
+      ring.gather<kStripPanels, S::kBlockRows * kPanelRowBytes>(
+          panels + panel * Operand::kPanelBytes, slot_panels, Operand::kPanelBytes, Reuse::kReadAgain,
+          round_up(part.rows, 8) * kPanelRowBytes, kSlotBytes / slot_panels);
     }
   }
 
-  // Two neighbouring strips of a slot, as operand A of eight mmas.
-  static MPKC_INLINE void load_pair(u32 (&weights)[kStripColumns / 16][4], const char* slot, u32 first) {
+  // Two strips of a slot that lie `gap` strips apart, as operand A of eight mmas.
+  static MPKC_INLINE void load_pair(u32 (&weights)[kStripColumns / 16][4], const char* slot, u32 first, u32 gap) {
     if constexpr (Strip::kHasCodes) {
 #pragma unroll
       for (u32 tile = 0; tile < 2; ++tile) {
         Strip strip;
-        strip.load(slot, first + tile);
+        strip.load(slot, first + tile * gap);
         const Blocks blocks = strip.decode();
 #pragma unroll
         for (u32 block = 0; block < 16; ++block)
           weights[block / 2][block % 2 * 2 + tile] = blocks.of[block / 4][block % 4];
       }
     } else {
-      const char* tile = slot + (first + lane() / 8 % 2) * kStripBytes;
+      const char* tile = slot + (first + lane() / 8 % 2 * gap) * kStripBytes;
 #pragma unroll
       for (u32 n = 0; n < kStripColumns / 16; ++n) {
         ptx::load_matrices(weights[n], tile + (2 * n + lane() / 16) * kBlockBytes + lane() % 8 * 16);
@@ -70,30 +64,47 @@ struct PrefillTile : Task {
     }
   }
 
-  // A warp's two tiles for 64 rows. `sum(j, 2 t + e)` belongs to row 8 j + lane % 4 * 2 + e and line lane / 4 of tile
-  // t.
+  // One pair of the part's tiles for 64 of its rows. `sum(j, 2 t + e)` belongs to row 8 j + lane % 4 * 2 + e of those,
+  // and to line lane / 4 of tile t.
   template <class Sum>
-  static MPKC_INLINE void finish_round(const Context& c, u32 first_row, u32 head, u32 first_tile, Sum sum) {
+  static MPKC_INLINE void finish_round(const Context& c, const Work& work, const Part& part, u32 first_row, u32 pair,
+                                       Sum sum) {
+    const u32 own_row = first_row + lane() % 4 * 2;
+    const int rows_left = part.rows - own_row;
+    if constexpr (S::kCuts) {
+      if (!part.is_whole) {
+        u32* to = work.partial_sums(c, part.place, own_row) + 2 * (pair * kTileRows + lane() / 4);
+#pragma unroll
+        for (int n = 0; n < kRoundRows / 4; ++n) {
+          const int j = n / 2, e = n % 2, row = 8 * j + e;
+          if (row < rows_left) {
+            ptx::store_relaxed<2>(to + row * kGroupLines, {ptx::as_bits(sum(j, e)), ptx::as_bits(sum(j, 2 + e))});
+          }
+        }
+        return;
+      }
+    }
     constexpr u32 kOutputs = 2 / S::kWays;
-    constexpr bool kEveryTileIsFull = kHeadOutputs * S::kWays % (kUnitTiles * kTileRows) == 0;
+    constexpr bool kEveryTileIsFull = Work::kHeadOutputs * S::kWays % kGroupLines == 0;
     Element<Epilogue> epilogues[kRoundSums / S::kWays];
 #pragma unroll
     for (u32 finishing = 0; finishing < 2; ++finishing) {
 #pragma unroll
       for (u32 n = 0; n < kRoundSums / S::kWays; ++n) {
         const u32 t = n % kOutputs, e = n / kOutputs % 2, j = n / kOutputs / 2;
-        // Rows past the last are computed too. They have their place in every buffer, and nothing real reads them.
-        const Context row = c.at_row(first_row + lane() % 4 * 2 + (8 * j + e));
-        // Outputs past the last are computed as the last and not stored: a branch around them would cost registers.
-        const u32 output = (first_tile / S::kWays + t) * kTileRows + lane() / 4;
-        const u32 g = kEveryTileIsFull ? output : smaller(output, (head + 1) * kHeadOutputs - 1);
+        // Rows and outputs past the last are computed and not stored: a branch around them would cost registers. A
+        // buffer of all rows has room for whole rounds.
+        const u32 number = part.first_row + own_row + (8 * j + e);
+        const Context row = c.at_row(c.subset == Subset::kAll ? number : smaller(number, c.rows() - 1));
+        const u32 output = ((part.first_tile + 2 * pair) / S::kWays + t) * kTileRows + lane() / 4;
+        const u32 g = kEveryTileIsFull ? output : smaller(output, (part.head + 1) * Work::kHeadOutputs - 1);
         if (!finishing) {
           epilogues[n].start(row, g);
           continue;
         }
         const float accumulators[2] = {sum(j, 2 * t + e), sum(j, 2 + e)};
         const float value = epilogues[n].finish(row, g, nullptr, accumulators);
-        if (g == output) S::Output::template store<1>(row, g, {value});
+        if (g == output && int(8 * j + e) < rows_left) S::Output::template store<1>(row, g, {value});
       }
     }
   }

@@ -1,10 +1,16 @@
 """The matmul tasks in numpy."""
 
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
 import numpy as np
 
 from mpkc.evaluation.formulas import Evaluator
 from mpkc.evaluation.tasks import Memory, Runner, reference
+from mpkc.kernels.matmul.prefill import Division, FinishMatmul, PrefillMatmulBase
 from mpkc.kernels.matmul.tasks import MatmulBase
+from runtime_loader.weights.layout import ceil_div
 
 
 @reference.register
@@ -29,3 +35,69 @@ def _matmul(stage: MatmulBase, first: int, count: int) -> Runner:
         memory.write(stage.output, rows.start, start, epilogue(memory, rows, accumulators, values))
 
     return run
+
+
+@reference.register
+def _prefill_matmul(stage: PrefillMatmulBase, task: int, count: int) -> Runner:
+    """The parts of an item are only another order of the same sums. So the first computes all, and the rest count."""
+    epilogue = cache(lambda outputs: Evaluator(stage.epilogue, outputs.start, len(outputs)))
+    division_of = cache(stage.division)
+
+    def vectors(memory: Memory, rows: slice, head: int) -> np.ndarray:
+        return memory.numbers.to_bf16(Evaluator(stage.operand, head, 1)(memory, rows)[:, 0])
+
+    def run(memory: Memory, rows: slice) -> None:
+        division = division_of(memory.count_rows(stage.rows))
+        for item, strips in division.parts(task):
+            group, block = divmod(item, division.blocks)
+            if (own := _block_rows(division, block, rows)) is None:
+                continue
+            outputs, head = stage.outputs_of(group), group * stage.heads // stage.groups
+            if strips.start == 0:
+                operands = memory.once((id(stage), head, block), partial(vectors, memory, own, head))
+                sums = memory.multiply(stage.matrix, operands, slice(outputs.start, outputs.stop))
+            if item < division.whole_items:
+                memory.write(stage.output, own.start, outputs.start, epilogue(outputs)(memory, own, sums))
+                continue
+            parts = memory.once((stage.partials, item), _Parts)
+            parts.strips += len(strips)
+            if strips.start == 0:
+                parts.sums, parts.first_row = sums, own.start
+
+    return run
+
+
+@reference.register
+def _finish_matmul(stage: FinishMatmul, first: int, count: int) -> Runner:
+    epilogue = cache(lambda start: Evaluator(stage.epilogue, start, stage.epilogue.vectors - start))
+    division_of = cache(stage.division)
+
+    def joined(memory: Memory, division: Division, items: range) -> _Parts:
+        each = [memory.once((stage.partials, item), _Parts) for item in items]
+        assert all(parts.strips == division.strips for parts in each), "the parts of an item do not cover it"
+        return _Parts(0, np.concatenate([parts.sums for parts in each], axis=1), each[0].first_row)
+
+    def run(memory: Memory, rows: slice) -> None:
+        division = division_of(memory.count_rows(stage.rows))
+        for block in range(division.blocks):
+            items = range(block, division.whole_items + division.cut_items, division.blocks)
+            items = items[ceil_div(division.whole_items - block, division.blocks) :]
+            if items and (own := _block_rows(division, block, rows)):
+                whole = memory.once((id(stage), block), partial(joined, memory, division, items))
+                sums = whole.sums[..., own.start - whole.first_row : own.stop - whole.first_row]
+                start = stage.outputs_of(items[0] // division.blocks).start
+                memory.write(stage.output, own.start, start, epilogue(start)(memory, own, sums))
+
+    return run
+
+
+@dataclass
+class _Parts:
+    strips: int = 0
+    sums: Any = None
+    first_row: int = 0
+
+
+def _block_rows(division: Division, block: int, rows: slice) -> slice | None:
+    start, stop = max(rows.start, block * division.block_rows), min(rows.stop, (block + 1) * division.block_rows)
+    return slice(start, stop) if start < stop else None

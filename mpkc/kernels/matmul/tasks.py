@@ -1,15 +1,14 @@
-"""`epilogue(matrix @ operand)`, in one form for each kind of rows."""
+"""`epilogue(matrix @ operand)` for one row and for a batch, and what the matmuls of all entry points share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
 
 from mpkc.ir.formula import Accumulator, Formula, ReadBuffer, count_loads
-from mpkc.ir.rows import BATCH_ROWS, PREFILL_BLOCK_ROWS
-from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, Stage, totals_bytes
+from mpkc.ir.rows import BATCH_ROWS
+from mpkc.ir.stages import THREADS, WARPS, Costs, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef, WeightRef
-from runtime_loader.weights.layout import BF16, TILE_ROWS, Encoding, ceil_div, padded_columns
+from runtime_loader.weights.layout import TILE_ROWS, Encoding, ceil_div, padded_columns
 
 MAX_WAYS = 2
 """A thread holds the sums of two tiles in a `wgmma`."""
@@ -108,7 +107,7 @@ class ManyRowMatmulBase(MatmulBase):
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
         return super().constants(movable_registers) | {
             "operand": self.source,
-            "columns": padded_columns(self.operand.size),
+            "columns": self.operand.size,
         }
 
     def work_seconds(self, costs: Costs) -> float:
@@ -120,7 +119,7 @@ class ManyRowMatmulBase(MatmulBase):
 @dataclass(frozen=True, kw_only=True)
 class BatchMatmulBase(ManyRowMatmulBase):
     tiles: int = BATCH_TILES
-    """How many tiles a task multiplies at once."""
+    """How many tiles have their sums in shared memory at once."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -133,61 +132,3 @@ class BatchMatmul(BatchMatmulBase):
 
     def options(self, sms: int) -> dict[str, Sequence[int]]:
         return {"tasks": range(1, sms + 1), "tiles": (4, 6, 8)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class _PrefillTile(ManyRowMatmulBase):
-    """A unit is 16 tiles for one block of rows. Units that share their tiles are neighbours, and meet in L2."""
-
-    unit_rows: ClassVar[int]
-
-    @property
-    def _blocks(self) -> int:
-        return self.rows.count // self.unit_rows
-
-    @property
-    def _unit_outputs(self) -> int:
-        return 16 * TILE_ROWS // self.ways
-
-    @property
-    def units(self) -> int:
-        return self.heads * ceil_div(self.epilogue.vectors // self.heads, self._unit_outputs) * self._blocks
-
-    @property
-    def max_units(self) -> int:
-        return 1
-
-    def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        start = first % self._blocks * self.unit_rows
-        return start, start + self.unit_rows
-
-    def outputs(self, first: int, count: int) -> tuple[int, int]:
-        (head, within), size = divmod(first, self.section_units), self.epilogue.vectors // self.heads
-        start = head * size + within // self._blocks * self._unit_outputs
-        return start, min(start + self._unit_outputs, (head + 1) * size)
-
-    @property
-    def streamed_buffers(self) -> tuple[BufferRef, ...]:
-        return (self.source,)
-
-    def streamed_bytes(self, first: int, count: int, position: int) -> int:
-        columns = self.operand.size
-        return 16 * self.encoding.tile_bytes(columns) + self.unit_rows // TILE_ROWS * BF16.tile_bytes(columns)
-
-    @property
-    def slot_bytes(self) -> int:
-        return SLOT_BYTES
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrefillMatmul(_PrefillTile):
-    header = "matmul/prefill_matmul.cuh"
-    unit_rows = PREFILL_BLOCK_ROWS
-
-
-@dataclass(frozen=True, kw_only=True)
-class MmaPrefillMatmul(_PrefillTile):
-    """For a GPU without `wgmma`, whose warps have to keep their operands in registers beside the sums."""
-
-    header = "matmul/mma_prefill_matmul.cuh"
-    unit_rows = PREFILL_BLOCK_ROWS // 2

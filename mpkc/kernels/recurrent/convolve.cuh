@@ -12,9 +12,13 @@ struct Convolve : Task {
   static constexpr u32 kWidth = S::kWidth, kBlocks = ceil_div(S::kChannels, kThreads* kWidth);
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
-    const u32 unit_blocks = task.entry == Entry::kPrefill ? kBlocks : 1;
+    Range blocks{first, smaller(first + count, task.rows() * kBlocks)};
+    if (task.entry == Entry::kPrefill) {
+      const Range rows = rows_of<S>(task, first, count);
+      blocks = {rows.first * kBlocks, rows.end * kBlocks};
+    }
 #pragma unroll 1
-    for (u32 n = first * unit_blocks; n < smaller((first + count) * unit_blocks, task.rows() * kBlocks); ++n) {
+    for (u32 n = blocks.first; n < blocks.end; ++n) {
       const u32 channel = (n % kBlocks * kThreads + ptx::thread()) * kWidth;
       if (channel < S::kChannels) convolve(task.at_row(task.entry == Entry::kSingle ? 0 : n / kBlocks), channel);
     }

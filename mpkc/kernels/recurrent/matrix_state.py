@@ -8,8 +8,8 @@ from mpkc.ir import builder, ops
 from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, make_value
 from mpkc.ir.lowering import Fusion, lowers
-from mpkc.ir.rows import Rows
-from mpkc.ir.stages import THREADS, WARPS, Costs, Stage
+from mpkc.ir.rows import BATCH_ROWS, Rows
+from mpkc.ir.stages import THREADS, WARPS, Costs, ItemStage, Stage
 from mpkc.ir.state import Declaration, StateAccess, StatePart
 from mpkc.ir.storage import Access, BufferRef
 from runtime_loader.weights.layout import ceil_div
@@ -119,7 +119,7 @@ class UpdateState(_WithValues):
 
     @property
     def scratch_bytes(self) -> int:
-        return 4 * self.rows.count * (2 * self.key_size + self.unit_values + 4)
+        return 4 * min(self.rows.count, BATCH_ROWS) * (2 * self.key_size + self.unit_values + 4)
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         return 4 * self.rows.count * len(self.locate(first)[1]) * self.key_size
@@ -132,23 +132,11 @@ class UpdateState(_WithValues):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Chunked(_OfHeads):
-    """The spans decide the work, so a unit is just a task, and the tasks take the items in turn."""
+class _Chunked(ItemStage, _OfHeads):
+    """For the spans that do not decode. The tasks take the items in turn."""
 
     records: BufferRef
     """What `PrepareChunks` leaves for `ScanChunks`. It runs on through the rows of its buffer."""
-
-    @property
-    def units(self) -> int:
-        return self.tasks
-
-    @property
-    def max_units(self) -> int:
-        return 1
-
-    def share(self, ref: BufferRef, size: int, task: int) -> Access:
-        """The share that a task claims of a scattered buffer is nominal: whoever reads one waits for all of it."""
-        return Access(ref, ((size * task // self.tasks, size * (task + 1) // self.tasks),), writes=True)
 
 
 def _record_words(rows: Rows, key_heads: int, key_size: int, heads: int, value_size: int) -> int:
@@ -166,15 +154,11 @@ class PrepareChunks(_Chunked, _WithValues):
 
     header = "recurrent/prepare_chunks.cuh"
 
-    @property
-    def record_words(self) -> int:
-        return _record_words(self.rows, self.key_heads, self.key_size, self.heads, self.value_size)
-
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [
             *(Access(ref, ((0, self.key_heads * self.key_size),)) for ref in (self.queries, self.keys)),
             *(read for formula in (self.values, self.log_decays, self.rates) for read in formula.all_reads),
-            self.share(self.records, self.record_words, first),
+            Access(self.records, ((0, 1),), writes=True, scattered=True),
         ]
 
 
@@ -192,7 +176,8 @@ class ScanChunks(_Chunked):
         return (divmod(item, self.heads) for item in range(task, spans * self.heads, self.tasks))
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
-        return [Access(self.records, ((0, 1),)), self.share(self.output, self.heads * self.value_size, first)]
+        written = Access(self.output, ((0, self.heads * self.value_size),), writes=True, scattered=True)
+        return [Access(self.records, ((0, 1),), scattered=True), written]
 
     @property
     def streamed_buffers(self) -> tuple[BufferRef, ...]:
@@ -215,15 +200,18 @@ def add_recurrence(fusion: Fusion, value: Value, op: Recurrence) -> None:
         name: fusion.formula(builder.reshape(x, x.size, 1))
         for name, x in zip(("values", "log_decays", "rates"), others, strict=True)
     }
-    if (rows := fusion.rows_of(value)).kind != "prefill":
-        inputs |= {"queries": fusion.formula(queries), "keys": fusion.formula(keys), "state": op.parts[0]}
+    rows = fusion.rows_of(value)
+    if few_rows := rows.decoding if rows.kind == "prefill" else rows:
+        own: dict[str, Any] = {"queries": fusion.formula(queries), "keys": fusion.formula(keys), "rows": few_rows}
         # Two tasks in a row on one SM would each wait for their inputs.
-        fields["unit_slots"] = 1 + (value.shape[0] * ceil_div(value.shape[1], _slot_values(keys.shape[1])) > fusion.sms)
-        fusion.add(UpdateState, "recurrence", value, output=fusion.write(value, "recurrence"), **fields, **inputs)
-        return
-    inputs |= {"queries": fusion.store(queries), "keys": fusion.store(keys)}
-    words = _record_words(rows, **sizes)
-    fields |= {"records": fusion.buffer(value, "chunks", words, "scattered"), "tasks": min(fusion.sms, value.size)}
-    fusion.add(PrepareChunks, "prepare_chunks", value, **fields, **inputs)
-    output = fusion.write(value, "recurrence", scattered=True)
-    fusion.add(ScanChunks, "recurrence", value, state=op.parts[0], output=output, **fields)
+        own["unit_slots"] = 1 + (value.shape[0] * ceil_div(value.shape[1], _slot_values(keys.shape[1])) > fusion.sms)
+    if rows.kind == "prefill":
+        stored = {"queries": fusion.store_for_prompts(queries), "keys": fusion.store_for_prompts(keys)}
+        chunked: dict[str, Any] = {"records": fusion.buffer(value, "chunks", _record_words(rows, **sizes))}
+        chunked["tasks"] = min(fusion.sms, value.size)
+        fusion.add(PrepareChunks, "prepare_chunks", value, **fields, **inputs, **stored, **chunked)
+    fields |= {"state": op.parts[0], "output": fusion.write(value, "recurrence")}
+    if few_rows:
+        fusion.add(UpdateState, "recurrence", value, **fields, **inputs, **own)
+    if rows.kind == "prefill":
+        fusion.add(ScanChunks, "scan_chunks", value, **fields, **chunked)

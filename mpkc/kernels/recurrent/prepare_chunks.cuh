@@ -14,7 +14,7 @@ struct PrepareChunks : Task {
   static MPKC_INLINE void run(RingConsumer&, const Context& c, u32 task, u32) {
     mark(c, Moment::kInputsReady);
 #pragma unroll 1
-    for (u32 item = warp() * S::kTasks + task, span = 0, before = 0; span < c.spans();) {
+    for (u32 item = warp() * S::kTasks + task, span = c.first_prompt(), before = 0; span < c.spans();) {
       const Chunks chunks(c, span);
       if (const u32 chunk = item / S::kKeyHeads - before; chunk < chunks.count()) {
         const u32 first = chunks.first_row(chunk);

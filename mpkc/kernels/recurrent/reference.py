@@ -69,7 +69,7 @@ def _update_state(stage: UpdateState, unit: int, count: int) -> Runner:
 
     def run(memory: Memory, rows: slice) -> None:
         inputs = [evaluate(memory, rows).reshape(rows.stop, -1) for evaluate in evaluators]
-        for span in memory.spans:
+        for span in memory.spans_within(rows):
             _scan(memory, stage, span, head, values, inputs)
 
     return run
@@ -79,7 +79,6 @@ def _update_state(stage: UpdateState, unit: int, count: int) -> Runner:
 def _prepare_chunks(stage: PrepareChunks, task: int, count: int) -> Runner:
     """The chunked form is only another order of the same sums. So the records stand for the inputs, rounded."""
     evaluators = [Evaluator(x, 0, x.vectors) for x in (stage.values, stage.log_decays, stage.rates)]
-    ((start, stop),) = stage.share(stage.records, stage.record_words, task).region
 
     def inputs(memory: Memory, rows: slice) -> list[np.ndarray]:
         shared = [memory.read(ref, rows).reshape(rows.stop, stage.key_heads, -1) for ref in (stage.queries, stage.keys)]
@@ -88,7 +87,6 @@ def _prepare_chunks(stage: PrepareChunks, task: int, count: int) -> Runner:
 
     def run(memory: Memory, rows: slice) -> None:
         memory.once(stage.records, lambda: inputs(memory, rows))
-        memory.mark(stage.records, rows, start, stop - start)
 
     return run
 
@@ -97,9 +95,9 @@ def _prepare_chunks(stage: PrepareChunks, task: int, count: int) -> Runner:
 def _scan_chunks(stage: ScanChunks, task: int, count: int) -> Runner:
     def run(memory: Memory, rows: slice) -> None:
         records: list[np.ndarray] = memory.once(stage.records, list)
-        for number, head in stage.items(task, len(memory.spans)):
+        for number, head in stage.items(task, len(memory.prompts)):
             inputs = [x[:, head * x.shape[1] // stage.heads] for x in records]
-            _scan(memory, stage, memory.spans[number], head, range(stage.value_size), inputs)
+            _scan(memory, stage, memory.prompts[number], head, range(stage.value_size), inputs)
 
     return run
 

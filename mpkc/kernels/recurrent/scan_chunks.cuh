@@ -70,8 +70,8 @@ struct ScanChunks : Task {
   template <class Visit>
   static MPKC_INLINE void for_each_item(const Context& c, u32 task, Visit visit) {
 #pragma unroll 1
-    for (u32 item = task, span = 0, before = 0; span < c.spans();) {
-      if (const Chunks chunks(c, span); item / S::kHeads == span) {
+    for (u32 item = task, span = c.first_prompt(), before = 0; span < c.spans();) {
+      if (const Chunks chunks(c, span); item / S::kHeads == span - c.first_prompt()) {
         visit(chunks, before, item % S::kHeads);
         item += S::kTasks;
       } else {

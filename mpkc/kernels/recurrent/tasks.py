@@ -1,6 +1,5 @@
 """A short causal convolution over positions: its op, its stage, and the way from one to the other."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
@@ -8,7 +7,7 @@ from mpkc.ir import builder, ops
 from mpkc.ir.formula import Formula
 from mpkc.ir.graph import Graph, Value, make_value
 from mpkc.ir.lowering import Fusion, lowers
-from mpkc.ir.stages import THREADS, Stage
+from mpkc.ir.stages import THREADS, RowStage
 from mpkc.ir.state import Declaration, StateAccess, StatePart
 from mpkc.ir.storage import Access, BufferRef, WeightRef
 from runtime_loader.weights.layout import ceil_div
@@ -43,8 +42,8 @@ def causal_conv(x: Value, weights: Value) -> Value:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolve(Stage):
-    """In a prefill a unit is a row. Otherwise it is one block of a row, which has `width` channels for each thread."""
+class Convolve(RowStage):
+    """Outside a prefill, a unit is one block of a row, which has `width` channels for each thread."""
 
     input: Formula
     """Its vectors are runs of channels, which no block cuts."""
@@ -73,19 +72,11 @@ class Convolve(Stage):
 
     @property
     def units(self) -> int:
-        return self.rows.count * self._row_units
+        return super().units * self._row_units
 
     @property
     def section_units(self) -> int:
         return self.units if self._by_row else self._row_units
-
-    @property
-    def min_units(self) -> int:
-        return self.rows.grain
-
-    @property
-    def extra_cuts(self) -> Sequence[int]:
-        return self.rows.short_prompt_cuts
 
     def rows_of(self, first: int, count: int) -> tuple[int, int]:
         return first // self._row_units, ceil_div(first + count, self._row_units)
@@ -103,8 +94,10 @@ class Convolve(Stage):
         return [*reads, Access(self.output, ((start, stop),), writes=True)]
 
     def accesses(self, first: int, count: int, variant: int) -> list[Access]:
+        """The rows before a share's may be in any other."""
         *reads, write = super().accesses(first, count, variant)
-        return [*(replace(read, rows=(max(0, read.rows[0] - self.taps + 1), read.rows[1])) for read in reads), write]
+        rows = self.rows.all if self._by_row else (max(0, write.rows[0] - self.taps + 1), write.rows[1])
+        return [*(replace(read, rows=rows) for read in reads), write]
 
     def state_accesses(self, first: int, count: int, variant: int) -> list[StateAccess]:
         """A step writes other slots than those that it reads, or else a thread rewrites only what it has read."""

@@ -17,7 +17,7 @@ struct UpdateState : Task {
   };
 
   struct Scratch {
-    Inputs of_row[S::kRows];
+    Inputs of_row[smaller(S::kRows, kBatchRows)];
   };
 
   // Every span takes a slot, so the tasks cannot end a step, and move the spans on, before this has read them.
@@ -41,14 +41,18 @@ struct UpdateState : Task {
     Words<4> state[kQuads] = {};
     // For one row, the wait for the inputs hides the state's way into registers.
     if (task.entry == Entry::kSingle) take_state(ring, task, unit, state);
-    stage_inputs(task, unit);
 #pragma unroll 1
-    for (u32 row = 0; row < task.rows(); ++row) {
-      const Context c = task.at_row(row);
-      if (task.entry != Entry::kSingle && c.row_in_span() == 0) take_state(ring, c, unit, state);
-      update(c, unit, state);
+    for (u32 first = 0; first < task.rows(); first += kBatchRows) {
+      const u32 rows = smaller(kBatchRows, task.rows() - first);
+      stage_inputs(task.at_row(first), rows, unit);
+#pragma unroll 1
+      for (u32 row = first; row < first + rows; ++row) {
+        const Context c = task.at_row(row);
+        if (task.entry != Entry::kSingle && c.row_in_span() == 0) take_state(ring, c, unit, state);
+        update(c, unit, state);
+      }
+      sync_task();
     }
-    sync_task();
   }
 
  private:
@@ -84,24 +88,24 @@ struct UpdateState : Task {
   }
 
   // The first warps take a query or a key each, and the last threads a value each, so one row's loads all overlap.
-  static MPKC_INLINE void stage_inputs(const Context& task, u32 unit) {
+  static MPKC_INLINE void stage_inputs(const Context& task, u32 rows, u32 unit) {
     mark(task, Moment::kStreamReady);
     const u32 head = unit / kParts, key_head = head / (S::kHeads / S::kKeyHeads);
 #pragma unroll 1
-    for (u32 n = warp(); n < 2 * task.rows(); n += kWarps) {
-      const Context c = task.at_row(task.entry == Entry::kSingle ? 0 : n / 2);
-      Inputs& to = scratch<Scratch>().of_row[c.row];
+    for (u32 n = warp(); n < 2 * rows; n += kWarps) {
+      const Context c = task.at_row(task.entry == Entry::kSingle ? 0 : task.row + n / 2);
+      Inputs& to = scratch<Scratch>().of_row[c.row % kBatchRows];
       n % 2 ? stage<typename S::Keys>(c, key_head, to.key) : stage<typename S::Queries>(c, key_head, to.query);
     }
 #pragma unroll 1
-    for (u32 n = kThreads - 1 - ptx::thread(); n < task.rows() * S::kUnitValues; n += kThreads) {
-      const Context c = task.at_row(task.entry == Entry::kSingle ? 0 : n / S::kUnitValues);
+    for (u32 n = kThreads - 1 - ptx::thread(); n < rows * S::kUnitValues; n += kThreads) {
+      const Context c = task.at_row(task.entry == Entry::kSingle ? 0 : task.row + n / S::kUnitValues);
       const u32 g = first_value(unit) + smaller(n % S::kUnitValues, values(unit) - 1);
       Element<typename S::Values> value;
       Element<typename S::LogDecays> log_decay;
       Element<typename S::Rates> rate;
       value.start(c, g), log_decay.start(c, head), rate.start(c, head);
-      Inputs& to = scratch<Scratch>().of_row[c.row];
+      Inputs& to = scratch<Scratch>().of_row[c.row % kBatchRows];
       const float scalars[2] = {fn::exp(log_decay.finish(c, head)), rate.finish(c, head)};
       to.values[n % S::kUnitValues] = value.finish(c, g);
       if (n % S::kUnitValues == 0) to.decay = scalars[0], to.rate = scalars[1];
@@ -120,7 +124,7 @@ struct UpdateState : Task {
 
   // The output comes from the old state, so that its sums and those of the correction share one round of shuffles.
   static MPKC_INLINE void update(const Context& c, u32 unit, Words<4> (&state)[kQuads]) {
-    const Inputs& in = scratch<Scratch>().of_row[c.row];
+    const Inputs& in = scratch<Scratch>().of_row[c.row % kBatchRows];
     Words<4> keys[kQuads] = {};
     float by_key = 0, by_query = 0, overlap = 0;
 #pragma unroll

@@ -26,8 +26,9 @@ struct FinalSampling : Task {
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     if (task.rank() > 0) return;
     mark(task, Moment::kInputsReady);
+    const Range rows = rows_of<S>(task, first, count);
 #pragma unroll 1
-    for (u32 row = first; row < smaller(first + count, task.rows()); ++row) {
+    for (u32 row = rows.first; row < rows.end; ++row) {
       const Context c = task.at_row(row);
       if (warp() == 0 || c.sequence().inverse_temperature > 0) decide(c);
       sync_task();

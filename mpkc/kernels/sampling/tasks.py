@@ -4,12 +4,11 @@ Rank 0 samples for all. On the other ranks, those tasks do nothing but signal.
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.lowering import Fusion, lowers
-from mpkc.ir.stages import WARPS, Stage
+from mpkc.ir.stages import WARPS, RowStage, Stage, Wish
 from mpkc.ir.storage import Access, BufferRef
 from runtime_loader.weights.layout import ceil_div, round_up
 
@@ -47,19 +46,12 @@ class PartialSampling(_OverVocabulary):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinalSampling(_OverVocabulary):
+class FinalSampling(RowStage, _OverVocabulary):
     """Picks a row's token and hands it to the host. Only filters and log-probabilities go back to the logits."""
 
     decisions: BufferRef
 
     header = "sampling/final_sampling.cuh"
-
-    @property
-    def units(self) -> int:
-        return self.rows.count
-
-    def rows_of(self, first: int, count: int) -> tuple[int, int]:
-        return first, first + count
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         return [
@@ -69,7 +61,7 @@ class FinalSampling(_OverVocabulary):
         ]
 
     @property
-    def handoffs(self) -> dict[int, Literal["tags", "events"]]:
+    def handoffs(self) -> dict[int, Wish]:
         """A tag orders only its own word. These must order everything, so that the next step may overwrite the buffers,
         those of other ranks too, and read the state."""
         return dict.fromkeys((self.candidates.buffer, self.decisions.buffer), "events")
@@ -107,5 +99,4 @@ def add_sampling(fusion: Fusion, sample: Value, op: ops.Sample) -> None:
     fields = {"sms": sms, "vocabulary": logits.size, "logits": stored, "candidates": candidates}
     fusion.add(PartialSampling, "partial_sampling", sample, **fields)
     fusion.add(FinalSampling, "final_sampling", sample, decisions=decisions, **fields)
-    if fusion.graph.rows.kind != "prefill":  # The host takes a smaller entry point for the steps after a prefill's.
-        fusion.add(Advance, "advance", sample, sms=sms, decisions=decisions)
+    fusion.add(Advance, "advance", sample, sms=sms, decisions=decisions)

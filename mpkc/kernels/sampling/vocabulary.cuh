@@ -94,10 +94,10 @@ struct Vocabulary {
     }
   }
 
-  // The logits after penalties, for a short `visit`. A prefill samples once, which is not worth the unrolled code.
+  // The logits after penalties, for a short `visit`. A prefill that never decodes is not worth the unrolled code.
   template <class Visit>
   static MPKC_INLINE void skim(const Context& c, u32 share, Visit visit) {
-    if constexpr (!S::kOnOutputs) {
+    if constexpr (S::kSubset == Subset::kAll || S::kRows > kBatchRows) {
       if (!c.sequence().counts) return scan<false, true>(c, share, visit);
     }
     scan<true, false>(c, share, visit);

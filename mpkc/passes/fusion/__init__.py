@@ -29,7 +29,7 @@ _Built = TypeVar("_Built")
 
 
 def fuse(graph: Graph, target: Target) -> StageGraph:
-    return _Fusion(spell_out_dots(graph), target).run()
+    return _Fusion(replace(spell_out_dots(graph), rows=graph.rows.shared_by(target.sms)), target).run()
 
 
 class _Fusion:
@@ -71,11 +71,8 @@ class _Fusion:
     def rows_of(self, value: Value) -> Rows:
         return self._places.rows_of(value)
 
-    def write(self, value: Value, name: str, *, scattered: bool = False) -> BufferRef:
-        ref = self._places.write(value, name)
-        if scattered:
-            self._places.scatter(ref)
-        return ref
+    def write(self, value: Value, name: str) -> BufferRef:
+        return self._places.write(value, name)
 
     def buffer(
         self, value: Value, name: str, size: int, role: Role = "scratch", *, broadcast: bool = False
@@ -103,6 +100,13 @@ class _Fusion:
         if not self.stored(value):
             self._after_its_stages(self._map_builder(value, name))
         return self._places.written[value]
+
+    def store_for_prompts(self, value: Value) -> BufferRef:
+        if self.stored(value) or not self.graph.rows.decoding:
+            return self.store(value)
+        ref = self.store(self._places.as_rows(replace(elementwise("copy", value), loop=value.loop)))
+        self._stages[-1] = replace(self._stages[-1], skips_decoding_rows=True)  # type: ignore[call-arg]
+        return ref
 
     def _after_its_stages(self, build: Callable[[], _Built]) -> _Built:
         """Calls `build` until it succeeds, and in between stores each value that its formulas cannot inline.
@@ -141,8 +145,8 @@ class _Fusion:
                 "into `Graph.repeat`, which compiles them once, or divide the graph into several functions."
             )
         layers = value.layers if value.loop and value.iterations < value.loop.iterations else ()
-        segment, rows = self._places.segment(value), self.rows_of(value)
-        self._stages.append(kind(name=name, segment=segment, layers=layers, rows=rows, **fields))
+        fields.setdefault("rows", self.rows_of(value))
+        self._stages.append(kind(name=name, segment=self._places.segment(value), layers=layers, **fields))
 
     def matmul_formulas(self, matmul: Value) -> tuple[Formula, Formula, Value]:
         op = matmul.op

@@ -51,7 +51,7 @@ def _find_epilogue(graph: Graph, matmul: Value, latest_anchor: Mapping[Value, in
             offsets[value] = set().union(*(offsets[operand] for operand in inside))
         if value not in offsets or not others_ready or value.loop is not matmul.loop:
             break
-        # What experts write is scattered, and a loop's buffer or an output has other writers or readers to suit.
+        # What experts write is scattered. With tags, that must not be a loop's buffer, which has other writers.
         if isinstance(matmul.op, ops.MatMul) and matmul.op.choices and value.op == ops.Elementwise("copy"):
             break
         for operand in inside:

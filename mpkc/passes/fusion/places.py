@@ -1,7 +1,6 @@
 """Keeps track of where fusion has put each value and each weight."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Literal
 
 from mpkc.ir import ops
@@ -76,11 +75,10 @@ class Places:
         ref = self.written[value] = self.reserved.get(value) or self.add(self._buffer_for(value, name))
         return ref
 
-    def scatter(self, ref: BufferRef) -> None:
-        """A function's output stays one, as no task reads it."""
-        if (buffer := self.buffers[ref.buffer]).role != "output":
-            assert buffer.role == "scratch", "a stage that scatters stores no version of a carried buffer"
-            self.buffers[ref.buffer] = replace(buffer, role="scattered")
+    def as_rows(self, value: Value) -> Value:
+        """Notes that a value which fusion has made is not for a matmul."""
+        self._read_as_rows.add(value)
+        return value
 
     def is_operand(self, value: Value) -> bool:
         """Whether a stage can store `value` in the form that a matmul of many rows reads, and in no other."""

@@ -104,7 +104,7 @@ static const u16* row_of(SharedMatrix matrix, u32 row, u32 block) {
   return reinterpret_cast<const u16*>(first) + row % 8 * 8;
 }
 
-void begin_wide_mmas(float (&)[128]) { sim::exchange(__func__, 0); }
+void begin_wide_mmas() { sim::exchange(__func__, 0); }
 
 // Shared memory is read only when the instruction is waited for: as late as the hardware may read it.
 void start_wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide, u32 wide_rows) {
@@ -146,6 +146,8 @@ void store_words(u32* to, const u32* words, u32 count) {
   require_aligned(to, 4 * count);
   for (u32 n = 0; n < count; ++n) to[n] = words[n], sim::yield();
 }
+
+void store_half_relaxed(u16* to, u16 half) { *to = half, sim::yield(); }
 
 void load_streaming(u32 (&w)[4], const void* from) { load_constant(w, from); }
 

@@ -35,6 +35,8 @@ inline u32 count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 low_half_twice(u32 word) { return (word & 0xffff) * 0x10001; }
 inline u32 high_half_twice(u32 word) { return (word >> 16) * 0x10001; }
 
+inline u32 smaller_halves(u32 a, u32 b) { return (u16(a) < u16(b) ? u16(a) : u16(b)) | ((a < b ? a : b) & 0xffff0000); }
+
 u32 thread();
 u32 block();
 char* shared_memory();
@@ -61,13 +63,14 @@ void load_shared(u32* four_words, const void* from);
 void load_matrices(u32 (&m)[4], const void* row);
 void load_matrices_transposed(u32 (&m)[4], const void* row);
 void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
-void begin_wide_mmas(float (&)[128]);
+void begin_wide_mmas();
 void start_wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide, u32 wide_rows);
 void commit_wide_mmas();
 void finish_wide_mmas(u32 commits_left_running);
 void load_constant_words(u32* words, u32 count, const void* from);
 void load_words(u32* words, u32 count, const u32* from);
 void store_words(u32* to, const u32* words, u32 count);
+void store_half_relaxed(u16* to, u16 half);
 void load_streaming(u32 (&w)[4], const void* from);
 u32 load_acquire(const u32* from);
 void increment_release(u32* counter);
@@ -103,12 +106,15 @@ template <int kRegisters>
 void grow_registers() {}
 
 template <int kRows>
+void pin(float (&)[128]) {}
+
+template <int kRows>
 void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide) {
   start_wide_mma(sums, tall, wide, kRows);
 }
 
 template <int kCommitsLeftRunning>
-void wait_for_wide_mmas(float (&)[128]) {
+void wait_for_wide_mmas() {
   finish_wide_mmas(kCommitsLeftRunning);
 }
 
