@@ -65,14 +65,16 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
 
 def _entry_point(schedule: Schedule, number_tables: dict[tuple[float, ...], str]) -> dict[str, object]:
     bodies = groupby(enumerate(schedule.graph.stages), key=lambda pair: pair[1].layers)
+    keys = [stage.shared_code or number for number, stage in enumerate(schedule.graph.stages)]
     stages = [
         {
             "template": type(stage).__name__,
             # Names come from checkpoints and users, and must not be able to end the comment.
             "comment": re.sub(r"[^A-Za-z0-9_+]", "_", stage.name),
             "members": "\n".join(_members(stage, Bindings(schedule, stage, number_tables))),
+            "code": keys.index(key),
         }
-        for stage in schedule.graph.stages
+        for stage, key in zip(schedule.graph.stages, keys, strict=True)
     ]
     return {
         "name": entry_point_name(schedule),

@@ -9,7 +9,7 @@ from mpkc.ir.stages import SLOT_BYTES, StageGraph
 from mpkc.ir.state import Layers
 from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import Handoff, Wait
-from runtime_loader.cuda.structs import sequence_struct
+from runtime_loader.cuda.structs import launch_struct, sequence_struct
 from runtime_loader.weights.layout import round_up
 
 COMMAND_BYTES = 16
@@ -104,9 +104,14 @@ class Schedule:
 
     @property
     def table_bytes(self) -> int:
-        """As `SpanTable` in context.cuh: two sets of spans, the sequences, the output rows, and a byte for each row."""
-        rows, sequence_bytes = self.graph.rows, sequence_struct(self.graph.states).dtype.itemsize
-        return round_up(rows.spans * (2 * 16 + sequence_bytes + 4) + (rows.count if rows.spans > 1 else 0), 16)
+        """As `SpanTable` in context.cuh: two sets of spans, the sequences, the output rows, and a byte for each row.
+
+        Several rows also have a copy of the launch's argument.
+        """
+        graph, rows, sequence_bytes = self.graph, self.graph.rows, sequence_struct(self.graph.states).dtype.itemsize
+        launch_bytes = launch_struct(graph.ranks, graph.states, len(graph.arrays)).dtype.itemsize * (rows.count > 1)
+        spans_bytes = rows.spans * (2 * 16 + sequence_bytes + 4) + (rows.count if rows.spans > 1 else 0)
+        return round_up(spans_bytes + launch_bytes, 16)
 
     @property
     def shared_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """The contract that every kind of stage keeps, and the graph of fused stages that tiling cuts into tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Literal, Protocol
 
@@ -166,6 +166,11 @@ class Stage(ABC):
     def slot_bytes(self) -> int:
         """The most that it puts into one slot of the ring."""
         return SLOT_BYTES
+
+    @property
+    def shared_code(self) -> Hashable:
+        """Stages with the same key, other than None, all run the template of the first, which tells them apart."""
+        return None
 
     @property
     def streams_operand(self) -> bool:

@@ -22,8 +22,8 @@ class Megakernel {
     for (u32 n = ptx::thread(); n < Program::kListLength; n += kBlockThreads) {
       list()[n] = lists[ptx::block() * Program::kListLength + n];
     }
-    constexpr SpanTable kTable{kTableOffset, Program::kSpans};
-    load_table(launch, kTable);
+    load_table(launch, {kTableOffset, Program::kSpans});
+    if (kCallsTasks && ptx::thread() == 96) *shared_launch() = launch;
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots + kScratchSlots; ++slot) {
@@ -36,21 +36,16 @@ class Megakernel {
     }
     ptx::sync_block();
 
-    Context c{.launch = launch, .entry = Program::kEntry, .table = kTable, .first_position = kTable.spans(0)->position};
-    Halves<Program>::enter(c);
-    const u32 lent = lent_slots(launch.rows), slots = Program::kRingSlots - lent;
-    const RingShape ring{kRingOffset + lent * Program::kSlotStride, slots, Program::kSlotStride,
-                         Program::kCopiesInFlight};
-    const RingShape operands{kControlBytes, kScratchSlots + lent, kSlotBytes, 0, slots};
+    Context c = first_context(launch);
     if (ptx::thread() < kThreads) {
       if constexpr (kMovableRegisters) ptx::grow_registers<kTaskRegisters>();
-      run_tasks(c, RingConsumer(ring, operands));
+      run_tasks(c, RingConsumer(ring_shape(launch), operand_ring_shape(launch)));
     } else {
       if constexpr (kMovableRegisters) ptx::shrink_registers<3 * 168 - 2 * kTaskRegisters>();
       const u32 helper = warp() - kWarps;
-      if (ptx::thread() - kThreads < kProducerThreads) run_producer(c, RingProducer(ring));
+      if (ptx::thread() - kThreads < kProducerThreads) run_producer(c, RingProducer(ring_shape(launch)));
       if constexpr (Program::kHasOperandRing) {
-        if (lane() == 0 && helper == 1) run_operand_producer(c, RingProducer(operands));
+        if (lane() == 0 && helper == 1) run_operand_producer(c, RingProducer(operand_ring_shape(launch)));
       }
       if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);
@@ -60,6 +55,9 @@ class Megakernel {
  private:
   // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 216 : 224;
+  // The compiler's time grows with the square of a function's size. So only one row, for which every instruction
+  // between tasks counts, has all its tasks inlined. A `wgmma` is inlined too, or ptxas would let none overlap.
+  static constexpr bool kCallsTasks = Program::kEntry != Entry::kSingle;
   static constexpr u32 kRingOffset = kControlBytes + Program::kScratchBytes;
   static constexpr u32 kTableOffset = kRingOffset + Program::kRingSlots * Program::kSlotStride;
   static constexpr u32 kListOffset = kTableOffset + Program::kTableBytes;
@@ -74,6 +72,25 @@ class Megakernel {
     return smaller(larger(wanted, kScratchSlots) - kScratchSlots, (Program::kRingSlots - 2) / 2);
   }
 
+  static MPKC_INLINE RingShape ring_shape(const Launch& launch) {
+    const u32 lent = lent_slots(launch.rows);
+    return {kRingOffset + lent * Program::kSlotStride, Program::kRingSlots - lent, Program::kSlotStride,
+            Program::kCopiesInFlight};
+  }
+
+  static MPKC_INLINE RingShape operand_ring_shape(const Launch& launch) {
+    return {kControlBytes, kScratchSlots + lent_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots};
+  }
+
+  static MPKC_INLINE Context first_context(const Launch& launch) {
+    constexpr SpanTable kTable{kTableOffset, Program::kSpans};
+    Context c{.launch = launch, .entry = Program::kEntry, .table = kTable, .first_position = kTable.spans(0)->position};
+    Halves<Program>::enter(c);
+    return c;
+  }
+
+  // It ends the table's memory.
+  static MPKC_INLINE Launch* shared_launch() { return reinterpret_cast<Launch*>(list()) - 1; }
   static MPKC_INLINE Command* list() { return reinterpret_cast<Command*>(ptx::shared_memory() + kListOffset); }
 
   // The list starts at the first warp and the table at the last ones, so that their loads overlap.
@@ -101,8 +118,25 @@ class Megakernel {
   }
 
   template <class S>
-  static MPKC_INLINE Context context_of(const Context& c) {
-    return c.of_subset(S::kSubset);
+  static MPKC_INLINE Context context_of(const Context& c, const Command& run) {
+    Context own = c.of_subset(S::kSubset);
+    own.stage = run.a;
+    return own;
+  }
+
+  struct Progress {
+    u32 step, iteration, tag, tasks_run;
+  };
+
+  // Gives the ring's new place. A function cannot name the kernel's argument, so it gets the copy in shared memory.
+  template <class Kind, class S>
+  static MPKC_CALLED u32 call(const Launch* __restrict__ launch, Progress at, u32 place, u32 first, u32 count) {
+    Context c = first_context(*launch);
+    c.step = at.step, c.iteration = at.iteration, c.tag = at.tag, c.tasks_run = at.tasks_run;
+    RingConsumer ring(ring_shape(*launch), operand_ring_shape(*launch));
+    ring.go_to(place);
+    Kind::run(ring, c.of_subset(S::kSubset), first, count);
+    return ring.place();
   }
 
   static MPKC_INLINE FaultRecord describe(u32 place) {
@@ -140,9 +174,14 @@ class Megakernel {
         if (ptx::thread() == 0) ptx::store_shared_relaxed(&control().place, c.iteration << 16 | number);
         if (command.opcode == kRun) {
           mark(c, Moment::kStart);
-          Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
             static_assert(sizeof(typename Kind::Scratch) <= Program::kScratchBytes);
-            Kind::run(ring, context_of<S>(c), command.b, command.c);
+            if constexpr (kCallsTasks && !S::kStreamsOperand) {
+              const Progress at{c.step, c.iteration, c.tag, c.tasks_run};
+              ring.go_to(call<Kind, S>(shared_launch(), at, ring.place(), command.b, command.c));
+            } else {
+              Kind::run(ring, context_of<S>(c, command), command.b, command.c);
+            }
           });
           mark(c, Moment::kEnd);
           ++c.tasks_run;
@@ -163,8 +202,8 @@ class Megakernel {
     for (; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
       walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
         if (command.opcode == kRun) {
-          Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-            Kind::produce(ring, context_of<S>(c), command.b, command.c);
+          Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+            Kind::produce(ring, context_of<S>(c, command), command.b, command.c);
           });
         }
         if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;
@@ -187,10 +226,10 @@ class Megakernel {
     for (u32 tasks = 0; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
       walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
         if (command.opcode != kRun) return;
-        Program::with_stage(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+        Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
           if constexpr (S::kStreamsOperand) {
             ring.wait_for_task(++tasks);
-            Kind::produce_operands(ring, context_of<S>(c), command.b);
+            Kind::produce_operands(ring, context_of<S>(c, command), command.b);
           }
         });
       });

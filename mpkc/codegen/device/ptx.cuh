@@ -3,6 +3,7 @@
 
 #define MPKC_INLINE __device__ __forceinline__
 #define MPKC_INLINE_LAMBDA __attribute__((always_inline))
+#define MPKC_CALLED __device__ __noinline__
 #define MPKC_TABLE __device__ const
 #define MPKC_EXPORTED_TABLE __device__
 #define MPKC_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)

@@ -56,6 +56,10 @@ class SlotReader {
     if (lane() == 0) ptx::barrier_arrive(control().empty + held.barrier);
   }
 
+  // Its place in the ring, as one word.
+  MPKC_INLINE u32 place() const { return next_.slot << 1 | next_.phase; }
+  MPKC_INLINE void go_to(u32 place) { next_ = {place >> 1, place & 1}; }
+
  private:
   const RingShape shape_;
   RingCursor next_;

@@ -132,6 +132,10 @@ struct BatchMatmul : Task {
         return Operand::arrived(words[n / 2][n % 2]);
       });
       ptx::sync_warp();
+      // A load and an `mma` want their registers in different orders. Unless the words become new values here, ptxas
+      // moves them for every tile. No launch has so many steps that this changes them.
+#pragma unroll
+      for (u32 n = 0; n < 32 * kRoundTurns; ++n) words[n / 32][n % 2][n / 2 % 16] ^= rows.c.step >> 31;
     }
 
     template <bool kIsAligned>

@@ -8,15 +8,16 @@
 template <class S>
 struct FinishMatmul : Task {
   using Work = Division<S>;
+  static constexpr u32 kHeadOutputs = S::Epilogue::kVectors / S::kHeads;
   static constexpr u32 kAtOnce = 4, kPartsAtOnce = 4, kOutputs = 2 / S::kWays;
 
   static MPKC_INLINE void run(RingConsumer&, const Context& c, u32 first, u32 count) {
     const Range rows = rows_of<S>(c, first, count);
     if (rows.first == rows.end) return;
-    const Work work(c);
+    const Work work(shape(), c.rows());
     if (work.cut_items == 0) return;
     mark(c, Moment::kInputsReady);
-    const u32 first_group = work.whole_items / work.blocks, groups = Work::kGroups - first_group;
+    const u32 first_group = work.whole_items / work.blocks, groups = shape().groups() - first_group;
     const u32 end = (rows.end - rows.first) * groups;
 #pragma unroll 1
     for (u32 start = warp(); start < end; start += kAtOnce * kWarps) {
@@ -40,6 +41,8 @@ struct FinishMatmul : Task {
   }
 
  private:
+  static MPKC_INLINE constexpr MatmulShape shape() { return MatmulShape::of<S>(); }
+
   // A lane has two neighbouring lines of a pair of tiles. Sum 2 e + t is of line e of tile t.
   struct Lines {
     u32 row, group, parts;  // no parts if the item is whole
@@ -51,9 +54,9 @@ struct FinishMatmul : Task {
       row = c.row, group = own_group;
       const u32 block = row / work.block_rows, item = group * work.blocks + block;
       const u32 cut = larger(item, work.whole_items) - work.whole_items;
-      const u32 first_task = cut * Work::kTileStrips / work.task_strips;
-      parts = item < work.whole_items ? 0 : ceil_div((cut + 1) * Work::kTileStrips, work.task_strips) - first_task;
-      first_part = work.partial_sums(c, first_task + cut, row - block * work.block_rows) + 4 * lane();
+      const u32 first_task = cut * work.strips / work.task_strips;
+      parts = item < work.whole_items ? 0 : ceil_div((cut + 1) * work.strips, work.task_strips) - first_task;
+      first_part = S::Partials::at(c.at_row(0), work.first_sum(first_task, cut) + (row - block * work.block_rows) * kGroupLines + 4 * lane());
 #pragma unroll
       for (u32 n = 0; n < 2 * kOutputs; ++n) epilogues[n / 2][n % 2].start(c, real(n / 2, n % 2));
     }
@@ -67,17 +70,17 @@ struct FinishMatmul : Task {
           const float accumulators[2] = {sums[2 * e + t], sums[2 * e + 1]};
           values[e] = epilogues[t][e].finish(c, real(t, e), nullptr, accumulators);
         }
-        store_within<typename S::Output, Work::kHeadOutputs>(c, head_start(), output(t) - head_start(), values);
+        store_within<typename S::Output, kHeadOutputs>(c, head_start(), output(t) - head_start(), values);
       }
     }
 
-    MPKC_INLINE u32 head_start() const { return Work::head_of(group) * Work::kHeadOutputs; }
+    MPKC_INLINE u32 head_start() const { return shape().head_of(group) * kHeadOutputs; }
     MPKC_INLINE u32 output(u32 t) const {
-      return ((Work::first_tile_of(group) + lane() / 4 * 2) / S::kWays + t) * kTileRows + lane() % 4 * 2;
+      return ((shape().first_tile_of(group) + lane() / 4 * 2) / S::kWays + t) * kTileRows + lane() % 4 * 2;
     }
     MPKC_INLINE u32 real(u32 t, u32 e) const {
-      constexpr bool kEveryTileIsFull = Work::kHeadOutputs * S::kWays % kGroupLines == 0;
-      return kEveryTileIsFull ? output(t) + e : smaller(output(t) + e, head_start() + Work::kHeadOutputs - 1);
+      constexpr bool kEveryTileIsFull = kHeadOutputs * S::kWays % kGroupLines == 0;
+      return kEveryTileIsFull ? output(t) + e : smaller(output(t) + e, head_start() + kHeadOutputs - 1);
     }
   };
 

@@ -8,24 +8,22 @@
 template <class S>
 struct MmaPrefillMatmul : PrefillTile<S> {
   using Tile = PrefillTile<S>;
-  using Tile::kRoundRows;
-  using typename Tile::Work;
   static constexpr u32 kUnitRows = 2 * kRoundRows;
   static_assert(S::kBlockRows == kUnitRows);
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
-    Work(c).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    const auto sources = MatmulSources::of<S>(c);
+    Division<S>(sources.shape, c.rows()).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); ++strip) {
-        Tile::template produce_weights<1>(ring, c, part, strip);
-        Tile::produce_operand(ring, c, part, strip, 2);
+        sources.template produce_weights<typename S::Encoding, 1>(ring, part, strip);
+        sources.template produce_operand<kUnitRows>(ring, part, strip, 2);
       }
     });
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
-    const Work work(c);
-    work.for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    Division<S>(MatmulShape::of<S>(), c.rows()).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
       mark(c, Moment::kStreamReady);
       Sums sums = {};
 #pragma unroll 1
@@ -34,7 +32,7 @@ struct MmaPrefillMatmul : PrefillTile<S> {
 #pragma unroll
       for (u32 pair = 0; pair < 2; ++pair) {
         if (own_row() >= part.rows) break;
-        Tile::finish_round(c, work, part, own_row(), warp() % 4 * 2 + pair,
+        Tile::finish_round(c, part, own_row(), warp() % 4 * 2 + pair,
                            [&](u32 j, u32 n) { return sums[pair][j][n]; });
       }
     });

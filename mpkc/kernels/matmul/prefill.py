@@ -1,6 +1,6 @@
 """`epilogue(matrix @ operand)` for a prefill, whose tasks divide the work by the rows that the step has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -132,6 +132,10 @@ class PrefillMatmul(PrefillMatmulBase):
     block_rows: int = PREFILL_BLOCK_ROWS
 
     header = "matmul/prefill_matmul.cuh"
+
+    @property
+    def shared_code(self) -> Hashable:
+        return self.kind, self.encoding.device_type
 
     @property
     def streams_operand(self) -> bool:

@@ -2,37 +2,38 @@
 //
 // The ring brings the weights, 8 tiles for each group of four warps, and runs ahead of the task's waits. The operand
 // comes through the operand ring, with as many panels of 32 columns in a slot as fit. Any N gives a sum the same bits.
+// All stages whose weights have one format share this code, and differ only in their sizes and their epilogues.
 #pragma once
 #include "matmul/prefill_tile.cuh"
 
 template <class S>
-struct PrefillMatmul : PrefillTile<S> {
-  using Tile = PrefillTile<S>;
-  using Tile::kRoundRows, Tile::kRoundSums;
-  using typename Tile::Strip, typename Tile::Work;
+struct PrefillMatmul : Task {
+  using Strip = typename S::Encoding;
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
-    Work(c).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    const MatmulSources sources = sources_of(c);
+    Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); strip += Strip::kSlotTurns) {
-        Tile::template produce_weights<Strip::kSlotTurns>(ring, c, part, strip);
+        sources.produce_weights<Strip, Strip::kSlotTurns>(ring, part, strip);
       }
     });
   }
 
   static MPKC_INLINE void produce_operands(RingProducer& ring, const Context& c, u32 task) {
-    Work(c).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    const MatmulSources sources = sources_of(c);
+    Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); ++strip) {
-        Tile::produce_operand(ring, c, part, strip, slot_panels(part.rows));
+        sources.produce_operand<kPrefillRows>(ring, part, strip, slot_panels(part.rows));
       }
     });
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
     ring.open_operands();
-    const Work work(c);
-    work.for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    const MatmulSources sources = sources_of(c);
+    Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
       mark(c, Moment::kStreamReady);
       Sums sums = {};
       multiply_narrowest<64, 128, 160, 192, 224, 256>(ring, part, sums);
@@ -40,23 +41,38 @@ struct PrefillMatmul : PrefillTile<S> {
       // Moving the next sums to the front keeps them in registers without four copies of the code.
 #pragma unroll 1
       for (u32 row = 0; row < part.rows; row += kRoundRows) {
-        Tile::finish_round(c, work, part, row, warp(), [&](u32 j, u32 n) { return sums[4 * j + n]; });
+        with_own_stage(c, [&]<class Own>(Own) MPKC_INLINE_LAMBDA {
+          PrefillTile<Own>::finish_round(c.of_subset(Own::kSubset), part, row, warp(),
+                                         [&](u32 j, u32 n) { return sums[4 * j + n]; });
+        });
 #pragma unroll
-        for (u32 n = kRoundSums; n < kWidest / 2; ++n) sums[n - kRoundSums] = sums[n];
+        for (u32 n = kRoundSums; n < kPrefillRows / 2; ++n) sums[n - kRoundSums] = sums[n];
       }
     });
     sync_task();
   }
 
  private:
-  static constexpr u32 kWidest = smaller(kPrefillRows, round_up(S::kRows, kRoundRows));
   using Sums = float[kPrefillRows / 2];
+
+  template <class Visit>
+  static MPKC_INLINE void with_own_stage(const Context& c, Visit visit) {
+    S::Entry::with_stage(c.stage, [&]<class Kind, class Own>(Kind, Own own) MPKC_INLINE_LAMBDA {
+      if constexpr (Own::kCode == S::kCode) visit(own);
+    });
+  }
+
+  static MPKC_INLINE MatmulSources sources_of(const Context& c) {
+    MatmulSources sources = {};
+    with_own_stage(c, [&]<class Own>(Own) MPKC_INLINE_LAMBDA { sources = MatmulSources::of<Own>(c); });
+    return sources;
+  }
 
   static MPKC_INLINE constexpr u32 slot_panels(u32 rows) { return rows <= 64 ? 4 : rows <= 128 ? 2 : 1; }
 
   template <u32 kRows, u32... kWider>
   static MPKC_INLINE void multiply_narrowest(RingConsumer& ring, const Part& part, Sums& sums) {
-    if constexpr (kRows < kWidest) {
+    if constexpr (kRows < kPrefillRows) {
       if (part.rows > kRows) return multiply_narrowest<kWider...>(ring, part, sums);
     }
     multiply<kRows>(ring, part.end_strip - part.first_strip, sums);
@@ -73,7 +89,7 @@ struct PrefillMatmul : PrefillTile<S> {
       const u32 turn = strip % Strip::kSlotTurns;
       if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
       u32 weights[kStripColumns / 16][4];
-      Tile::load_pair(weights, warp() < 4 ? halves[0].data : halves[1].data, warp() % 4 * 2 * Strip::kSlotTurns + turn,
+      PrefillTile<S>::load_pair(weights, warp() < 4 ? halves[0].data : halves[1].data, warp() % 4 * 2 * Strip::kSlotTurns + turn,
                       Strip::kSlotTurns);
       if (turn + 1 == Strip::kSlotTurns || strip + 1 == strips) ring.release(halves[0]), ring.release(halves[1]);
 

@@ -5,43 +5,54 @@
 #include "formula.cuh"
 #include "matmul/division.cuh"
 
-template <class S>
-struct PrefillTile : Task {
-  using Epilogue = typename S::Epilogue;
-  using Strip = typename S::Encoding;
-  using Work = Division<S>;
+// What a producer warp needs to know of a matmul.
+struct MatmulSources {
+  MatmulShape shape;
+  u32 rows, panel_bytes;
+  const char *matrix, *operand;
 
-  static constexpr u32 kRoundRows = 64, kRoundSums = kRoundRows / 2;
-  static constexpr u32 kTileStrips = Work::kTileStrips, kStripPanels = kStripColumns / kPanelColumns;
+  template <class S>
+  static MPKC_INLINE MatmulSources of(const Context& task) {
+    const Context c = task.of_subset(S::kSubset);
+    return {MatmulShape::of<S>(), c.rows(), S::Operand::kPanelBytes, S::Matrix::at(c),
+            reinterpret_cast<const char*>(S::Operand::at(c, 0))};
+  }
 
   // Two slots, each with up to kStrips strips of 8 tiles.
-  template <u32 kStrips>
-  static MPKC_INLINE void produce_weights(RingProducer& ring, const Context& c, const Part& part, u32 strip) {
-    const Reuse reuse = part.rows < c.rows() ? Reuse::kReadAgain : Reuse::kReadOnce;
+  template <class Strip, u32 kStrips>
+  MPKC_INLINE void produce_weights(RingProducer& ring, const Part& part, u32 strip) const {
+    const Reuse reuse = part.rows < rows ? Reuse::kReadAgain : Reuse::kReadOnce;
     const u32 bytes = (kStrips > 1 ? smaller(kStrips, part.end_strip - strip) : 1) * Strip::kStripBytes;
 #pragma unroll 1
     for (u32 half = 0; half < 2; ++half) {
       // Past the last tile, a slot gets that tile again, and its sums are dropped.
-      const u32 tile = smaller(part.first_tile + half * kWarps, Work::kTiles - 1);
-      const char* strips = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
-      const u32 tiles = Work::kHeadTiles % kGroupTiles ? smaller(kWarps, Work::kTiles - tile) : kWarps;
-      ring.gather<kWarps, kStrips * Strip::kStripBytes>(strips, tiles, kTileStrips * Strip::kStripBytes, reuse, bytes);
+      const u32 tile = smaller(shape.first_tile_of(part.group) + half * kWarps, shape.tiles - 1);
+      ring.gather<kWarps, kStrips * Strip::kStripBytes>(matrix + (u64(tile) * shape.strips + strip) * Strip::kStripBytes,
+                                                        smaller(kWarps, shape.tiles - tile),
+                                                        shape.strips * Strip::kStripBytes, reuse, bytes);
     }
   }
 
   // One strip of the operand. Only the part's own rows are copied, so the others hold anything.
-  static MPKC_INLINE void produce_operand(RingProducer& ring, const Context& c, const Part& part, u32 strip,
-                                          u32 slot_panels) {
-    using Operand = typename S::Operand;
-    const u32 column = (part.head * kTileStrips + strip) * kStripColumns;
-    const char* panels = reinterpret_cast<const char*>(Operand::at(c.at_row(part.first_row), column));
+  template <u32 kMostRows>
+  MPKC_INLINE void produce_operand(RingProducer& ring, const Part& part, u32 strip, u32 slot_panels) const {
+    constexpr u32 kStripPanels = kStripColumns / kPanelColumns;
+    const u32 first_panel = (shape.head_of(part.group) * shape.strips + strip) * kStripPanels;
 #pragma unroll 1
-    for (u32 panel = 0; panel < kStripPanels; panel += slot_panels) {
-      ring.gather<kStripPanels, S::kBlockRows * kPanelRowBytes>(
-          panels + panel * Operand::kPanelBytes, slot_panels, Operand::kPanelBytes, Reuse::kReadAgain,
-          round_up(part.rows, 8) * kPanelRowBytes, kSlotBytes / slot_panels);
+    for (u32 panel = first_panel; panel < first_panel + kStripPanels; panel += slot_panels) {
+      ring.gather<kStripPanels, kMostRows * kPanelRowBytes>(
+          operand + u64(panel) * panel_bytes + part.first_row * kPanelRowBytes, slot_panels, panel_bytes,
+          Reuse::kReadAgain, round_up(part.rows, 8) * kPanelRowBytes, kSlotBytes / slot_panels);
     }
   }
+};
+
+constexpr u32 kRoundRows = 64, kRoundSums = kRoundRows / 2;
+
+template <class S>
+struct PrefillTile : Task {
+  using Epilogue = typename S::Epilogue;
+  using Strip = typename S::Encoding;
 
   // Two strips of a slot that lie `gap` strips apart, as operand A of eight mmas.
   static MPKC_INLINE void load_pair(u32 (&weights)[kStripColumns / 16][4], const char* slot, u32 first, u32 gap) {
@@ -67,13 +78,12 @@ struct PrefillTile : Task {
   // One pair of the part's tiles for 64 of its rows. `sum(j, 2 t + e)` belongs to row 8 j + lane % 4 * 2 + e of those,
   // and to line lane / 4 of tile t.
   template <class Sum>
-  static MPKC_INLINE void finish_round(const Context& c, const Work& work, const Part& part, u32 first_row, u32 pair,
-                                       Sum sum) {
+  static MPKC_INLINE void finish_round(const Context& c, const Part& part, u32 first_row, u32 pair, Sum sum) {
     const u32 own_row = first_row + lane() % 4 * 2;
     const int rows_left = part.rows - own_row;
     if constexpr (S::kCuts) {
-      if (!part.is_whole) {
-        u32* to = work.partial_sums(c, part.place, own_row) + 2 * (pair * kTileRows + lane() / 4);
+      if (!part.is_whole()) {
+        u32* to = S::Partials::at(c, part.first_sum + own_row * kGroupLines + 2 * (pair * kTileRows + lane() / 4));
 #pragma unroll
         for (int n = 0; n < kRoundRows / 4; ++n) {
           const int j = n / 2, e = n % 2, row = 8 * j + e;
@@ -84,8 +94,9 @@ struct PrefillTile : Task {
         return;
       }
     }
-    constexpr u32 kOutputs = 2 / S::kWays;
-    constexpr bool kEveryTileIsFull = Work::kHeadOutputs * S::kWays % kGroupLines == 0;
+    constexpr MatmulShape kShape = MatmulShape::of<S>();
+    constexpr u32 kOutputs = 2 / S::kWays, kHeadOutputs = Epilogue::kVectors / S::kHeads;
+    constexpr bool kEveryTileIsFull = kHeadOutputs * S::kWays % kGroupLines == 0;
     Element<Epilogue> epilogues[kRoundSums / S::kWays];
 #pragma unroll
     for (u32 finishing = 0; finishing < 2; ++finishing) {
@@ -96,8 +107,8 @@ struct PrefillTile : Task {
         // buffer of all rows has room for whole rounds.
         const u32 number = part.first_row + own_row + (8 * j + e);
         const Context row = c.at_row(c.subset == Subset::kAll ? number : smaller(number, c.rows() - 1));
-        const u32 output = ((part.first_tile + 2 * pair) / S::kWays + t) * kTileRows + lane() / 4;
-        const u32 g = kEveryTileIsFull ? output : smaller(output, (part.head + 1) * Work::kHeadOutputs - 1);
+        const u32 output = ((kShape.first_tile_of(part.group) + 2 * pair) / S::kWays + t) * kTileRows + lane() / 4;
+        const u32 g = kEveryTileIsFull ? output : smaller(output, (kShape.head_of(part.group) + 1) * kHeadOutputs - 1);
         if (!finishing) {
           epilogues[n].start(row, g);
           continue;

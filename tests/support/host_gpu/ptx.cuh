@@ -4,6 +4,7 @@
 
 #define MPKC_INLINE inline
 #define MPKC_INLINE_LAMBDA
+#define MPKC_CALLED
 #define MPKC_TABLE const
 #define MPKC_EXPORTED_TABLE
 #define MPKC_KERNEL(threads) void
