@@ -41,12 +41,8 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
         pack_steps=tuple(_pack_steps(schedule)),
         page_tokens=PAGE_TOKENS,
         states=tuple(_states(graph)),
-        weight_bytes_per_step=sum(
-            _fewest_bytes(weight) * max(1, value.op.choices) * value.iterations
-            for value in original.values
-            if isinstance(value.op, ops.MatMul)
-            for weight in value.op.weights
-        ),
+        weight_bytes_per_step=_weight_bytes(original, of_experts=False) + _weight_bytes(original, of_experts=True),
+        expert_bytes_per_step=_weight_bytes(original, of_experts=True),
         cache_bytes_per_token=_cache_bytes_per_token(original),
         recurrent_bytes_per_sequence=sum(
             state.layer_bytes * len(state.layers)
@@ -56,6 +52,15 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
         ),
         predicted_step_seconds=predict_step_seconds(graph, target),
         arrays=graph.arrays,
+    )
+
+
+def _weight_bytes(graph: Graph, of_experts: bool) -> int:
+    return sum(
+        _fewest_bytes(weight) * max(1, value.op.choices) * value.iterations
+        for value in graph.values
+        if isinstance(value.op, ops.MatMul) and bool(value.op.choices) == of_experts
+        for weight in value.op.weights
     )
 
 

@@ -93,6 +93,7 @@ def _members(stage: Stage, bindings: Bindings) -> Iterator[str]:
     schedule = bindings.schedule
     constants = stage.constants(schedule.features.movable_registers)
     constants |= {"streams_inputs": bool(stage.streamed_buffers), "streams_operand": stage.streams_operand}
+    constants["uses_wgmma"] = stage.uses_wgmma
     yield f"static constexpr Subset kSubset = Subset::k{bindings.subset.title()};"
     for field, value in constants.items():
         name = field.title().replace("_", "")

@@ -168,6 +168,15 @@ class Stage(ABC):
         return SLOT_BYTES
 
     @property
+    def uses_wgmma(self) -> bool:
+        return False
+
+    @property
+    def fewest_ring_slots(self) -> int:
+        """How many it holds at once."""
+        return 2
+
+    @property
     def shared_code(self) -> Hashable:
         """Stages with the same key, other than None, all run the template of the first, which tells them apart."""
         return None

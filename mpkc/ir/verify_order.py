@@ -278,5 +278,5 @@ class _Player:
             if buffer.role == "output" and (memory is None or max(memory.epoch.min(), memory.scattered_epoch) < 0):
                 raise ScheduleError(f"part of the output {buffer.name!r} is never written")
         for stage, count in zip(self._graph.stages, units, strict=True):
-            if count < stage.units:  # No read shows this where only the host takes a stage's results.
-                raise ScheduleError(f"a task of {stage.name!r} is missing")
+            if count != stage.units:  # No read shows this where a stage scatters, or only the host takes its results.
+                raise ScheduleError(f"a task of {stage.name!r} is {'missing' if count < stage.units else 'repeated'}")

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, EndSegment, Run, Schedule, Signal, split_segments
+from mpkc.ir.schedule import MAX_RING_SLOTS, EndSegment, Run, Schedule, Signal, split_segments
 from mpkc.ir.tasks import Wait
 from mpkc.ir.verify_order import ScheduleError, verify_order
 from mpkc.ir.verify_tags import verify_tags
@@ -28,7 +28,10 @@ def _check_shared_memory(schedule: Schedule, shared_bytes: int) -> None:
     if any(stage.slot_bytes > memory.slot_bytes for stage in stages):
         raise ScheduleError("a task puts more into a slot of the ring than it holds")
     limits = memory.copies_in_flight
-    if not MIN_RING_SLOTS <= memory.ring_slots == len(limits) <= MAX_RING_SLOTS or min(limits) < 1:
+    if (
+        not max(stage.fewest_ring_slots for stage in stages) <= memory.ring_slots == len(limits) <= MAX_RING_SLOTS
+        or min(limits) < 1
+    ):
         raise ScheduleError(f"a ring of {memory.ring_slots} slots with {memory.copies_in_flight} in flight would stall")
 
 

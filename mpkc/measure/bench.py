@@ -5,14 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
+import numpy as np
+
 from mpkc.measure.hardware import energy_meter, read_bandwidth
 from mpkc.measure.workload import Workload
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.engine import Engine
+from runtime_loader.scheduling.backend import Span
 from runtime_loader.scheduling.loan import Loan
 
 _ENERGY_SECONDS = 1.5
 """NVML's counter moves only about ten times a second."""
+_ROUTED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,13 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
         prompts = workload.prompts(engine)
         with workload.borrow(engine) as loan:
             first_token = _time_first_token(loan, workload, prompts[0], repeats) if workload.runs_prompt else None
-            per_token, joules = _time_steps(loan, workload, prompts, repeats, meter)
+            spans = workload.spans(loan, prompts)
+            per_token, joules = _time_steps(loan, workload, spans, repeats, meter)
+            experts = _experts_over_one_rows(loan, engine, workload, spans) if workload.batch > 1 else 1
         # The first token comes from the prompt's last step. The others attend to context + 1, context + 2... tokens.
         contexts = range(workload.context + 1, workload.context + workload.new_tokens)
-        step_bytes = manifest.kernel.weight_bytes_per_step + workload.batch * fmean(
-            map(manifest.kernel.cache_bytes, contexts)
-        )
+        step_bytes = manifest.kernel.weight_bytes_per_step + (experts - 1) * manifest.kernel.expert_bytes_per_step
+        step_bytes += workload.batch * fmean(map(manifest.kernel.cache_bytes, contexts))
         results.append(
             Result(
                 context=workload.context,
@@ -71,6 +76,17 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
     return Benchmark(manifest.model.name, backend.name, manifest.kernel.nvrtc, bandwidth, results)
 
 
+def _experts_over_one_rows(loan: Loan, engine: Engine, workload: Workload, spans: list[Span]) -> float:
+    """The experts that any row chooses over those that one row does, as the mean of steps spread over the timed run."""
+    if not engine.artifact.manifest.kernel.expert_bytes_per_step:
+        return 1
+    ratios: list[float] = []
+    for steps in np.linspace(2, workload.new_tokens, _ROUTED_STEPS).round():
+        list(loan.run(spans, int(steps)))
+        ratios += [len(np.unique(chosen)) / chosen.shape[1] for chosen in engine.backend.last_routes()]
+    return fmean(ratios)
+
+
 def _time_first_token(loan: Loan, workload: Workload, prompt: list[int], repeats: int) -> float:
     """The median seconds to the end of the step that ends the prompt, after a warm-up."""
     sampling, seconds = replace(workload.sampling, seed=0), []
@@ -83,10 +99,10 @@ def _time_first_token(loan: Loan, workload: Workload, prompt: list[int], repeats
 
 
 def _time_steps(
-    loan: Loan, workload: Workload, prompts: list[list[int]], repeats: int, meter: Callable[[], float] | None
+    loan: Loan, workload: Workload, spans: list[Span], repeats: int, meter: Callable[[], float] | None
 ) -> tuple[float, float | None]:
     """The median seconds for each step after the first, and the joules for each token, after a warm-up."""
-    spans, per_token = workload.spans(loan, prompts), list[float]()
+    per_token: list[float] = []
     list(loan.run(spans))
     began, joules = time.perf_counter(), meter() if meter else 0.0
     while len(per_token) < repeats or (meter and time.perf_counter() - began < _ENERGY_SECONDS):

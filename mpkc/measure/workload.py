@@ -16,7 +16,7 @@ from runtime_loader.scheduling.loan import Loan
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.weights.layout import ceil_div
 
-LONGEST_REAL_PROMPT = 4096
+LONGEST_REAL_PROMPT = 8192
 """The first token is timed for one sequence of up to this many tokens."""
 
 
@@ -34,7 +34,8 @@ class Workload:
     def check(self, artifact: Artifact) -> None:
         artifact.require("generate")
         assert artifact.manifest.model is not None
-        limit, rows = artifact.manifest.model.max_seq_len, max(1, artifact.manifest.kernel.rows("batch"))
+        entries = artifact.manifest.kernel.entry_points
+        limit, rows = artifact.manifest.model.max_seq_len, max(entry.spans for entry in entries)
         if self.context < 1 or self.context + self.new_tokens > limit:
             raise UsageError(
                 f"--context {self.context} and {self.new_tokens} new tokens do not fit the artifact's --max-seq-len of "

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.schedule import MAX_RING_SLOTS, MIN_RING_SLOTS, Placement, Schedule
+from mpkc.ir.schedule import MAX_RING_SLOTS, Placement, Schedule
 from mpkc.ir.stages import SLOT_BYTES
 from mpkc.ir.state import Declaration, Layers, StatePart
 from mpkc.ir.storage import BufferRef
@@ -82,9 +82,11 @@ def _size_ring(schedule: Schedule, target: Target) -> Schedule:
     # The operand ring's slots take barriers too.
     most = MAX_RING_SLOTS - memory.scratch_bytes // SLOT_BYTES * any(stage.streams_operand for stage in stages)
     slots = min(most, target.plan.ring_slots or most, (target.shared_bytes - beside_ring) // slot_bytes)
-    if slots < MIN_RING_SLOTS:
+    fewest = max(stage.fewest_ring_slots for stage in stages)
+    slots = max(slots, min(fewest, (target.shared_bytes - beside_ring) // slot_bytes))
+    if slots < fewest:
         raise MpkcError(
-            f"{widest.name!r} needs {beside_ring + MIN_RING_SLOTS * slot_bytes:,} bytes of shared memory and "
+            f"{widest.name!r} needs {beside_ring + fewest * slot_bytes:,} bytes of shared memory and "
             f"--target {target.name} has {target.shared_bytes:,}: its input is too wide for this GPU"
         )
     limits = (*target.copies_in_flight, *target.copies_in_flight[-1:] * slots)[:slots]

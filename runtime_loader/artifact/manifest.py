@@ -169,6 +169,8 @@ class Kernel(_Record):
     states: tuple[State, ...]
     weight_bytes_per_step: NonNegativeInt
     """What a step has to read at the least, on all ranks together, without padding."""
+    expert_bytes_per_step: NonNegativeInt = 0
+    """The part of that which is one row's experts."""
     cache_bytes_per_token: dict[int, int]
     """The KV bytes that a step reads for each cached token, by window size; 0 means no window."""
     recurrent_bytes_per_sequence: NonNegativeInt = 0

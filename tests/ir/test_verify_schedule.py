@@ -46,6 +46,11 @@ def batch():
 
 
 @pytest.fixture(scope="module")
+def counted_batch():
+    return lower(GRAPH, TARGET.model_copy(update=COUNTERS_ONLY), Rows("batch", 5)).schedule
+
+
+@pytest.fixture(scope="module")
 def prefill():
     return lower(GRAPH, TARGET, Rows("prefill", 512)).schedule
 
@@ -55,7 +60,7 @@ def decoding(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["batch", "prefill"])
+@pytest.fixture(params=["counted_batch", "prefill"])
 def many_rows(request):
     return request.getfixturevalue(request.param)
 
@@ -128,7 +133,9 @@ def test_a_signal_before_its_task(decoding):
 
 
 def test_two_swapped_tasks(schedule):
-    (sm, first), (_, second) = (find_tasks(schedule, name)[0] for name in ("gate_proj+up_proj", "down_proj"))
+    firsts, seconds = (dict(find_tasks(schedule, name)) for name in ("gate_proj+up_proj", "down_proj"))
+    sm = min(firsts.keys() & seconds.keys())
+    first, second = firsts[sm], seconds[sm]
     commands = schedule.lists[sm]
     swapped = splice(schedule, sm, first, second + 1, commands[second], *commands[first + 1 : second], commands[first])
     assert_refused(swapped, "deadlock|with nothing to order it")
@@ -137,7 +144,8 @@ def test_two_swapped_tasks(schedule):
 def test_every_dropped_or_doubled_task(schedule):
     for sm, n in find(schedule, Run):
         assert_refused(drop(schedule, sm, n), "deadlock|with nothing to order it|choosing the token|is missing")
-        assert_refused(splice(schedule, sm, n, n, schedule.lists[sm][n]), "already written|choosing the token")
+        doubled = splice(schedule, sm, n, n, schedule.lists[sm][n])
+        assert_refused(doubled, "already written|before the read|choosing the token|is repeated")
 
 
 def test_a_task_past_the_end_of_its_stage(tagged):
@@ -169,7 +177,8 @@ def test_a_tagged_buffer_that_loses_its_tags(tagged):
 def test_tags_cannot_end_a_step(tagged):
     unordered = with_placement(tagged, "decisions", handoff="tagged")
     for sm, n in find_tasks(tagged, "advance"):
-        unordered = without_waits_before(unordered, sm, n)
+        if isinstance(tagged.lists[sm][n - 1], Wait):
+            unordered = without_waits_before(unordered, sm, n)
     assert_refused(unordered, "while the step or iteration before may still use it|may read its state")
 
 
@@ -208,8 +217,18 @@ def test_a_producer_warp_that_polls_tags_without_waiting_for_the_last_step(monke
 def test_a_wait_of_an_earlier_task_does_not_order_the_producer_warp():
     """With one SM, the list alone orders every task after the others. The producer warp runs ahead of it."""
     schedule = lower(GRAPH, EMULATOR.target(sms=1), Rows("prefill", 256)).schedule
-    verify_schedule(without_waits_before(schedule, *find_tasks(schedule, "append")[0]), TARGET.shared_bytes)
-    assert_refused(without_waits_before(schedule, *find_tasks(schedule, "o_proj")[0]), "'o_proj' on SM 0 reads")
+    ((sm, n),) = find_tasks(schedule, "attention")
+    assert find(schedule, Wait) == [(sm, n - 1)]
+    assert_refused(without_waits_before(schedule, sm, n), "'attention' on SM 0 reads")
+
+
+def test_a_reader_of_a_cut_matmul_needs_both_its_stages():
+    graph = lower_model(toy_config("qwen3", hidden_size=1160, intermediate_size=1160)).graph
+    schedule = lower(graph, EMULATOR.target(sms=9), Rows("prefill", 256, 20)).schedule
+    finishing = find_tasks(schedule, "finish")
+    assert len(finishing) >= 3 * 9
+    for sm, n in [*finishing[::4], *find_tasks(schedule, "down_proj")[::4], *find_tasks(schedule, "attention")[::4]]:
+        assert_refused(without_waits_before(schedule, sm, n), "with nothing to order it")
 
 
 def test_splits_that_fall_as_a_window_moves_leave_old_tags(monkeypatch):

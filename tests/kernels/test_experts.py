@@ -172,7 +172,7 @@ def test_a_choice_that_never_comes_is_named(tmp_path, device):
 
 
 def test_whoever_reads_what_experts_wrote_waits_for_all_their_tasks():
-    target = EMULATOR.target(sms=4)
+    target = EMULATOR.target(sms=4, max_tagged_elements=0)
     schedule = lower(lower_model(MIXTURES["mixtral"]).graph, target, Rows("batch", 4)).schedule
     for sm, n in find_tasks(schedule, "sum"):
         (wait,) = (command for command in schedule.lists[sm][n - 1 : n] if isinstance(command, Wait))

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from mpkc.ir.rows import PREFILL_BLOCK_ROWS, SHORT_PROMPT_ROWS
+from mpkc.ir.rows import PREFILL_BLOCK_ROWS
 from tests.support.devices import first_split_position, on
 from tests.support.launches import (
     Row,
@@ -94,13 +94,14 @@ def test_prefills_match_in_the_harness(engine, texts, lengths, chunk):
 @on("host", "gpu")
 @pytest.mark.parametrize("toy", [USUAL], ids=["usual"])
 def test_short_blocks_give_the_bits_of_a_wide_one(engine, texts):
-    tokens, logits = texts[0].tokens[: SHORT_PROMPT_ROWS + 20], []
-    for chunk in (None, SHORT_PROMPT_ROWS):
+    tokens, logits = texts[0].tokens[:150], []
+    for chunk in (None, 64, 128):
         with borrowed_pages(engine, len(tokens)) as pages:
             row = Row(token_ids=tokens, cached=len(tokens) - 1, pages=pages)
             prefill(engine, row, chunk)
             logits.append(logits_of(engine, [row], 1))
-    assert_same_bits(*logits)
+    for narrower in logits[1:]:
+        assert_same_bits(narrower, logits[0])
 
 
 @pytest.mark.parametrize("toy", [USUAL], ids=["usual"])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -9,8 +10,9 @@ from mpkc.frontend import layers, lower_model
 from mpkc.ir import builder, ops
 from mpkc.ir.builder import Weight
 from mpkc.ir.formula import OperandTotal
-from mpkc.ir.rows import SHORT_PROMPT_ROWS, Rows
-from mpkc.ir.schedule import Run
+from mpkc.ir.rows import Rows
+from mpkc.ir.schedule import Run, split_segments
+from mpkc.ir.tasks import Wait
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.kernels.elementwise.tasks import Map
 from mpkc.kernels.matmul.tasks import Matmul
@@ -222,20 +224,28 @@ def test_a_prefill_computes_logits_for_its_outputs_alone_and_shares_the_weights(
     assert prefill.schedule.graph.weights == single.schedule.graph.weights
 
 
-def test_more_layers_add_no_activations_to_a_batch():
+def test_more_layers_add_no_activations_to_a_batch_with_events():
     def arena_words(layers):
         graph = lower_model(toy_config("qwen3", num_hidden_layers=layers)).graph
-        return lower(graph, TARGET, Rows("batch", 8)).schedule.memory.arena_words
+        return lower(
+            graph, TARGET.model_copy(update={"max_tagged_elements": 0}), Rows("batch", 8)
+        ).schedule.memory.arena_words
 
     assert arena_words(80) == arena_words(3)
 
 
-def test_a_short_prompt_has_an_sm_for_every_two_rows_of_its_formulas():
-    target = load_target("h100")
-    schedule = lower(lower_model(toy_config("qwen3")).graph, target, Rows("prefill", 2048)).schedule
-    by_row = [n for n, x in enumerate(schedule.graph.stages) if x.kind in ("Map", "Append") and x.rows.count == 2048]
-    assert len(by_row) >= 4
-    for stage in by_row:
-        runs = [[x for x in commands if isinstance(x, Run) and x.stage == stage] for commands in schedule.lists]
-        assert max(sum(x.count for x in own if x.first < SHORT_PROMPT_ROWS) for own in runs) == 2
-        assert max(sum(x.count for x in own) for own in runs) == 16 + 2
+def test_a_prefill_spreads_any_number_of_rows_evenly():
+    rows = Rows("prefill", 2048).shared_by(132)
+    for count in (1, 17, 64, 132, 133, 1000, 2048):
+        shares = [range(count)[rows.in_use((sm, sm + 1), count)] for sm in range(132)]
+        assert [row for share in shares for row in share] == list(range(count))
+        assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_a_layer_of_a_prefill_waits_only_where_rows_change_their_sm():
+    """A norm follows the sums of the matmul before it on the same SM, and no wait repeats what another has shown."""
+    graph = lower_model(json.loads(presets()["qwen3-8b"].read_text())).graph
+    schedule = lower(graph, load_target("h100").with_sms(36), Rows("prefill", 512, 64)).schedule
+    layer, stages = split_segments(schedule.lists[0])[1], schedule.graph.stages
+    waiting = [stages[after.stage].kind for before, after in pairwise(layer) if isinstance(before, Wait)]
+    assert {"Map", "Append"}.isdisjoint(waiting) and {"FinishMatmul", "Attend", "PrefillMatmul"} <= set(waiting)

@@ -159,7 +159,7 @@ def test_the_proof_needs_the_other_ranks_at_the_end_of_a_step():
 
 @pytest.mark.parametrize("rows", [Rows("batch", 3), Rows("prefill", 512)], ids=lambda rows: rows.kind)
 def test_the_layers_of_many_rows_share_their_exchanged_buffers(rows):
-    schedule = lower(GRAPH, TARGET, rows).schedule
+    schedule = lower(GRAPH, TARGET.model_copy(update={"max_tagged_elements": 0}), rows).schedule
     placed = zip(schedule.graph.buffers, schedule.memory.placements, strict=True)
     assert {place.copies for buffer, place in placed if buffer.routing and buffer.segment == 1} == {1}
 

@@ -69,7 +69,7 @@ class Megakernel {
   static MPKC_INLINE u32 lent_slots(u32 rows) {
     if constexpr (!Program::kHasOperandRing) return 0;
     const u32 wanted = rows <= 64 ? 3 : rows <= 128 ? 4 : 6;
-    return smaller(larger(wanted, kScratchSlots) - kScratchSlots, (Program::kRingSlots - 2) / 2);
+    return smaller(larger(wanted, kScratchSlots) - kScratchSlots, (larger(Program::kRingSlots, 4) - 4) * 2 / 3);
   }
 
   static MPKC_INLINE RingShape ring_shape(const Launch& launch) {
@@ -176,7 +176,7 @@ class Megakernel {
           mark(c, Moment::kStart);
           Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
             static_assert(sizeof(typename Kind::Scratch) <= Program::kScratchBytes);
-            if constexpr (kCallsTasks && !S::kStreamsOperand) {
+            if constexpr (kCallsTasks && !S::kUsesWgmma) {
               const Progress at{c.step, c.iteration, c.tag, c.tasks_run};
               ring.go_to(call<Kind, S>(shared_launch(), at, ring.place(), command.b, command.c));
             } else {

@@ -14,14 +14,15 @@ using u64 = unsigned long long;
 
 namespace ptx {
 
-// The compiler works out the addresses of all tasks before the first, and keeps them in some 70 registers. A GPU that
-// can't move registers to the task warps has none to spare, so there this keeps what follows from `value` in its task.
-MPKC_INLINE u32 unhoisted(u32 value) {
-#if !MPKC_MOVABLE_REGISTERS
+// Keeps the compiler from working out what follows from `value` ahead of the loops around it, and holding that.
+MPKC_INLINE u32 opaque(u32 value) {
   asm volatile("" : "+r"(value));
-#endif
   return value;
 }
+
+// The compiler works out the addresses of all tasks before the first, and keeps them in some 70 registers. A GPU that
+// can't move registers to the task warps has none to spare.
+MPKC_INLINE u32 unhoisted(u32 value) { return MPKC_MOVABLE_REGISTERS ? value : opaque(value); }
 
 MPKC_INLINE u32 thread() { return unhoisted(threadIdx.x); }
 MPKC_INLINE u32 block() { return blockIdx.x; }
@@ -179,7 +180,8 @@ struct SharedMatrix {
 // The sums of a `wgmma` with an N of `rows`, as the operands of an `asm` and as their names.
 #define MPKC_4(n) "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3])
 #define MPKC_16(n) MPKC_4(n), MPKC_4(n + 4), MPKC_4(n + 8), MPKC_4(n + 12)
-#define MPKC_SUMS_64 MPKC_16(0), MPKC_16(16)
+#define MPKC_SUMS_32 MPKC_16(0)
+#define MPKC_SUMS_64 MPKC_SUMS_32, MPKC_16(16)
 #define MPKC_SUMS_128 MPKC_SUMS_64, MPKC_16(32), MPKC_16(48)
 #define MPKC_SUMS_160 MPKC_SUMS_128, MPKC_16(64)
 #define MPKC_SUMS_192 MPKC_SUMS_160, MPKC_16(80)
@@ -191,6 +193,7 @@ struct SharedMatrix {
 #define MPKC_FIRST_90 MPKC_FIRST_60 MPKC_TEN(6) MPKC_TEN(7) MPKC_TEN(8)
 #define MPKC_FIRST_110 MPKC_FIRST_90 MPKC_TEN(9) MPKC_TEN(10)
 #define MPKC_FOR_EACH_N(use)                                                                             \
+  use(32, MPKC_TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20"); \
   use(64, MPKC_FIRST_30 "%30,%31}, {%32,%33,%34,%35}, %36");                                             \
   use(128, MPKC_FIRST_60 "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68");                                    \
   use(160, MPKC_FIRST_60 MPKC_TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79}, {%80,%81,%82,%83}, %84"); \
@@ -200,7 +203,7 @@ struct SharedMatrix {
 
 // Keeps the compiler from moving a use of the sums across the point where the hardware takes or returns them.
 template <int kRows>
-MPKC_INLINE void pin(float (&sums)[128]) {
+MPKC_INLINE void pin(float* sums) {
 #define MPKC_PIN(rows, names) \
   if constexpr (kRows == rows) asm volatile("" : MPKC_SUMS_##rows::"memory")
   MPKC_FOR_EACH_N(MPKC_PIN);
@@ -208,16 +211,23 @@ MPKC_INLINE void pin(float (&sums)[128]) {
 
 MPKC_INLINE void begin_wide_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Starts sums[64 x kRows] += a[64x16] b[kRows x 16]^T on four neighbouring warps. Each has 16 rows of `a`, as
-// for `mma`, and must leave those registers alone until it has waited for the instruction.
-template <int kRows>
-MPKC_INLINE void wide_mma(float (&sums)[128], const u32 (&a)[4], SharedMatrix b) {
-#define MPKC_WIDE_MMA(rows, names)                                                                          \
-  if constexpr (kRows == rows)                                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names ", 1, 1, 1, 0;"        \
-               : MPKC_SUMS_##rows                                                                           \
+// What a `wgmma` does with a[64x16] and b[kRows x 16]. The last takes a `b` whose blocks are each stored transposed.
+enum class Wide { kAdd, kSet, kAddTransposed };
+
+// Starts sums[64 x kRows] += a b^T on four neighbouring warps. Each has 16 rows of `a`, as for `mma`, and must leave
+// those registers alone until it has waited for the instruction.
+template <int kRows, Wide kMode = Wide::kAdd>
+MPKC_INLINE void wide_mma(float* sums, const u32 (&a)[4], SharedMatrix b) {
+#define MPKC_WIDE_MMA(rows, names, mode, flags)                                                     \
+  if constexpr (kRows == rows && kMode == Wide::mode)                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names ", " flags ";" \
+               : MPKC_SUMS_##rows                                                                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
-  MPKC_FOR_EACH_N(MPKC_WIDE_MMA);
+#define MPKC_EACH_MODE(rows, names)               \
+  MPKC_WIDE_MMA(rows, names, kAdd, "1, 1, 1, 0"); \
+  MPKC_WIDE_MMA(rows, names, kSet, "0, 1, 1, 0"); \
+  MPKC_WIDE_MMA(rows, names, kAddTransposed, "1, 1, 1, 1")
+  MPKC_FOR_EACH_N(MPKC_EACH_MODE);
 }
 
 MPKC_INLINE void commit_wide_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -31,7 +31,8 @@ def add_attention(fusion: Fusion, attention: Value, op: ops.Attention) -> None:
         appended = _appended(fusion, source, "prefilled", 1)
         if keys:
             fusion.add(Append, "append", attention, keys=keys, values=values, cache=cache, appended=appended)
-        many = {"queries": fusion.store_for_prompts(queries), "heads": heads, "appended": appended}
+        many: dict[str, Any] = {"queries": fusion.store_for_prompts(queries), "heads": heads, "appended": appended}
+        many["has_wgmma"] = fusion.has_wgmma
     fields["output"] = fusion.write(result, "attention")
     if few_rows:
         fusion.add(Attend, "attention", attention, group_heads=max(cache.group_sizes(heads)), **fields, **few)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Window
 from mpkc.ir.stages import WARPS, ItemStage, RowStage
-from mpkc.ir.state import StateAccess
+from mpkc.ir.state import PAGE_TOKENS, StateAccess
 from mpkc.ir.storage import Access, BufferRef, WeightRef
 from mpkc.kernels.attention.tasks import Cache
 from runtime_loader.weights.layout import ceil_div
@@ -52,8 +52,20 @@ class PrefillAttend(ItemStage):
     appended: BufferRef
     output: BufferRef
     sinks: WeightRef | None = None
+    has_wgmma: bool = False
 
     header = "attention/prefill_attend.cuh"
+
+    @property
+    def uses_wgmma(self) -> bool:
+        """It takes its keys and values from shared memory as they are, and larger heads would not fit the registers."""
+        entry = self.cache.entry
+        return self.has_wgmma and entry.padded_size in (64, 128) and entry.vectors == 2 and not entry.is_fp8
+
+    @property
+    def fewest_ring_slots(self) -> int:
+        """With `wgmma`, two pages."""
+        return 2 * PAGE_TOKENS // self.cache.piece_tokens if self.uses_wgmma else 2
 
     @property
     def _block_rows(self) -> int:
@@ -80,10 +92,11 @@ class PrefillAttend(ItemStage):
 
         `spans` has each span's positions. `for_each_item` in prefill_attend.cuh is the same rule.
         """
+        grain = PAGE_TOKENS if self.uses_wgmma else 16
         blocks = [
             (number, range(max(start, span.start), min(start + self._block_rows, span.stop)))
             for number, span in enumerate(spans)
-            for start in reversed(range(span.start // 16 * 16, span.stop, self._block_rows))
+            for start in reversed(range(span.start // grain * grain, span.stop, self._block_rows))
         ]
         per_block, width = self.heads * self._parts, self.cache.entry.padded_value_size // self._parts
         for turn in range(ceil_div(len(blocks) * per_block, self.tasks)):

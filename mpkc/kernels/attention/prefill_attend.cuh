@@ -4,9 +4,11 @@
 // Neither the queries nor the values of a wide head fit one warp's registers. So a team of four warps has the same 16
 // rows, each with a quarter of the columns, and they add up their parts of the scores.
 //
+// With `wgmma`, four warps multiply together, by a page at a time, and one group's softmax overlaps the other's products.
+//
 // Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero, so `Append`
-// clears those after the span. A NaN can then pass back only among a warp's rows. Those start at a multiple of 16
-// positions and so lie in one page, and a page that other sequences share never depends on a token after it.
+// clears those after the span. A NaN can then pass back only among the rows that multiply together. Those are aligned
+// so as to lie in one page, and a page that other sequences share never depends on a token after it.
 #pragma once
 #include "commands.cuh"
 #include "functions.cuh"
@@ -17,7 +19,9 @@ template <class S>
 struct PrefillAttend : Task {
   using Cache = typename S::Cache;
 
-  static constexpr u32 kChunks = Cache::kPieceChunks;
+  // The positions that the softmax takes at once, and the rows that multiply together.
+  static constexpr u32 kStepTokens = S::kUsesWgmma ? kPageTokens : Cache::kPieceTokens, kGrain = S::kUsesWgmma ? 64 : 16;
+  static constexpr u32 kChunks = kStepTokens / kChunkTokens, kStepPieces = kStepTokens / Cache::kPieceTokens;
   static constexpr u32 kTeam = Cache::kIsWide ? 4 : 1, kParts = Cache::kHeadSize > 128 && kTeam == 1 ? 2 : 1;
   // The columns that one warp takes.
   static constexpr u32 kSize = Cache::kPaddedSize / kTeam, kValueSize = Cache::kPaddedValueSize / kTeam / kParts;
@@ -33,9 +37,14 @@ struct PrefillAttend : Task {
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 number, u32) {
     for_each_item(task, number, [&](const Context& c, const Item& item) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
-      for (u32 start = item.window_start(c); start < item.stop && !ring.stopped(); start += Cache::kPieceTokens) {
-        const char* piece = Cache::group(c, item.head / (S::kHeads / Cache::kHeads), start);
-        Piece<Cache>::produce(ring, piece, kChunks, Reuse::kReadAgain);
+      for (u32 start = item.window_start(c); start < item.stop && !ring.stopped(); start += kStepTokens) {
+        const char* first = Cache::group(c, item.head / (S::kHeads / Cache::kHeads), start);
+#pragma unroll 1
+        for (u32 n = 0; n < kStepPieces; ++n) {
+          // A piece that lies past the span may hold NaN, so the first comes again in its place.
+          const u32 chunk = start + n * Cache::kPieceTokens < item.stop ? n * Cache::kPieceChunks : 0;
+          Piece<Cache>::produce(ring, first + chunk * Cache::kChunkBytes, Cache::kPieceChunks, Reuse::kReadAgain);
+        }
       }
     });
   }
@@ -48,17 +57,24 @@ struct PrefillAttend : Task {
       if constexpr (S::kHasSinks) rows.start_from_sink(c, item.head);
       rows.load_queries(c, first, item);
       mark(c, Moment::kInputsReady);
+      if constexpr (S::kUsesWgmma) {
+        attend_by_pages(ring, c, item, first, rows);
+      } else {
 #pragma unroll 1
-      for (u32 start = item.window_start(c); start < item.stop; start += Cache::kPieceTokens) {
-        const Piece<Cache> piece(ring);
-        const bool is_seen = start < first + 16 && first < item.stop;
-        if (is_seen || kTeam > 1) {
-          Scores scores = {};
-          rows.multiply(piece, scores);
-          if constexpr (kTeam > 1) add_across_team(scores, turn ^= 1);
-          if (is_seen) rows.absorb(piece, scores, item.first_value(), int(first - start), S::Window::size(c));
+        for (u32 start = item.window_start(c); start < item.stop; start += Cache::kPieceTokens) {
+          const Piece<Cache> piece(ring);
+          const bool is_seen = start < first + 16 && first < item.stop;
+          if (is_seen || kTeam > 1) {
+            Scores scores = {};
+            rows.multiply(piece, scores);
+            if constexpr (kTeam > 1) add_across_team(scores, turn ^= 1);
+            if (is_seen) {
+              rows.weigh(scores, int(first - start), S::Window::size(c));
+              rows.add_values(piece, scores, item.first_value());
+            }
+          }
+          piece.release(ring);
         }
-        piece.release(ring);
       }
       rows.store(c, first, item);
     });
@@ -75,7 +91,7 @@ struct PrefillAttend : Task {
 
     // The start of the piece in which the window of its first row begins.
     MPKC_INLINE u32 window_start(const Context& c) const {
-      return S::Window::first_visible(c, start) / Cache::kPieceTokens * Cache::kPieceTokens;
+      return S::Window::first_visible(c, start) / kStepTokens * kStepTokens;
     }
 
     // A position outside the span stands for the nearest one inside.
@@ -94,16 +110,81 @@ struct PrefillAttend : Task {
     for (u32 round = 0; span_number < c.spans();) {
       const u32 item = round * S::kTasks + (round % 2 ? S::kTasks - 1 - task : task);
       const Span span = c.table.spans(0)[span_number];
-      const u32 end = span.position + span.rows, blocks = ceil_div(span.position % 16 + span.rows, kBlockRows);
+      const u32 end = span.position + span.rows, blocks = ceil_div(span.position % kGrain + span.rows, kBlockRows);
       if (item / kBlockItems >= blocks_before + blocks) {
         blocks_before += blocks, ++span_number;
         continue;
       }
-      const u32 block = span.position / 16 * 16 + (blocks_before + blocks - 1 - item / kBlockItems) * kBlockRows;
+      const u32 block = span.position / kGrain * kGrain + (blocks_before + blocks - 1 - item / kBlockItems) * kBlockRows;
       const u32 start = larger(block, span.position);
       visit(c.at_row(span.first_row + start - span.position),
             Item{item % kParts, item / kParts % S::kHeads, block, start, smaller(block + kBlockRows, end)});
       ++round;
+    }
+  }
+
+  struct Rows;
+
+  // A page's values are still being added while the next page's scores start, so its slots are freed one turn late.
+  static MPKC_INLINE void attend_by_pages(RingConsumer& ring, const Context& c, const Item& item, u32 first, Rows& rows) {
+    const u32 own_page = first / kPageTokens * kPageTokens, end = own_page < item.stop ? own_page + kPageTokens : 0;
+    const u32 first_start = item.window_start(c);
+    u32 start = first_start;
+    Held pieces[kStepPieces], earlier[kStepPieces];
+    Scores scores = {};
+#pragma unroll 1
+    for (; start < end; start += kPageTokens) {
+#pragma unroll
+      for (u32 n = 0; n < kStepPieces; ++n) earlier[n] = pieces[n], pieces[n] = ring.acquire();
+      ptx::begin_wide_mmas();
+#pragma unroll
+      for (u32 n = 0; n < kSize / 16 * kStepPieces; ++n) {
+        const u32 k = n / kStepPieces, piece = n % kStepPieces;
+        const ptx::SharedMatrix keys{pieces[piece].data + 2 * k * kBlockBytes, kBlockBytes, Cache::kGroupBytes};
+        float* sums = scores[piece * 2 * Cache::kPieceChunks];
+        k == 0 ? ptx::wide_mma<Cache::kPieceTokens, ptx::Wide::kSet>(sums, rows.queries[k], keys)
+               : ptx::wide_mma<Cache::kPieceTokens>(sums, rows.queries[k], keys);
+      }
+      ptx::commit_wide_mmas();
+      ptx::wait_for_wide_mmas<0>();
+      ptx::pin<kPageTokens>(scores[0]), ptx::pin<kValueSize>(rows.weighted[0]);
+#pragma unroll
+      for (u32 n = 0; n < kStepPieces; ++n) {
+        if (start > first_start) ring.release(earlier[n]);
+      }
+
+      rows.weigh(scores, int(first - start), S::Window::size(c));
+      u32 weights[kChunks][4];
+#pragma unroll
+      for (u32 chunk = 0; chunk < kChunks; ++chunk) pack(weights[chunk], scores, chunk);
+      ptx::pin<kValueSize>(rows.weighted[0]);
+      ptx::begin_wide_mmas();
+#pragma unroll
+      for (u32 chunk = 0; chunk < kChunks; ++chunk) {
+        const char* values = pieces[chunk / Cache::kPieceChunks].data + chunk % Cache::kPieceChunks * Cache::kChunkBytes;
+        ptx::wide_mma<kValueSize, ptx::Wide::kAddTransposed>(
+            rows.weighted[0], weights[chunk], {values + Cache::kValuesOffset, Cache::kGroupBytes, kBlockBytes});
+      }
+      ptx::commit_wide_mmas();
+    }
+    ptx::wait_for_wide_mmas<0>();
+    ptx::pin<kValueSize>(rows.weighted[0]);
+#pragma unroll
+    for (u32 n = 0; n < kStepPieces; ++n) {
+      if (start > first_start) ring.release(pieces[n]);
+    }
+#pragma unroll 1
+    for (; start < item.stop; start += kPageTokens) {
+#pragma unroll
+      for (u32 n = 0; n < kStepPieces; ++n) ring.release(ring.acquire());
+    }
+  }
+
+  // One chunk's weights as operand A.
+  static MPKC_INLINE void pack(u32 (&weights)[4], const Scores& scores, u32 chunk) {
+#pragma unroll
+    for (u32 n = 0; n < 4; ++n) {
+      weights[n] = ptx::to_bf16x2(scores[2 * chunk + n / 2][n % 2 * 2], scores[2 * chunk + n / 2][n % 2 * 2 + 1]);
     }
   }
 
@@ -173,21 +254,20 @@ struct PrefillAttend : Task {
     }
 
     // `visible` is the last position of the piece that the warp's first row may see.
-    MPKC_INLINE void absorb(const Piece<Cache>& piece, Scores& scores, u32 first_value, int visible, int window) {
+    MPKC_INLINE void weigh(Scores& scores, int visible, int window) {
 #pragma unroll
       for (u32 n = 0; n < 8 * kChunks; ++n) scores[n / 4][n % 4] = capped<S>(scores[n / 4][n % 4]);
-      if (visible < int(Cache::kPieceTokens) || (S::Window::kExists && visible + 15 >= window))
+      if (visible < int(kStepTokens) || (S::Window::kExists && visible + 15 >= window))
         mask(scores, visible, window);
       to_weights(scores, 0);
       to_weights(scores, 1);
+    }
 
+    MPKC_INLINE void add_values(const Piece<Cache>& piece, const Scores& scores, u32 first_value) {
 #pragma unroll
       for (u32 chunk = 0; chunk < kChunks; ++chunk) {
         u32 weights[4];
-#pragma unroll
-        for (u32 n = 0; n < 4; ++n) {
-          weights[n] = ptx::to_bf16x2(scores[2 * chunk + n / 2][n % 2 * 2], scores[2 * chunk + n / 2][n % 2 * 2 + 1]);
-        }
+        pack(weights, scores, chunk);
         const auto all_values = piece.values(chunk);
 #pragma unroll
         for (u32 n = 0; n < kValueSize / 16; ++n) {

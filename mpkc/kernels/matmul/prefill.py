@@ -134,6 +134,10 @@ class PrefillMatmul(PrefillMatmulBase):
     header = "matmul/prefill_matmul.cuh"
 
     @property
+    def uses_wgmma(self) -> bool:
+        return True
+
+    @property
     def shared_code(self) -> Hashable:
         return self.kind, self.encoding.device_type
 

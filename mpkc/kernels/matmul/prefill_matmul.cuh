@@ -41,8 +41,10 @@ struct PrefillMatmul : Task {
       // Moving the next sums to the front keeps them in registers without four copies of the code.
 #pragma unroll 1
       for (u32 row = 0; row < part.rows; row += kRoundRows) {
+        Part own = part;
+        own.group = ptx::opaque(own.group);
         with_own_stage(c, [&]<class Own>(Own) MPKC_INLINE_LAMBDA {
-          PrefillTile<Own>::finish_round(c.of_subset(Own::kSubset), part, row, warp(),
+          PrefillTile<Own>::finish_round(c.of_subset(Own::kSubset), own, row, ptx::opaque(warp()),
                                          [&](u32 j, u32 n) { return sums[4 * j + n]; });
         });
 #pragma unroll

@@ -79,11 +79,12 @@ struct PrefillTile : Task {
   // and to line lane / 4 of tile t.
   template <class Sum>
   static MPKC_INLINE void finish_round(const Context& c, const Part& part, u32 first_row, u32 pair, Sum sum) {
-    const u32 own_row = first_row + lane() % 4 * 2;
+    // The sums leave no registers for the addresses of several stages.
+    const u32 own_lane = ptx::opaque(lane()), own_row = first_row + own_lane % 4 * 2;
     const int rows_left = part.rows - own_row;
     if constexpr (S::kCuts) {
       if (!part.is_whole()) {
-        u32* to = S::Partials::at(c, part.first_sum + own_row * kGroupLines + 2 * (pair * kTileRows + lane() / 4));
+        u32* to = S::Partials::at(c, part.first_sum + own_row * kGroupLines + 2 * (pair * kTileRows + own_lane / 4));
 #pragma unroll
         for (int n = 0; n < kRoundRows / 4; ++n) {
           const int j = n / 2, e = n % 2, row = 8 * j + e;
@@ -107,7 +108,7 @@ struct PrefillTile : Task {
         // buffer of all rows has room for whole rounds.
         const u32 number = part.first_row + own_row + (8 * j + e);
         const Context row = c.at_row(c.subset == Subset::kAll ? number : smaller(number, c.rows() - 1));
-        const u32 output = ((kShape.first_tile_of(part.group) + 2 * pair) / S::kWays + t) * kTileRows + lane() / 4;
+        const u32 output = ((kShape.first_tile_of(part.group) + 2 * pair) / S::kWays + t) * kTileRows + own_lane / 4;
         const u32 g = kEveryTileIsFull ? output : smaller(output, (kShape.head_of(part.group) + 1) * kHeadOutputs - 1);
         if (!finishing) {
           epilogues[n].start(row, g);

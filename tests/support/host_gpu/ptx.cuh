@@ -28,6 +28,9 @@ struct SharedMatrix {
   u32 column_stride, row_stride;
 };
 
+enum class Wide { kAdd, kSet, kAddTransposed };
+
+inline u32 opaque(u32 value) { return value; }
 inline u32 unhoisted(u32 value) { return value; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
@@ -65,7 +68,7 @@ void load_matrices(u32 (&m)[4], const void* row);
 void load_matrices_transposed(u32 (&m)[4], const void* row);
 void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
 void begin_wide_mmas();
-void start_wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide, u32 wide_rows);
+void start_wide_mma(float* sums, const u32 (&tall)[4], SharedMatrix wide, u32 wide_rows, Wide mode);
 void commit_wide_mmas();
 void finish_wide_mmas(u32 commits_left_running);
 void load_constant_words(u32* words, u32 count, const void* from);
@@ -107,11 +110,11 @@ template <int kRegisters>
 void grow_registers() {}
 
 template <int kRows>
-void pin(float (&)[128]) {}
+void pin(float*) {}
 
-template <int kRows>
-void wide_mma(float (&sums)[128], const u32 (&tall)[4], SharedMatrix wide) {
-  start_wide_mma(sums, tall, wide, kRows);
+template <int kRows, Wide kMode = Wide::kAdd>
+void wide_mma(float* sums, const u32 (&tall)[4], SharedMatrix wide) {
+  start_wide_mma(sums, tall, wide, kRows, kMode);
 }
 
 template <int kCommitsLeftRunning>
