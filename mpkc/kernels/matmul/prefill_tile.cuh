@@ -67,11 +67,10 @@ struct PrefillTile : Task {
           weights[block / 2][block % 2 * 2 + tile] = blocks.of[block / 4][block % 4];
       }
     } else {
-      const char* tile = slot + (first + lane() / 8 % 2 * gap) * kStripBytes;
+      // Otherwise the compiler keeps all eight offsets in registers.
+      const char* row = slot + ptx::opaque((first + lane() / 8 % 2 * gap) * kStripBytes + lane() / 16 * kBlockBytes + lane() % 8 * 16);
 #pragma unroll
-      for (u32 n = 0; n < kStripColumns / 16; ++n) {
-        ptx::load_matrices(weights[n], tile + (2 * n + lane() / 16) * kBlockBytes + lane() % 8 * 16);
-      }
+      for (u32 n = 0; n < kStripColumns / 16; ++n) ptx::load_matrices(weights[n], row + 2 * n * kBlockBytes);
     }
   }
 
