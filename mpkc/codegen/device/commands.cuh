@@ -43,9 +43,9 @@ class Megakernel {
     } else {
       if constexpr (kMovableRegisters) ptx::shrink_registers<3 * 168 - 2 * kTaskRegisters>();
       const u32 helper = warp() - kWarps;
-      if (ptx::thread() - kThreads < kProducerThreads) run_producer(c, RingProducer(ring_shape(launch)));
+      if (helper * 32 < kProducerThreads && is_producer()) run_producer(c, RingProducer(ring_shape(launch)));
       if constexpr (Program::kHasOperandRing) {
-        if (lane() == 0 && helper == 1) run_operand_producer(c, RingProducer(operand_ring_shape(launch)));
+        if (helper == 1 && is_producer()) run_operand_producer(c, RingProducer(operand_ring_shape(launch)));
       }
       if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);

@@ -6,6 +6,12 @@
 
 constexpr u32 kProducerThreads = kBulkCopies ? 1 : 64;
 
+// Whether this thread of a producer warp takes part.
+MPKC_INLINE bool is_producer() {
+  if constexpr (kBulkCopies) return ptx::elect();
+  return true;
+}
+
 enum class Reuse { kReadOnce, kReadAgain };
 
 template <u32 kMostBytes>

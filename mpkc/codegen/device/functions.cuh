@@ -45,6 +45,16 @@ MPKC_INLINE float across_warp(float value, Combine combine) {
   return value;
 }
 
+// Divides numbers below 2^20 in three instructions, where an integer division at run time takes some twenty.
+class Divisor {
+ public:
+  MPKC_INLINE explicit Divisor(u32 value) : inverse_(ptx::divide(1, float(value))) {}
+  MPKC_INLINE u32 into(u32 number) const { return u32((float(number) + 0.5f) * inverse_); }
+
+ private:
+  float inverse_;
+};
+
 MPKC_INLINE u32 shuffle_word(u32 word, u32 lane) { return ptx::as_bits(ptx::shuffle(ptx::as_float(word), lane)); }
 
 // An integer that sorts as the number does, with NaN above everything and both zeros alike.

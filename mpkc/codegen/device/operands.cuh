@@ -56,6 +56,7 @@ struct PrefillOperand {
 // order that after the last step's reads, and before the next step's.
 template <class Where, u32 kRows, u32 kRowWords, bool kTagged, class Order = InOrder>
 struct BatchOperand {
+  static constexpr bool kIsTagged = kTagged;
   static constexpr u32 kMinusZeros = 0x80008000;
 
   static MPKC_INLINE u32* row(const Context& c) { return row_in_half(c, c.step); }

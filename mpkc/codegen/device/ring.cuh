@@ -81,6 +81,7 @@ class RingProducer {
  public:
   MPKC_INLINE explicit RingProducer(RingShape shape) : shape_(shape) {}
 
+  MPKC_INLINE u32 slots() const { return shape_.slots; }
   MPKC_INLINE bool stopped() const { return stopped_; }
 
   // Fills one slot.
@@ -103,9 +104,17 @@ class RingProducer {
   MPKC_INLINE void gather(const char* from, u32 pieces, u32 stride, Reuse reuse, u32 bytes = kPieceBytes,
  u32 slot_stride = kPieceBytes) {
     fill(pieces * bytes, [&](char* to, u64* full) {
+      const auto copy_next = [&]() MPKC_INLINE_LAMBDA {
+        start_copy<kPieceBytes>(to, from, bytes, full, reuse);
+        to += slot_stride, from += stride;
+      };
+      // With a branch between two copies, ptxas sets up all their operands for each.
+      if (pieces == kMostPieces) {
 #pragma unroll
-      for (u32 n = 0; n < kMostPieces; ++n) {
-        if (n < pieces) start_copy<kPieceBytes>(to + n * slot_stride, from + n * stride, bytes, full, reuse);
+        for (u32 n = 0; n < kMostPieces; ++n) copy_next();
+      } else {
+#pragma unroll 1
+        for (u32 n = 0; n < pieces; ++n) copy_next();
       }
     });
   }

@@ -132,6 +132,8 @@ struct PrefillAttend : Task {
     u32 start = first_start;
     Held pieces[kStepPieces], earlier[kStepPieces];
     Scores scores = {};
+    // The second group starts when the first has ended its first softmax. Level, they would always want the same unit.
+    if (warp() >= 4) sync_task();
 #pragma unroll 1
     for (; start < end; start += kPageTokens) {
 #pragma unroll
@@ -140,7 +142,7 @@ struct PrefillAttend : Task {
 #pragma unroll
       for (u32 n = 0; n < kSize / 16 * kStepPieces; ++n) {
         const u32 k = n / kStepPieces, piece = n % kStepPieces;
-        const ptx::SharedMatrix keys{pieces[piece].data + 2 * k * kBlockBytes, kBlockBytes, Cache::kGroupBytes};
+        const ptx::SharedMatrix keys{pieces[piece].data, kBlockBytes, Cache::kGroupBytes, 2 * k * kBlockBytes};
         float* sums = scores[piece * 2 * Cache::kPieceChunks];
         k == 0 ? ptx::wide_mma<Cache::kPieceTokens, ptx::Wide::kSet>(sums, rows.queries[k], keys)
                : ptx::wide_mma<Cache::kPieceTokens>(sums, rows.queries[k], keys);
@@ -158,12 +160,13 @@ struct PrefillAttend : Task {
 #pragma unroll
       for (u32 chunk = 0; chunk < kChunks; ++chunk) pack(weights[chunk], scores, chunk);
       ptx::pin<kValueSize>(rows.weighted[0]);
+      if (warp() < 4 && start == first_start) sync_task();
       ptx::begin_wide_mmas();
 #pragma unroll
       for (u32 chunk = 0; chunk < kChunks; ++chunk) {
-        const char* values = pieces[chunk / Cache::kPieceChunks].data + chunk % Cache::kPieceChunks * Cache::kChunkBytes;
+        const u32 offset = chunk % Cache::kPieceChunks * Cache::kChunkBytes + Cache::kValuesOffset;
         ptx::wide_mma<kValueSize, ptx::Wide::kAddTransposed>(
-            rows.weighted[0], weights[chunk], {values + Cache::kValuesOffset, Cache::kGroupBytes, kBlockBytes});
+            rows.weighted[0], weights[chunk], {pieces[chunk / Cache::kPieceChunks].data, Cache::kGroupBytes, kBlockBytes, offset});
       }
       ptx::commit_wide_mmas();
     }

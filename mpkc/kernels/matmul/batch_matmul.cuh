@@ -103,6 +103,7 @@ struct BatchMatmul : Task {
   }
 
  private:
+  static constexpr u32 kRowsPolledWhole = 4;
   static constexpr u32 kPairs = ceil_div(kBatchRows * kBatchUnits * kTileRows / 2, kThreads);
 
   static MPKC_INLINE u32 strips_of(u32 round) {
@@ -120,6 +121,7 @@ struct BatchMatmul : Task {
         const u32 key = keys[n % 2];
         load<Rows::kIsAligned>(words[n / 2][n % 2], Operand::row(rows.context(key)), rows.first_column(key), start(n));
       };
+      if (Operand::kIsTagged && rows.c.rows() > kRowsPolledWhole) await_sample(rows, keys[0], start(lane() % kRoundTurns * 2));
 #pragma unroll
       for (u32 n = 0; n < 2 * kRoundTurns; ++n) {
 #pragma unroll
@@ -136,6 +138,17 @@ struct BatchMatmul : Task {
       // moves them for every tile. No launch has so many steps that this changes them.
 #pragma unroll
       for (u32 n = 0; n < 32 * kRoundTurns; ++n) words[n / 32][n % 2][n / 2 % 16] ^= rows.c.step >> 31;
+    }
+
+    // If all SMs polled all of a large operand, they would crowd out those that still have to write it.
+    template <class Rows>
+    static MPKC_INLINE void await_sample(const Rows& rows, u32 key, u32 start) {
+      if (const u32 column = start + lane() / 4 * 16; key != kNoRow && column + 1 < S::kColumns) {
+        const u32* from = Operand::row(rows.context(key)) + Operand::word_of(rows.first_column(key) + column);
+        u32 word[1] = {};
+        poll<1>([&](u32) { ptx::load_relaxed(word, from); }, [&](u32) { return Operand::arrived(word); });
+      }
+      ptx::sync_warp();
     }
 
     template <bool kIsAligned>

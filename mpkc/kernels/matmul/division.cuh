@@ -1,5 +1,6 @@
 // How the tasks of a prefill's matmul share a step. `Division` in prefill.py is the same rule, and explains it.
 #pragma once
+#include "functions.cuh"
 #include "storage.cuh"
 
 constexpr u32 kGroupTiles = 16, kGroupLines = kGroupTiles * kTileRows;
@@ -16,7 +17,7 @@ struct MatmulShape {
   }
 
   MPKC_INLINE constexpr u32 groups() const { return heads * head_groups; }
-  MPKC_INLINE u32 head_of(u32 group) const { return heads > 1 ? group / head_groups : 0; }
+  MPKC_INLINE u32 head_of(u32 group) const { return heads > 1 ? Divisor(head_groups).into(group) : 0; }
   MPKC_INLINE u32 first_tile_of(u32 group) const {
     return head_of(group) * head_tiles + (group - head_of(group) * head_groups) * kGroupTiles;
   }
@@ -39,7 +40,7 @@ struct Division {
   MPKC_INLINE Division(const MatmulShape& shape, u32 rows)
       : rows(rows), strips(shape.strips), blocks(ceil_div(rows, Rule::kBlockRows)) {
     const u32 items = shape.groups() * blocks, rest = items % Rule::kSms;
-    block_rows = round_up(ceil_div(rows, larger(blocks, 1)), Rule::kRowGrain);
+    block_rows = round_up(Divisor(larger(blocks, 1)).into(rows + blocks - (rows > 0)), Rule::kRowGrain);
     task_strips = larger(ceil_div(rest * strips, Rule::kSms), larger(Rule::kFewestStrips, strips / Rule::kMostParts));
     cut_items = shape.cuts && task_strips + Rule::kCutCost < strips ? rest : 0;
     whole_items = items - cut_items;
@@ -54,11 +55,11 @@ struct Division {
 #pragma unroll 1
     for (u32 whole = task, at = task * task_strips; whole < whole_items || at < end;) {
       const bool is_whole = whole < whole_items;
-      const u32 cut = at / strips, item = is_whole ? whole : whole_items + cut;
-      const u32 first = is_whole ? 0 : at % strips, stop = is_whole ? strips : smaller(strips, first + end - at);
-      const u32 first_row = item % blocks * block_rows;
+      const u32 cut = Divisor(strips).into(at), item = is_whole ? whole : whole_items + cut;
+      const u32 first = is_whole ? 0 : at - cut * strips, stop = is_whole ? strips : smaller(strips, first + end - at);
+      const u32 group = Divisor(blocks).into(item), first_row = (item - group * blocks) * block_rows;
       is_whole ? whole += Rule::kSms : at += stop - first;
-      visit(Part{item / blocks, first_row, smaller(block_rows, rows - first_row), first, stop,
+      visit(Part{group, first_row, smaller(block_rows, rows - first_row), first, stop,
                  is_whole ? ~0u : first_sum(task, cut)});
     }
   }

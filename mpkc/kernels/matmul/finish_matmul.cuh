@@ -17,7 +17,7 @@ struct FinishMatmul : Task {
     const Work work(shape(), c.rows());
     if (work.cut_items == 0) return;
     mark(c, Moment::kInputsReady);
-    const u32 first_group = work.whole_items / work.blocks, groups = shape().groups() - first_group;
+    const u32 first_group = Divisor(work.blocks).into(work.whole_items), groups = shape().groups() - first_group;
     const u32 end = (rows.end - rows.first) * groups;
 #pragma unroll 1
     for (u32 start = warp(); start < end; start += kAtOnce * kWarps) {
@@ -25,8 +25,8 @@ struct FinishMatmul : Task {
       u32 most_parts = 0;
 #pragma unroll
       for (u32 k = 0; k < kAtOnce; ++k) {
-        const u32 n = smaller(start + k * kWarps, end - 1);
-        lines[k].start(c.at_row(rows.first + n / groups), work, first_group + n % groups);
+        const u32 n = smaller(start + k * kWarps, end - 1), row = Divisor(groups).into(n);
+        lines[k].start(c.at_row(rows.first + row), work, first_group + n - row * groups);
         if (start + k * kWarps >= end) lines[k].parts = 0;
         most_parts = larger(most_parts, lines[k].parts);
       }
@@ -52,10 +52,11 @@ struct FinishMatmul : Task {
 
     MPKC_INLINE void start(const Context& c, const Work& work, u32 own_group) {
       row = c.row, group = own_group;
-      const u32 block = row / work.block_rows, item = group * work.blocks + block;
+      const u32 block = Divisor(work.block_rows).into(row), item = group * work.blocks + block;
       const u32 cut = larger(item, work.whole_items) - work.whole_items;
-      const u32 first_task = cut * work.strips / work.task_strips;
-      parts = item < work.whole_items ? 0 : ceil_div((cut + 1) * work.strips, work.task_strips) - first_task;
+      const Divisor task_of(work.task_strips);
+ const u32 first_task = task_of.into(cut * work.strips);
+      parts = item < work.whole_items ? 0 : task_of.into((cut + 1) * work.strips - 1) + 1 - first_task;
       first_part = S::Partials::at(c.at_row(0), work.first_sum(first_task, cut) + (row - block * work.block_rows) * kGroupLines + 4 * lane());
 #pragma unroll
       for (u32 n = 0; n < 2 * kOutputs; ++n) epilogues[n / 2][n % 2].start(c, real(n / 2, n % 2));

@@ -138,6 +138,11 @@ class PrefillMatmul(PrefillMatmulBase):
         return True
 
     @property
+    def fewest_ring_slots(self) -> int:
+        """Two strips."""
+        return 4
+
+    @property
     def shared_code(self) -> Hashable:
         return self.kind, self.encoding.device_type
 

@@ -9,12 +9,15 @@
 template <class S>
 struct PrefillMatmul : Task {
   using Strip = typename S::Encoding;
+  static constexpr u32 kPrefetched = 0;
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
     const MatmulSources sources = sources_of(c);
+    u32 taken = 0;
     Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); strip += Strip::kSlotTurns) {
+        if (kPrefetched > 0 && taken++ == ring.slots() / 2) sources.prefetch_weights<Strip>(part, strip, kPrefetched * Strip::kSlotTurns);
         sources.produce_weights<Strip, Strip::kSlotTurns>(ring, part, strip);
       }
     });
@@ -77,42 +80,85 @@ struct PrefillMatmul : Task {
     if constexpr (kRows < kPrefillRows) {
       if (part.rows > kRows) return multiply_narrowest<kWider...>(ring, part, sums);
     }
-    multiply<kRows>(ring, part.end_strip - part.first_strip, sums);
+    ptx::pin<kRows>(sums);
+    if constexpr (Strip::kHasCodes) {
+      multiply_codes<kRows>(ring, part.end_strip - part.first_strip, sums);
+    } else {
+      multiply<kRows>(ring, part.end_strip - part.first_strip, sums);
+    }
+    ptx::pin<kRows>(sums);
   }
 
-  // The weights move to registers at once. While one group of warps does that, the other keeps the tensor cores busy.
+  template <u32 kRows>
+  static constexpr u32 kSlotMmas = slot_panels(kRows) * kPanelColumns / 16;
+
+  template <u32 kRows>
+  static MPKC_INLINE ptx::SharedMatrix operand_of(Held slot, u32 mma) {
+    constexpr u32 kPanelMmas = kPanelColumns / 16;
+    const u32 offset = mma / kPanelMmas * (kSlotBytes / slot_panels(kRows)) + mma % kPanelMmas * 2 * kBlockBytes;
+    return {slot.data, kBlockBytes, 8 * kPanelRowBytes, offset};
+  }
+
+  // The tensor cores read both from shared memory. Many rows keep them busy by freeing each slot one turn late.
   template <u32 kRows>
   static MPKC_INLINE void multiply(RingConsumer& ring, u32 strips, Sums& sums) {
-    constexpr u32 kPanelMmas = kPanelColumns / 16, kSlotMmas = slot_panels(kRows) * kPanelMmas;
+    constexpr bool kOverlaps = kRows > 128;
+    Held weights, operand;
+#pragma unroll 1
+    for (u32 strip = 0; strip < strips; ++strip) {
+      const Held earlier_weights = weights, first = ring.acquire(), second = ring.acquire();
+      weights = warp() < 4 ? first : second;
+      ring.release(warp() < 4 ? second : first);
+#pragma unroll
+      for (u32 done = 0; done < kStripColumns / 16; done += kSlotMmas<kRows>) {
+        const Held earlier = operand;
+        operand = ring.operands.acquire();
+        ptx::begin_wide_mmas();
+#pragma unroll
+        for (u32 n = 0; n < kSlotMmas<kRows>; ++n) {
+          const ptx::SharedMatrix tiles{weights.data, kBlockBytes, kStripBytes, (done + n) * 2 * kBlockBytes};
+          ptx::wide_mma<kRows>(sums, tiles, operand_of<kRows>(operand, n));
+        }
+        ptx::commit_wide_mmas();
+        if (done > 0 || (kOverlaps && strip > 0)) {
+          ptx::wait_for_wide_mmas<1>();
+          ring.operands.release(earlier);
+          if (done == 0) ring.release(earlier_weights);
+        }
+      }
+      if constexpr (!kOverlaps) ptx::wait_for_wide_mmas<0>(), ring.operands.release(operand), ring.release(weights);
+    }
+    if constexpr (kOverlaps) ptx::wait_for_wide_mmas<0>(), ring.operands.release(operand), ring.release(weights);
+  }
+
+  // Codes are decoded into registers. While one group of warps does that, the other can keep the tensor cores busy.
+  template <u32 kRows>
+  static MPKC_INLINE void multiply_codes(RingConsumer& ring, u32 strips, Sums& sums) {
     Held halves[2];
-    ptx::pin<kRows>(sums);
 #pragma unroll 1
     for (u32 strip = 0; strip < strips; ++strip) {
       const u32 turn = strip % Strip::kSlotTurns;
       if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
       u32 weights[kStripColumns / 16][4];
-      PrefillTile<S>::load_pair(weights, warp() < 4 ? halves[0].data : halves[1].data, warp() % 4 * 2 * Strip::kSlotTurns + turn,
-                      Strip::kSlotTurns);
+      PrefillTile<S>::load_pair(weights, warp() < 4 ? halves[0].data : halves[1].data,
+                                warp() % 4 * 2 * Strip::kSlotTurns + turn, Strip::kSlotTurns);
       if (turn + 1 == Strip::kSlotTurns || strip + 1 == strips) ring.release(halves[0]), ring.release(halves[1]);
 
       Held operand;
 #pragma unroll
-      for (u32 slot = 0; slot < kStripColumns / 16 / kSlotMmas; ++slot) {
+      for (u32 done = 0; done < kStripColumns / 16; done += kSlotMmas<kRows>) {
         const Held earlier = operand;
         operand = ring.operands.acquire();
         ptx::begin_wide_mmas();
 #pragma unroll
-        for (u32 n = 0; n < kSlotMmas; ++n) {
-          const u32 offset = n / kPanelMmas * (kSlotBytes / slot_panels(kRows)) + n % kPanelMmas * 2 * kBlockBytes;
-          ptx::wide_mma<kRows>(sums, weights[slot * kSlotMmas + n],
-                               {operand.data + offset, kBlockBytes, 8 * kPanelRowBytes});
+        for (u32 n = 0; n < kSlotMmas<kRows>; ++n) {
+          ptx::wide_mma<kRows>(sums, weights[done + n], operand_of<kRows>(operand, n));
         }
         ptx::commit_wide_mmas();
-        if (slot > 0) ptx::wait_for_wide_mmas<1>(), ring.operands.release(earlier);
+        if (done > 0) ptx::wait_for_wide_mmas<1>(), ring.operands.release(earlier);
       }
       ptx::wait_for_wide_mmas<0>();
       ring.operands.release(operand);
     }
-    ptx::pin<kRows>(sums);
   }
 };

@@ -33,6 +33,15 @@ struct MatmulSources {
     }
   }
 
+  template <class Strip>
+  MPKC_INLINE void prefetch_weights(const Part& part, u32 strip, u32 strips) const {
+    const u32 first = shape.first_tile_of(part.group), bytes = smaller(strips, part.end_strip - strip) * Strip::kStripBytes;
+#pragma unroll 1
+    for (u32 tile = first; tile < smaller(first + kGroupTiles, shape.tiles); ++tile) {
+      ptx::prefetch_into_l2(matrix + (u64(tile) * shape.strips + strip) * Strip::kStripBytes, bytes);
+    }
+  }
+
   // One strip of the operand. Only the part's own rows are copied, so the others hold anything.
   template <u32 kMostRows>
   MPKC_INLINE void produce_operand(RingProducer& ring, const Part& part, u32 strip, u32 slot_panels) const {

@@ -100,30 +100,47 @@ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 static const u16* block_of(SharedMatrix matrix, u32 row, u32 column) {
-  return reinterpret_cast<const u16*>(matrix.start + row * matrix.row_stride + column * matrix.column_stride);
+  return reinterpret_cast<const u16*>(matrix.start + matrix.offset + row * matrix.row_stride + column * matrix.column_stride);
 }
 
 void begin_wide_mmas() { sim::exchange(__func__, 0); }
+
+// A thread's two rows of operand A.
+using TallRows = std::array<std::array<float, 16>, 2>;
+
+static void multiply_wide(float* sums, const TallRows& rows, SharedMatrix wide, u32 wide_rows, Wide mode) {
+  for (u32 n = 0; n < wide_rows; ++n) {
+    const u16* block = block_of(wide, n / 8, n % 2);
+    const u32 row = thread() % 4 * 2 + n / 2 % 2;
+    if (mode == Wide::kSet && n % 2 == 0) sums[n / 2] = 0;
+    for (u32 k = 0; k < 8; ++k) {
+      const u16 b = mode == Wide::kAddTransposed ? block[8 * k + row] : block[8 * row + k];
+      sums[n / 2] += rows[n / 4 % 2][n % 2 * 8 + k] * as_float(b << 16);
+    }
+  }
+}
 
 // Shared memory is read only when the instruction is waited for: as late as the hardware may read it.
 void start_wide_mma(float* sums, const u32 (&tall)[4], SharedMatrix wide, u32 wide_rows, Wide mode) {
   require_shared(wide.start, 16);
   const auto lanes = sim::exchange(__func__, std::array<u32, 4>{tall[0], tall[1], tall[2], tall[3]});
-  std::array<std::array<float, 16>, 2> rows;
+  TallRows rows;
   for (u32 n = 0; n < 32; ++n) {
     const u32 half = n / 16, k = n % 16;
     rows[half][k] = as_float(lanes[thread() / 4 * 4 + k % 8 / 2][k / 8 * 2 + half] >> k % 2 * 16 << 16);
   }
+  sim::current->started.push_back([=] { multiply_wide(sums, rows, wide, wide_rows, mode); });
+}
+
+void start_wide_mma(float* sums, SharedMatrix tall, SharedMatrix wide, u32 wide_rows) {
+  require_shared(tall.start, 16), require_shared(wide.start, 16);
   sim::current->started.push_back([=] {
-    for (u32 n = 0; n < wide_rows; ++n) {
-      const u16* block = block_of(wide, n / 8, n % 2);
-      const u32 row = thread() % 4 * 2 + n / 2 % 2;
-      if (mode == Wide::kSet && n % 2 == 0) sums[n / 2] = 0;
-      for (u32 k = 0; k < 8; ++k) {
-        const u16 b = mode == Wide::kAddTransposed ? block[8 * k + row] : block[8 * row + k];
-        sums[n / 2] += rows[n / 4 % 2][n % 2 * 8 + k] * as_float(b << 16);
-      }
+    TallRows rows;
+    for (u32 n = 0; n < 32; ++n) {
+      const u16* block = block_of(tall, thread() / 32 % 4 * 2 + n / 16, n / 8 % 2);
+      rows[n / 16][n % 16] = as_float(block[thread() % 32 / 4 * 8 + n % 8] << 16);
     }
+    multiply_wide(sums, rows, wide, wide_rows, Wide::kAdd);
   });
 }
 

@@ -25,7 +25,7 @@ namespace ptx {
 
 struct SharedMatrix {
   const char* start;
-  u32 column_stride, row_stride;
+  u32 column_stride, row_stride, offset = 0;
 };
 
 enum class Wide { kAdd, kSet, kAddTransposed };
@@ -43,6 +43,8 @@ inline u32 smaller_halves(u32 a, u32 b) { return (u16(a) < u16(b) ? u16(a) : u16
 
 u32 thread();
 u32 block();
+inline bool elect() { return thread() % 32 == 0; }
+inline void prefetch_into_l2(const void*, u32) {}
 char* shared_memory();
 u32 nanoseconds();
 void sleep(u32);
@@ -69,6 +71,7 @@ void load_matrices_transposed(u32 (&m)[4], const void* row);
 void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
 void begin_wide_mmas();
 void start_wide_mma(float* sums, const u32 (&tall)[4], SharedMatrix wide, u32 wide_rows, Wide mode);
+void start_wide_mma(float* sums, SharedMatrix tall, SharedMatrix wide, u32 wide_rows);
 void commit_wide_mmas();
 void finish_wide_mmas(u32 commits_left_running);
 void load_constant_words(u32* words, u32 count, const void* from);
@@ -115,6 +118,11 @@ void pin(float*) {}
 template <int kRows, Wide kMode = Wide::kAdd>
 void wide_mma(float* sums, const u32 (&tall)[4], SharedMatrix wide) {
   start_wide_mma(sums, tall, wide, kRows, kMode);
+}
+
+template <int kRows>
+void wide_mma(float* sums, SharedMatrix tall, SharedMatrix wide) {
+  start_wide_mma(sums, tall, wide, kRows);
 }
 
 template <int kCommitsLeftRunning>
