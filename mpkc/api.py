@@ -30,7 +30,7 @@ def build(
     target: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     sms: int | None = None,
     max_seq_len: int | None = None,
-    max_batch: int = 8,
+    max_batch: int = 64,
     revision: str | None = None,
     config_only: bool = False,
     bundle_weights: bool = False,

@@ -20,7 +20,7 @@ from runtime_loader.weights.formats import quantized_formats
 )
 @click.option("--sms", type=int, help="Schedule each GPU for fewer SMs than the target has.")
 @click.option("--max-seq-len", type=int, help="The most tokens in a sequence.  [default: the model's maximum]")
-@click.option("--max-batch", type=int, default=8, show_default=True, help="The most sequences in a step, up to 16.")
+@click.option("--max-batch", type=int, default=64, show_default=True, help="The most sequences in a step, up to 256.")
 @click.option(
     "--quantize", type=click.Choice([*quantized_formats()]), help="Quantize the layers' matrices as they are loaded."
 )

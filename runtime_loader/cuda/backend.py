@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -197,31 +196,33 @@ class CudaBackend:
         interrupted: Callable[[], bool],
     ) -> Iterator[list[Outcome]]:
         """Each step's, once all its rows have their results, until the kernel has ended."""
-        # These spans follow the kernel's. Their lists of tokens are their own, and grow.
-        spans = [replace(span, token_ids=list(span.token_ids)) for span in spans]
         rows, awaited, stopping = request.result_rows, request.fields["outputs"], False
+        positions = [span.start for span in spans]
         for number, step in enumerate(results):
             while True:
-                if not stopping and (stopping := interrupted()):
+                if interrupted() and not stopping and number + 1 < len(results):
                     self._leader.request_stop()
+                    stopping = True
                 # The order matters: a kernel that has ended may have written the step just before.
                 if PENDING not in step[:awaited, 0] or self._leader.device.is_idle():
                     break
                 time.sleep(_POLL_SECONDS)
             if PENDING in step[:awaited, 0] and not self._is_whole_anyway(number):
                 return
-            outcomes = [
-                span.outcome(
-                    [self._result(step[row], span) for row in own],
-                    None if logits is None else logits[number, own.start : own.stop],
-                )
-                for span, own in zip(spans, rows, strict=True)
-            ]
+            words, outcomes = step.tolist(), []
+            for span, own, position in zip(spans, rows, positions, strict=True):
+                own_logits = None if logits is None else logits[number, own.start : own.stop]
+                if number or span.rows == span.outputs == 1:
+                    outcomes.append(span.row_outcome(position, self._result(words[own[0]], span, position), own_logits))
+                else:
+                    found = [self._result(words[row], span, span.stop - own.stop + row) for row in own]
+                    outcomes.append(span.outcome(found, own_logits))
             yield outcomes
-            spans = list(map(_moved_on, spans, outcomes))
-            rows, awaited = [range(n, n + 1) for n in range(len(spans))], len(spans)
+            positions = [position + outcome.fed for position, outcome in zip(positions, outcomes, strict=True)]
+            if number == 0:
+                rows, awaited = [range(n, n + 1) for n in range(len(spans))], len(spans)
 
-    def _result(self, words: NDArray[np.int32], span: Span) -> Choice | None:
+    def _result(self, words: list[int], span: Span, position: int) -> Choice | None:
         return decode_result(words, span, self._vocab_size)
 
     def _is_whole_anyway(self, step: int) -> bool:
@@ -257,10 +258,3 @@ class CudaBackend:
             raise
         if records := self._faults():
             raise explain(records, entry, positions[0])
-
-
-def _moved_on(span: Span, outcome: Outcome) -> Span:
-    """As much of `Span.after` as reading results needs, at a cost that does not grow with the sequence."""
-    assert isinstance(span.token_ids, list)
-    span.token_ids.extend(choice.token for choice in outcome.choices)
-    return replace(span, start=span.start + outcome.fed, rows=1, outputs=1, drafts=())

@@ -1,6 +1,7 @@
 """The words through which a launch gets its table of spans, and those in which it gives its results."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,20 +31,24 @@ class Words:
     """The lists of a request, which come after a head of a known size."""
 
     def __init__(self, head_words: int) -> None:
-        self._lists: list[tuple[int, NDArray[np.uint32]]] = []
-        self._length = head_words
+        self._words = array("I", bytes(4 * head_words))
 
-    def add(self, words: Sequence[int] | NDArray[np.uint32]) -> int:
-        """Returns the offset. Every list is aligned for loads of four words."""
-        offset = round_up(self._length, 4)
-        self._lists.append((offset, np.asarray(words, np.uint32)))
-        self._length = offset + len(words)
+    def add(self, words: Iterable[int]) -> int:
+        """Returns the offset."""
+        offset = len(self._words)
+        self._words.extend(words)
+        return offset
+
+    def add_aligned(self, words: NDArray[np.uint32]) -> int:
+        """For loads of four words."""
+        self._words.extend([0] * (-len(self._words) % 4))
+        offset = len(self._words)
+        self._words.frombytes(words.tobytes())
         return offset
 
     def after(self, head: np.ndarray) -> NDArray[np.uint32]:
-        joined = np.zeros(self._length, np.uint32)
-        for offset, words in [(0, head.view(np.uint32)), *self._lists]:
-            joined[offset : offset + len(words)] = words
+        joined = np.frombuffer(self._words, np.uint32)
+        joined[: head.nbytes // 4] = head.view(np.uint32)
         return joined
 
 
@@ -72,7 +77,7 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
         "spans": len(spans),
         "rows": len(row_spans),
         "outputs": len(output_rows if picks_outputs else row_spans),
-        "row_spans": words.add(np.frombuffer(row_spans.ljust(round_up(len(row_spans), 4)), np.uint32)),
+        "row_spans": words.add_aligned(np.frombuffer(row_spans.ljust(round_up(len(row_spans), 4)), np.uint32)),
         "output_rows": words.add(output_rows),
     }
     return Request(words.after(np.array(sequences, struct.dtype)), launch, result_rows)
@@ -84,7 +89,7 @@ def sampling_fields(span: Span, words: Words, vocab_size: int) -> dict[str, Any]
     return vars(sampling) | {
         "end_tokens": words.add(span.end_tokens),
         "end_token_count": len(span.end_tokens),
-        "counts": words.add(_counts(span, vocab_size)) if sampling.has_penalties and span.outputs else 0,
+        "counts": words.add_aligned(_counts(span, vocab_size)) if sampling.has_penalties and span.outputs else 0,
         "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
         "seed_low": seed_low,
         "seed_high": seed_high,
@@ -112,13 +117,13 @@ def result_words(spans: Sequence[Span]) -> int:
     return max((2 + 2 * span.sampling.logprobs for span in spans if span.sampling.logprobs is not None), default=1)
 
 
-def decode_result(words: NDArray[np.int32], span: Span, vocab_size: int) -> Choice | None:
+def decode_result(words: list[int], span: Span, vocab_size: int) -> Choice | None:
     """None stands for logits that are not finite."""
-    if (token := int(words[0])) == _NOT_FINITE:
+    if (token := words[0]) == _NOT_FINITE:
         return None
     if span.sampling.logprobs is None:
         return Choice(token)
     end = 2 + 2 * min(span.sampling.logprobs, vocab_size)
-    logprob, *others = words.view(np.float32)[1:end:2].tolist()
-    likeliest = zip(words[2:end:2].tolist(), others, strict=True)
+    logprob, *others = np.array(words[1:end:2], np.int32).view(np.float32).tolist()
+    likeliest = zip(words[2:end:2], others, strict=True)
     return Choice(token, logprob, tuple(pair for pair in likeliest if pair[1] > -np.inf))

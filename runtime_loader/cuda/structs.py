@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ class Struct:
     def __init__(self, name: str, /, **fields: "str | Struct | tuple[str | Struct, int]") -> None:
         self.name = name
         self._fields = {key: kind if isinstance(kind, tuple) else (kind, None) for key, kind in fields.items()}
+        self._values_of = itemgetter(*fields)
         self.dtype: np.dtype[np.void] = np.dtype(
             [(key, _dtype(kind), (length,) if length else ()) for key, (kind, length) in self._fields.items()],
             align=True,
@@ -30,7 +32,7 @@ class Struct:
 
     def record(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
         """Every field must have a value, and other keys are ignored."""
-        return tuple(values[key] for key in self._fields)
+        return self._values_of(values)  # type: ignore[no-any-return]
 
     def pack(self, **values: Any) -> bytes:
         return np.array(self.record(values), self.dtype).tobytes()

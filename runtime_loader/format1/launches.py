@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from runtime_loader.artifact.manifest import EntryPoint
 from runtime_loader.cuda.backend import CudaBackend
@@ -92,10 +91,10 @@ class Format1Backend(CudaBackend):
     def _encode(self, spans: Sequence[Span], steps: int, entry: EntryPoint) -> Request:
         return _request(spans, steps, self._vocab_size)
 
-    def _result(self, words: NDArray[np.int32], span: Span) -> Choice | None:
+    def _result(self, words: list[int], span: Span, position: int) -> Choice | None:
         if words[0] == _KNOWN:
-            return Choice(span.token_ids[span.stop])
-        return None if words[0] == PENDING else super()._result(words, span)
+            return Choice(span.token_ids[position + 1])
+        return None if words[0] == PENDING else super()._result(words, span, position)
 
     def _is_whole_anyway(self, step: int) -> bool:
         """A row whose logits are not finite gets no result. It leaves a record, and the launch ends after its step."""

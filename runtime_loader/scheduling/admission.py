@@ -57,7 +57,7 @@ class RequestQueue:
             if not request.is_decoding:  # Others may have computed more of its prefix by now.
                 self._credit_reuse(request, request.state.reuse(request.token_ids))
         for request in self.running.copy():
-            while request in self.running and not request.state.secure(len(request.token_ids)):
+            while request.is_running and not request.state.secure(len(request.token_ids)):
                 if not self._grow():
                     self._preempt_newest()
 
@@ -82,9 +82,9 @@ class RequestQueue:
     def dismiss(self, requests: Sequence[Request], outcome: FinishReason | BaseException) -> None:
         """Callers hear of it last, so that `stats` is already true for them."""
         for request in requests:
-            if request in self.running:
+            if request.is_running:
                 self.running.remove(request)
-                request.state.release()
+                request.stop_running()
             else:
                 self.waiting.remove(request)
         for request in requests:
@@ -128,7 +128,7 @@ class RequestQueue:
         if not state.secure(len(request.token_ids)):
             state.release()
             return False
-        request.state = state
+        request.state, request.is_running = state, True
         self.running.append(request)
         self.waiting.remove(request)
         self._credit_reuse(request, reused)
@@ -145,7 +145,7 @@ class RequestQueue:
         request = self.running[-1]
         self.waiting.insert(0, request)
         self.running.pop()
-        request.state.release()
+        request.stop_running()
         request.was_preempted = True
         self.totals.preemptions += 1
 

@@ -106,6 +106,16 @@ class Span:
                 return Outcome(position + 1 - self.start, tuple(choices), tuple(scores), logits)
         return Outcome(self.rows, (), tuple(scores), logits)
 
+    def row_outcome(self, position: int, result: Choice | None, logits: Floats | None) -> Outcome:
+        """The same for a step in which the sequence has one row, which is an output."""
+        if result is None:
+            return Outcome(0, logits=logits, failed_at=position)
+        return (
+            Outcome(1, (), (result,), logits)
+            if position + 1 < len(self.token_ids)
+            else Outcome(1, (result,), (), logits)
+        )
+
     def is_ended_by(self, outcome: Outcome) -> bool:
         return outcome.failed_at is not None or any(choice.token in self.end_tokens for choice in outcome.choices)
 
@@ -158,8 +168,8 @@ class Backend(Protocol):
     ) -> Generator[list[Outcome], None, None]:
         """Yields every step as it ends, with an outcome for each span.
 
-        It ends after `steps`, after a step that ends any span, or soon after `interrupted()` turns true. At least one
-        step runs, and every step that ran is yielded. Closing the generator also stops it, but loses the steps that
+        It ends after `steps`, after a step that ends any span, or soon after `interrupted()` turns true. It asks that
+        while it waits for a step. At least one step runs, and every step that ran is yielded. Closing the generator also stops it, but loses the steps that
         were not yielded yet, and with them the spans' recurrent state.
         """
 

@@ -39,7 +39,7 @@ class Generation:
 
     def __next__(self) -> Choice:
         with self._changed:
-            self._changed.wait_for(lambda: self._choices or self._has_ended)
+            self._changed.wait_for(lambda: self._choices or self.has_ended)
             if self._choices:
                 return self._choices.popleft()
             self._raise_any_error()
@@ -62,23 +62,23 @@ class Generation:
     def cancel(self) -> None:
         """Ends it now, unless it has ended. Its place in the batch and its state are free after the current step."""
         with self._changed:
-            if self._has_ended:
+            if self.has_ended:
                 return
             self.finish_reason = "cancelled"
             self._changed.notify_all()
         self._on_cancel()
 
-    def deliver(self, choice: Choice) -> None:
+    def deliver(self, choices: list[Choice]) -> None:
         with self._changed:
-            if self._has_ended:
+            if self.has_ended:
                 return
-            self._choices.append(choice)
+            self._choices += choices
             self._changed.notify_all()
         self._announce()
 
     def end(self, outcome: FinishReason | BaseException) -> None:
         with self._changed:
-            if not self._has_ended:
+            if not self.has_ended:
                 if isinstance(outcome, BaseException):
                     self._error = outcome
                 else:
@@ -92,7 +92,7 @@ class Generation:
         self.end(error)
 
     @property
-    def _has_ended(self) -> bool:
+    def has_ended(self) -> bool:
         return self.finish_reason is not None or self._error is not None
 
     def _raise_any_error(self) -> None:
@@ -123,11 +123,13 @@ class Request:
     generation: Generation
     short_context: int | None
     """The model's `short_context`, past which the request's state is computed again."""
+    is_running: bool = False
     was_preempted: bool = False
     state: SequenceState = field(init=False)
     """The request's pages and slots, while it is among the running ones."""
     _fed_in_run: int = 0
     _chosen_in_run: list[int] = field(default_factory=list)
+    _undelivered: list[Choice] = field(default_factory=list)
 
     @property
     def generated(self) -> int:
@@ -166,7 +168,17 @@ class Request:
         self._fed_in_run += outcome.fed
         for choice in outcome.choices:
             self._chosen_in_run.append(choice.token)
-            self.generation.deliver(choice)
+            self._undelivered.append(choice)
+
+    def deliver(self) -> None:
+        if self._undelivered:
+            choices, self._undelivered = self._undelivered, []
+            self.generation.deliver(choices)
+
+    def stop_running(self) -> None:
+        self.is_running = False
+        self.state.release()
+        self.deliver()
 
     def end_run(self) -> None:
         has_ended_prompt = not self.generated and self._chosen_in_run

@@ -11,6 +11,9 @@ from runtime_loader.scheduling.sequence import positions_that_fit
 
 MAX_STEPS = 4096
 CHUNK_BESIDE_DECODING = 512
+_CROWD = 16
+"""This many readers get a step's tokens only once the next step runs. Woken sooner, they would keep the GIL from the
+thread that has to start it."""
 
 
 def widest_chunk(backend: Backend, position: int) -> int:
@@ -22,6 +25,7 @@ def widest_chunk(backend: Backend, position: int) -> int:
 class Scheduler:
     def __init__(self, backend: Backend, queue: RequestQueue, prefill_chunk: int | None) -> None:
         self._backend, self._queue, self._prefill_chunk = backend, queue, prefill_chunk
+        self._to_deliver: list[Request] = []
 
     def advance(self, is_needed_elsewhere: Callable[[], bool]) -> None:
         """One run: a step with chunks, or steps of one row a request until there is something else to do."""
@@ -44,13 +48,21 @@ class Scheduler:
 
     def _run(self, spans: dict[Request, Span], steps: int, interrupted: Callable[[], bool]) -> None:
         failures: dict[Request, BaseException] = {}
-        with closing(self._backend.run(list(spans.values()), steps, interrupted=interrupted)) as run:
+
+        def while_it_runs() -> bool:
+            self._deliver()
+            return interrupted()
+
+        with closing(self._backend.run(list(spans.values()), steps, interrupted=while_it_runs)) as run:
             for outcomes in run:
                 for request, outcome in zip(spans, outcomes, strict=True):
                     self._queue.totals.generated_tokens += len(outcome.choices)
                     request.record(outcome)
                     if outcome.failed_at is not None:
                         failures[request] = NonFiniteLogits.at(outcome.failed_at)
+                self._to_deliver = [*self._to_deliver, *spans]
+                if len(spans) < _CROWD:
+                    self._deliver()
         for request in spans:
             if request not in failures:
                 request.end_run()
@@ -58,6 +70,11 @@ class Scheduler:
                     self._queue.dismiss([request], reason)
         if failures:
             self._queue.fail_alone(failures, self._backend.needs_finite_state)
+
+    def _deliver(self) -> None:
+        requests, self._to_deliver = self._to_deliver, []
+        for request in requests:
+            request.deliver()
 
 
 def _share(prompts: list[Request], budget: int) -> dict[Request, int]:

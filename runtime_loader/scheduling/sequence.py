@@ -32,7 +32,8 @@ class _PageTable:
         return ceil_div(stop, self.pool.page_tokens) - len(self._pages)
 
     def extend(self, stop: int) -> None:
-        self._pages += self.pool.take(self.shortfall(stop))
+        if (count := self.shortfall(stop)) > 0:
+            self._pages += self.pool.take(count)
 
     def table(self, span: Span, may_publish: bool) -> list[int]:
         return self._pages.copy()
@@ -41,9 +42,10 @@ class _PageTable:
         for place in range(start // self.pool.page_tokens, len(keys)):
             self._pages[place] = self.pool.publish(keys[place], self._pages[place])
         first, stop = self._window_start(length), ceil_div(self.horizon(length, known), self.pool.page_tokens)
-        self.pool.release(self._pages[self._first : first] + self._pages[stop:][::-1])
-        self._first = first
-        del self._pages[stop:]
+        if first != self._first or stop < len(self._pages):
+            self.pool.release(self._pages[self._first : first] + self._pages[stop:][::-1])
+            self._first = first
+            del self._pages[stop:]
 
     def resume(self, keys: Sequence[Key]) -> None:
         first = self._window_start(len(keys) * self.pool.page_tokens)
@@ -148,6 +150,8 @@ class SequenceState:
 
     def secure(self, known: int) -> bool:
         """Takes what a sequence of `known` tokens holds between runs, which is enough for a row. All or nothing."""
+        if all(table.shortfall(known) <= 0 for table in self._tables):
+            return True
         stops = {table: table.horizon(self.length, known) for table in self._tables}
         if any(table.shortfall(stop) > table.pool.available for table, stop in stops.items()):
             return False

@@ -24,6 +24,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _WRITE_BYTES = 64 << 10
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 class Exchange(Response):
@@ -124,4 +125,4 @@ async def _send_whole(parts: list[bytes | bytearray], send: Send, turns: Turns) 
 
 def _encode(value: object) -> bytes:
     """ASCII only: some clients split lines at U+2028 and its kin."""
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _JSON.encode(value).encode()

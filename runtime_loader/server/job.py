@@ -36,6 +36,26 @@ class Turns:
             self._ends_at = time.monotonic() + TURN_SECONDS
 
 
+class Alarm:
+    """Sets events from other threads. The loop is woken once for all that come while it is busy."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._is_ringing = False
+
+    def ring(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._is_ringing:
+            self._is_ringing = True
+            loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        """The flag is cleared first, so an event that finds it set is still seen."""
+        self._is_ringing = False
+        for _ in range(len(self._due)):
+            self._due.popleft().set()
+
+
 class Prepared(NamedTuple):
     parameters: AnyParameters
     sampling: Sampling
@@ -46,7 +66,7 @@ class Prepared(NamedTuple):
 class Job:
     """Only `prepare` and `abort` may be called from outside the event loop."""
 
-    def __init__(self, id_prefix: str) -> None:
+    def __init__(self, id_prefix: str, alarm: Alarm) -> None:
         self.id = f"{id_prefix}-{uuid.uuid4().hex[:24]}"
         self.prompt_ids: list[int] = []
         self.completion_tokens = 0
@@ -54,7 +74,7 @@ class Job:
         self.arrived_at = time.monotonic()
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._alarm = asyncio.get_running_loop(), alarm
         self._changed = asyncio.Event()
         self._wake_is_pending = False
         self._generation: Generation | None = None
@@ -115,13 +135,15 @@ class Job:
             await self._changed.wait()
             self._changed.clear()
             self._wake_is_pending = False
-            began = time.thread_time()
+            began, was_behind = time.thread_time(), bool(self._unread)
             piece = self._take(generation, reader)
             if piece.choices:
                 self.completion_tokens += len(piece.choices)
                 self.last_token_at = time.monotonic()
                 self.first_token_at = self.first_token_at or self.last_token_at
-                self._wake()  # More may be unread, and a failure behind these tokens shows only in a later poll.
+                # A failure behind these tokens shows only in a later poll.
+                if was_behind or self._unread or generation.has_ended:
+                    self._wake()
             if piece.choices or piece.finish_reason:
                 self.finish_reason = piece.finish_reason
                 yield piece
@@ -160,4 +182,4 @@ class Job:
         """`_wake_is_pending` is cleared before each poll, so a change that finds it set is still seen."""
         if not self._wake_is_pending:
             self._wake_is_pending = True
-            self._loop.call_soon_threadsafe(self._changed.set)
+            self._alarm.ring(self._loop, self._changed)

@@ -5,7 +5,7 @@ import logging
 from runtime_loader.server import Settings
 from runtime_loader.server.bodies import Bodies
 from runtime_loader.server.errors import ApiError, log_word
-from runtime_loader.server.job import Job, Turns
+from runtime_loader.server.job import Alarm, Job, Turns
 from runtime_loader.server.metrics import Metrics, Timings
 from runtime_loader.server.model import ServedModel
 
@@ -22,7 +22,7 @@ class Service:
         self.input_turns, self.output_turns = Turns(), Turns()
         """Two queues, so that a flood of requests holds up no answer."""
         self._model: ServedModel | None = None
-        self._draining = False
+        self._alarm, self._draining = Alarm(), False
         self._jobs: set[Job] = set()
 
     @property
@@ -55,7 +55,7 @@ class Service:
 
     def admit(self, id_prefix: str) -> Job:
         self.require_place()
-        job = Job(id_prefix)
+        job = Job(id_prefix, self._alarm)
         self._jobs.add(job)
         return job
 

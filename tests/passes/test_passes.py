@@ -219,7 +219,9 @@ def test_the_target_decides_the_entry_points(changes, rows):
 
 def test_a_prefill_computes_logits_for_its_outputs_alone_and_shares_the_weights():
     single, _, prefill = lower_entry_points(lower_model(toy_config("qwen3")).graph, EMULATOR.target(**ALL_ENTRY_POINTS))
-    rows = {(stage.segment, stage.rows.count) for stage in prefill.schedule.graph.stages if stage.rows.subset != "decoding"}
+    rows = {
+        (stage.segment, stage.rows.count) for stage in prefill.schedule.graph.stages if stage.rows.subset != "decoding"
+    }
     assert rows == {(0, 512), (1, 512), (2, ALL_ENTRY_POINTS["max_batch"])}
     assert prefill.schedule.graph.weights == single.schedule.graph.weights
 
