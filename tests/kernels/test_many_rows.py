@@ -22,7 +22,7 @@ SHAPES = {
     "small": SMALL,
     # On 9 SMs, its matmuls have both whole items and cut ones. No size is a whole number of strips or groups.
     "cut": ONE_LAYER | {"hidden_size": 1162, "intermediate_size": 1155, "attention_bias": True},
-    "several rounds": ONE_LAYER | {"intermediate_size": 4300},
+    "many turns": ONE_LAYER | {"intermediate_size": 4300},
 }
 LENGTHS = (70, 0, 7, 63, 3, 130, 20, 1, 65, 9, 16, 17, 2, 64, 11, 5, 129, 0, 4) * 2
 FEW_PROMPTS = (0, 70, *[0] * 31, 130, 0)
@@ -89,8 +89,8 @@ def test_two_blocks_of_rows_share_the_cut_items(engine, texts):
     assert_prefill_matches(engine, texts[0], [260], steps=1)
 
 
-@pytest.mark.parametrize("shape", ["several rounds"])
-def test_a_batch_whose_operand_comes_in_rounds_matches(engine, texts):
+@pytest.mark.parametrize("shape", ["many turns"])
+def test_a_batch_whose_operand_takes_many_turns_matches(engine, texts):
     assert_batch_matches(engine, prompts_of(texts, [0] * 9))
 
 

@@ -51,17 +51,18 @@ struct GroupedPrefillMatmul : Task {
   static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns);
   static_assert(S::kBlockPairs == 16 * kWarps);
 
-  // For every 128 columns, two slots of 8 tiles. Past the last tile, a slot gets that tile again.
+  // Two slots at a time, each with as many strips of 8 tiles as fit. Past the last tile, a slot gets that tile again.
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
     const u32 items = Work::start_producing(ring, c) * kParts;
 #pragma unroll 1
     for (u32 item = task; item < items && !ring.stopped(); item += S::kTasks) {
       const char* matrix = S::Matrix::at(c) + u64(Work::expert(c, item / kParts)) * kTiles * kTileBytes;
 #pragma unroll 1
-      for (u32 slot = 0; slot < 2 * kTileStrips; ++slot) {
-        const u32 tile = smaller(item % kParts * kItemTiles + slot % 2 * 8, kTiles - 1);
-        ring.gather<8, Strip::kStripBytes>(matrix + u64(tile) * kTileBytes + slot / 2 * Strip::kStripBytes,
-                                           smaller(8, kTiles - tile), kTileBytes, Reuse::kReadOnce);
+      for (u32 slot = 0; slot < 2 * ceil_div(kTileStrips, Strip::kSlotTurns); ++slot) {
+        const u32 tile = smaller(item % kParts * kItemTiles + slot % 2 * 8, kTiles - 1), strip = slot / 2 * Strip::kSlotTurns;
+        ring.gather<8, Strip::kSlotTurns * Strip::kStripBytes>(
+            matrix + u64(tile) * kTileBytes + strip * Strip::kStripBytes, smaller(8, kTiles - tile), kTileBytes,
+            Reuse::kReadOnce, smaller(Strip::kSlotTurns, kTileStrips - strip) * Strip::kStripBytes);
       }
     }
   }
@@ -98,6 +99,7 @@ struct GroupedPrefillMatmul : Task {
   static MPKC_INLINE void multiply(RingConsumer& ring, const PairOperands<S>& operands, u32 own_tiles,
                                    float (&sums)[kItemTiles][4]) {
     u32 next[8][4] = {};
+    Held slots[2];
     if (own_tiles) operands.fetch(next, 0);
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
@@ -107,18 +109,20 @@ struct GroupedPrefillMatmul : Task {
       if (own_tiles && strip + 1 < kTileStrips) operands.fetch(next, strip + 1);
 #pragma unroll
       for (u32 first = 0; first < kItemTiles; first += 8) {
-        const Held slot = ring.acquire();
+        const u32 turn = strip % Strip::kSlotTurns;
+        Held& slot = slots[first / 8];
+        if (turn == 0) slot = ring.acquire();
 #pragma unroll
         for (u32 tile = 0; tile < 8; ++tile) {
           if (!(own_tiles >> (first + tile / 2 * 2) & 1)) continue;
           Strip weights;
-          weights.load(slot.data, tile);
+          weights.load(slot.data, tile * Strip::kSlotTurns + turn);
           const Blocks blocks = weights.decode();
 #pragma unroll
           for (u32 n = 0; n < 8; ++n)
             ptx::mma(sums[first + tile], fragments[n], blocks.of[n / 2][n % 2 * 2], blocks.of[n / 2][n % 2 * 2 + 1]);
         }
-        ring.release(slot);
+        if (turn + 1 == Strip::kSlotTurns || strip + 1 == kTileStrips) ring.release(slot);
       }
     }
   }

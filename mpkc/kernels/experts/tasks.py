@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from mpkc.ir.formula import Formula
 from mpkc.ir.ops import Route
 from mpkc.ir.rows import BATCH_ROWS, Rows
-from mpkc.ir.stages import SLOT_BYTES, WARPS, ItemStage, RowStage, Stage, Wish
+from mpkc.ir.stages import WARPS, ItemStage, RowStage, Stage, Wish
 from mpkc.ir.storage import Access, BufferRef
 from mpkc.kernels.matmul.tasks import BatchMatmulBase, ManyRowMatmulBase, MatmulBase, SingleMatmulBase
 from runtime_loader.weights.layout import TILE_ROWS, ceil_div
@@ -185,7 +185,3 @@ class GroupedPrefillMatmul(GroupedMatmulBase):
         starts = range(0, self.matrix_units, 16 // self.ways)
         for block, part in (divmod(item, len(starts)) for item in range(task, blocks * len(starts), self.tasks)):
             yield block, range(starts[part], min(starts[part] + starts.step, self.matrix_units))
-
-    @property
-    def slot_bytes(self) -> int:
-        return SLOT_BYTES

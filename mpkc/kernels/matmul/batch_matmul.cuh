@@ -1,7 +1,8 @@
 // epilogue(matrix @ operand) for up to 16 rows, which are the M of an `mma`.
 //
-// Warp w takes strip w of every 8, and holds the same columns of the operand in registers while the tiles stream past.
-// An operand that is too wide for those comes in rounds, each of which a batch of tiles shares.
+// The operand is too large for shared memory and cannot be fetched ahead of the task, so it stays out of the ring. In
+// each turn, warp w takes strip w of 8 and reads the same columns of the operand from L2. A batch of tiles goes by turn
+// by turn, which uses each of those reads for all of its tiles. A slot of codes holds one turn of several tiles.
 #pragma once
 #include "commands.cuh"
 #include "format.cuh"
@@ -14,10 +15,6 @@ struct BatchMatmul : Task {
   using Strip = typename S::Encoding;
 
   static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns), kTileTurns = ceil_div(kTileStrips, kWarps);
-  static constexpr u32 kRounds = ceil_div(kTileTurns, kMovableRegisters ? 4 : 2);
-  static constexpr u32 kRoundTurns = ceil_div(kTileTurns, kRounds), kRoundStrips = kRoundTurns * kWarps;
-  static constexpr u32 kSlotStrips = Strip::kSlotTurns * kWarps;
-  static constexpr u32 kSlotTiles = kRounds == 1 ? larger(1, kSlotStrips / kTileStrips) : 1;
   static constexpr u32 kBatchTiles = S::kTiles, kBatchUnits = kBatchTiles / S::kWays;
 
   struct Scratch {
@@ -30,16 +27,13 @@ struct BatchMatmul : Task {
     for (u32 batch = first * S::kWays; batch < end && !ring.stopped(); batch += kBatchTiles) {
       const u32 batch_end = smaller(batch + kBatchTiles, end);
 #pragma unroll 1
-      for (u32 round = 0; round < kRounds; ++round) {
+      for (u32 strip = 0; strip < kTileStrips; strip += kWarps) {
 #pragma unroll 1
-        for (u32 tile = batch; tile < batch_end; tile += kSlotTiles) {
-          const char* from = S::Matrix::at(c) + (u64(tile) * kTileStrips + round * kRoundStrips) * Strip::kStripBytes;
-          const u32 strips = strips_of(round) * smaller(kSlotTiles, batch_end - tile);
-#pragma unroll 1
-          for (u32 done = 0; done < strips; done += kSlotStrips) {
-            ring.copy<kSlotStrips * Strip::kStripBytes>(from + done * Strip::kStripBytes,
-                                                        smaller(kSlotStrips, strips - done) * Strip::kStripBytes);
-          }
+        for (u32 tile = batch; tile < batch_end; tile += Strip::kSlotTurns) {
+          const char* from = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
+          ring.gather<Strip::kSlotTurns, kWarps * Strip::kStripBytes>(
+              from, Strip::kHasCodes ? smaller(Strip::kSlotTurns, batch_end - tile) : 1, kTileStrips * Strip::kStripBytes,
+              Reuse::kReadOnce, smaller(kWarps, kTileStrips - strip) * Strip::kStripBytes);
         }
       }
     }
@@ -68,11 +62,10 @@ struct BatchMatmul : Task {
 
   template <class Rows>
   static MPKC_INLINE void multiply(RingConsumer& ring, const Rows& rows, u32 first, u32 count) {
-    const u32 keys[2] = {rows.find(lane() / 4), rows.find(lane() / 4 + 8)};
+    Columns<Rows> columns(rows, ceil_div(count, kBatchUnits) * kTileTurns);
     u32 output_keys[kPairs];
 #pragma unroll
     for (u32 n = 0; n < kPairs; ++n) output_keys[n] = Pair::row(n) < kBatchRows ? rows.find(Pair::row(n)) : kNoRow;
-    Columns columns = {};
 #pragma unroll 1
     for (u32 done = 0; done < count; done += kBatchUnits) {
       const u32 units = smaller(kBatchUnits, count - done);
@@ -86,15 +79,20 @@ struct BatchMatmul : Task {
         }
       };
       for_each_pair([&](u32 n, const Context& c, u32 g) MPKC_INLINE_LAMBDA { pairs[n].start(c, g); });
+      float sums[kBatchTiles][4] = {};
 #pragma unroll 1
-      for (u32 round = 0; round < kRounds; ++round) {
-        if (kRounds > 1 || done == 0) columns.fetch(rows, keys, round);
-        if (round + done == 0) mark(rows.c, Moment::kInputsReady);
-        Held slot;
-#pragma unroll 1
-        for (u32 tile = 0; tile < units * S::kWays; ++tile) {
-          multiply_tile(ring, slot, columns, round, tile, tile + 1 == units * S::kWays);
+      for (u32 turn = 0; turn < kTileTurns; ++turn) {
+        if (kTileTurns > 1 || done == 0) columns.take_next(rows);
+        if (turn + done == 0) mark(rows.c, Moment::kInputsReady);
+#pragma unroll
+        for (u32 tile = 0; tile < kBatchTiles; tile += Strip::kSlotTurns) {
+          if (tile >= units * S::kWays) break;
+          multiply_slot(ring, columns.fragments, turn, sums, tile);
         }
+      }
+#pragma unroll
+      for (u32 n = 0; n < 4 * kBatchTiles; ++n) {
+        scratch<Scratch>().sums[warp()][n / 4][n / 2 % 2 * 64 + lane() * 2 + n % 2] = sums[n / 4][n % 4];
       }
       sync_task();
       for_each_pair([&](u32 n, const Context& c, u32 g) MPKC_INLINE_LAMBDA { pairs[n].finish(c, g, n); });
@@ -106,44 +104,96 @@ struct BatchMatmul : Task {
   static constexpr u32 kRowsPolledWhole = 4;
   static constexpr u32 kPairs = ceil_div(kBatchRows * kBatchUnits * kTileRows / 2, kThreads);
 
-  static MPKC_INLINE u32 strips_of(u32 round) {
-    return kTileStrips % kRoundStrips == 0 ? kRoundStrips : smaller(kRoundStrips, kTileStrips - round * kRoundStrips);
-  }
+  // How many turns of the operand are on their way at once.
+  static constexpr u32 kDepth = smaller(kTileTurns, kMovableRegisters ? 3 : 2);
 
-  // A warp's strips of one round of the operand. A lane has parts of the rows lane / 4 and 8 after it.
-  struct Columns {
-    u32 words[kRoundTurns][2][16];  // the lane's two columns of each block
+  // A warp's strips of the operand, turn by turn. A lane has parts of the rows lane / 4 and 8 after it.
+  template <class Rows>
+  class Columns {
+   public:
+    u32 fragments[8][4] = {};  // operand A of a turn's eight mmas
 
-    template <class Rows>
-    MPKC_INLINE void fetch(const Rows& rows, const u32 (&keys)[2], u32 round) {
-      const auto start = [&](u32 n) { return (round * kRoundStrips + n / 2 * kWarps + warp()) * kStripColumns; };
-      const auto fetch_strip = [&](u32 n) MPKC_INLINE_LAMBDA {
-        const u32 key = keys[n % 2];
-        load<Rows::kIsAligned>(words[n / 2][n % 2], Operand::row(rows.context(key)), rows.first_column(key), start(n));
-      };
-      if (Operand::kIsTagged && rows.c.rows() > kRowsPolledWhole) await_sample(rows, keys[0], start(lane() % kRoundTurns * 2));
+    MPKC_INLINE Columns(const Rows& rows, u32 turns) : keys_{rows.find(lane() / 4), rows.find(lane() / 4 + 8)}, turns_(turns) {
 #pragma unroll
-      for (u32 n = 0; n < 2 * kRoundTurns; ++n) {
+      for (u32 n = 0; n < 32 * kDepth; ++n) words_[n / 32][n / 16 % 2][n % 16] = Operand::kMinusZeros;
+    }
+
+    MPKC_INLINE void take_next(const Rows& rows) {
+      const bool has_few_rows = rows.c.rows() <= kRowsPolledWhole;
+      if (Operand::kIsTagged && turn_ == 0 && !has_few_rows) await_sample(rows);
+      // The place that the last turn has left is filled first. While few rows wait for their first turn, they poll all
+      // places, or each would need a trip of its own afterwards.
+      const u32 own = turn_ % kDepth, first_turn = turn_ - own;
+      const auto start = [&](u32 place) { return start_of(first_turn + place + (place < own ? kDepth : 0)); };
+      u32 missing = turn_ == 0 ? ~0u : kDepth > 1 && turn_ + kDepth - 1 < turns_ ? 1 << (own + kDepth - 1) % kDepth : 0;
+      for (u32 polls = 1;; ++polls) {
 #pragma unroll
-        for (u32& word : words[n / 2][n % 2]) word = Operand::kMinusZeros;
-        if (keys[n % 2] != kNoRow) fetch_strip(n);
+        for (u32 place = 0; place < kDepth; ++place) {
+          if (missing >> place & 1) fetch(rows, words_[place], start(place));
+        }
+        missing = 0;
+#pragma unroll
+        for (u32 place = 0; place < kDepth; ++place) {
+          if (place == own || (turn_ == 0 && has_few_rows)) missing |= !has_arrived(words_[place], start(place)) << place;
+        }
+        if (!missing || (polls % 64 == 0 && abandoned(kOtherSms))) break;
       }
-      poll<2 * kRoundTurns>(fetch_strip, [&](u32 n) MPKC_INLINE_LAMBDA {
-        if (n % 2 && keys[1] == kNoRow) return true;
-        if (S::kColumns % 32 && n / 2 == (kTileTurns - 1) % kRoundTurns) trim(words[n / 2][n % 2], start(n));
-        return Operand::arrived(words[n / 2][n % 2]);
-      });
       ptx::sync_warp();
       // A load and an `mma` want their registers in different orders. Unless the words become new values here, ptxas
       // moves them for every tile. No launch has so many steps that this changes them.
 #pragma unroll
-      for (u32 n = 0; n < 32 * kRoundTurns; ++n) words[n / 32][n % 2][n / 2 % 16] ^= rows.c.step >> 31;
+      for (u32 place = 0; place < kDepth; ++place) {
+        if (place != own) continue;
+#pragma unroll
+        for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = words_[place][n % 2][n / 2] ^ rows.c.step >> 31;
+      }
+      ++turn_;
+      if (kDepth == 1 && kTileTurns > 1 && turn_ < turns_) fetch(rows, words_[0], start_of(turn_));
+    }
+
+   private:
+    using Words16 = u32[16];  // the lane's two columns of each block of a strip
+
+    static MPKC_INLINE u32 start_of(u32 turn) { return (turn % kTileTurns * kWarps + warp()) * kStripColumns; }
+
+    MPKC_INLINE void fetch(const Rows& rows, Words16 (&to)[2], u32 start) const {
+#pragma unroll
+      for (u32 half = 0; half < 2; ++half) {
+        if (keys_[half] == kNoRow) continue;
+        const u32 *row = Operand::row(rows.context(keys_[half])), column = rows.first_column(keys_[half]) + start;
+#pragma unroll
+        for (u32 block = 0; block < 16; block += Rows::kIsAligned ? 4 : 1) {
+          if (S::kColumns % (kWarps * kStripColumns) && start + 8 * block >= S::kColumns) break;
+          if constexpr (Rows::kIsAligned) {
+            Words<4> four;
+            ptx::load_relaxed(four.word, row + (column / 2 + lane() % 4 * 4) + 4 * block);
+#pragma unroll
+            for (u32 n = 0; n < 4; ++n) to[half][block + n] = four.word[n];
+          } else {
+            to[half][block] = load_word(row + Operand::word_of(column + 8 * block + lane() % 4 * 2));
+          }
+        }
+      }
+    }
+
+    // Nobody writes the columns after the last, so they become zeros that have arrived.
+    MPKC_INLINE bool has_arrived(Words16 (&words)[2], u32 start) const {
+      if (S::kColumns % (kWarps * kStripColumns) && start >= S::kColumns) return true;
+      if (S::kColumns % kStripColumns && start + kStripColumns > S::kColumns) {
+#pragma unroll
+        for (u32 n = 0; n < 32; ++n) {
+          const u32 column = start + n / 2 * 8 + lane() % 4 * 2;
+          const u32 kept = column + 1 < S::kColumns ? ~0u : column < S::kColumns ? 0xffff : 0;
+          words[n % 2][n / 2] = (words[n % 2][n / 2] & kept) | (Operand::kMinusZeros & ~kept);
+        }
+      }
+      return Operand::arrived(words[0]) & Operand::arrived(words[1]);
     }
 
     // If all SMs polled all of a large operand, they would crowd out those that still have to write it.
-    template <class Rows>
-    static MPKC_INLINE void await_sample(const Rows& rows, u32 key, u32 start) {
-      if (const u32 column = start + lane() / 4 * 16; key != kNoRow && column + 1 < S::kColumns) {
+    MPKC_INLINE void await_sample(const Rows& rows) const {
+      const u32 key = keys_[0], column = start_of(lane() % kDepth) + lane() / 4 * 16;
+      if (key != kNoRow && column + 1 < S::kColumns) {
         const u32* from = Operand::row(rows.context(key)) + Operand::word_of(rows.first_column(key) + column);
         u32 word[1] = {};
         poll<1>([&](u32) { ptx::load_relaxed(word, from); }, [&](u32) { return Operand::arrived(word); });
@@ -151,70 +201,33 @@ struct BatchMatmul : Task {
       ptx::sync_warp();
     }
 
-    template <bool kIsAligned>
-    static MPKC_INLINE void load(u32 (&to)[16], const u32* row, u32 first_column, u32 start) {
-      constexpr bool kIsWhole = S::kColumns == kRounds * kRoundStrips * kStripColumns;
-#pragma unroll
-      for (u32 block = 0; block < 16; block += kIsAligned ? 4 : 1) {
-        if (!kIsWhole && start + 8 * block >= S::kColumns) break;
-        if constexpr (kIsAligned) {
-          Words<4> four;
-          ptx::load_relaxed(four.word, row + ((first_column + start) / 2 + lane() % 4 * 4) + 4 * block);
-#pragma unroll
-          for (u32 n = 0; n < 4; ++n) to[block + n] = four.word[n];
-        } else {
-          to[block] = load_word(row + Operand::word_of(first_column + start + 8 * block + lane() % 4 * 2));
-        }
-      }
-    }
-
-    // Nobody writes the columns after the last.
-    static MPKC_INLINE void trim(u32 (&words)[16], u32 start) {
-#pragma unroll
-      for (u32 block = 0; block < 16; ++block) {
-        const u32 column = start + 8 * block + lane() % 4 * 2;
-        const u32 kept = column + 1 < S::kColumns ? ~0u : column < S::kColumns ? 0xffff : 0;
-        words[block] = (words[block] & kept) | (Operand::kMinusZeros & ~kept);
-      }
-    }
-
-    MPKC_INLINE void multiply(u32 turn, const Blocks& weights, float (&chains)[2][4]) const {
-      const auto& [upper, lower] = words[turn];
-#pragma unroll
-      for (u32 block = 0; block < 16; block += 2) {
-        const u32 rows[4] = {upper[block], lower[block], upper[block + 1], lower[block + 1]};
-        ptx::mma(chains[block / 2 % 2], rows, weights.of[block / 4][block % 4], weights.of[block / 4][block % 4 + 1]);
-      }
-    }
+    const u32 keys_[2], turns_;
+    u32 turn_ = 0;
+    Words16 words_[kDepth][2];
   };
 
-  // Adds one round of a tile to this warp's sums in shared memory.
-  static MPKC_INLINE void multiply_tile(RingConsumer& ring, Held& slot, const Columns& columns, u32 round, u32 tile,
-                                        bool is_last) {
-    float* sums = scratch<Scratch>().sums[warp()][tile] + 2 * lane();
-    float chains[2][4] = {};
+  // A slot that is not full leaves stale bytes in its last tiles. They are multiplied too, and then dropped.
+  static MPKC_INLINE void multiply_slot(RingConsumer& ring, const u32 (&fragments)[8][4], u32 turn,
+                                        float (&sums)[kBatchTiles][4], u32 first_tile) {
+    constexpr u32 kTiles = smaller(Strip::kSlotTurns, kBatchTiles);
+    Strip strips[kTiles];
+    StripReader<Strip> reader;
 #pragma unroll
-    for (u32 n = 0; n < 4; ++n) chains[0][n] = round > 0 ? sums[n / 2 * 64 + n % 2] : 0;
-    const auto has_strip = [&](u32 turn) {
-      return turn < kRoundTurns && (kTileStrips % kRoundStrips == 0 || turn * kWarps + warp() < strips_of(round));
-    };
+    for (u32 n = 0; n < kTiles; ++n) reader.take(strips[n], ring, n, n + 1 == kTiles);
+    if (kTileStrips % kWarps && turn * kWarps + warp() >= kTileStrips) return;
 #pragma unroll
-    for (u32 first = 0; first < kRoundTurns; first += Strip::kSlotTurns) {
-      if (first * kWarps >= strips_of(round)) break;
-      if (tile % kSlotTiles == 0) slot = ring.acquire();
-      Strip strips[Strip::kSlotTurns] = {};
+    for (u32 n = 0; n < kTiles; ++n) {
+      if (first_tile + n >= kBatchTiles) break;
+      const Blocks weights = strips[n].decode();
+      float odd[4] = {};  // a second chain
 #pragma unroll
-      for (u32 n = 0; n < Strip::kSlotTurns; ++n) {
-        if (has_strip(first + n)) strips[n].load(slot.data, tile % kSlotTiles * kTileStrips + n * kWarps + warp());
+      for (u32 k = 0; k < 4; ++k) {
+        ptx::mma(sums[first_tile + n], fragments[2 * k], weights.of[k][0], weights.of[k][1]);
+        ptx::mma(odd, fragments[2 * k + 1], weights.of[k][2], weights.of[k][3]);
       }
-      if ((tile + 1) % kSlotTiles == 0 || is_last) ring.release(slot);
 #pragma unroll
-      for (u32 n = 0; n < Strip::kSlotTurns; ++n) {
-        if (has_strip(first + n)) columns.multiply(smaller(first + n, kRoundTurns - 1), strips[n].decode(), chains);
-      }
+      for (u32 e = 0; e < 4; ++e) sums[first_tile + n][e] += odd[e];
     }
-#pragma unroll
-    for (u32 n = 0; n < 4; ++n) sums[n / 2 * 64 + n % 2] = chains[0][n] + chains[1][n];
   }
 
   // Two neighbouring outputs of one row. A thread's first pair is of the first rows, so few rows need no other.

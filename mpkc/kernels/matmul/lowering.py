@@ -7,7 +7,7 @@ from mpkc.ir.graph import Value
 from mpkc.ir.lowering import Fusion, lowers
 from mpkc.kernels.experts.lowering import add_expert_matmul
 from mpkc.kernels.matmul.prefill import MmaPrefillMatmul, PrefillMatmul
-from mpkc.kernels.matmul.tasks import BatchMatmul, Matmul
+from mpkc.kernels.matmul.tasks import BatchMatmul, Matmul, batch_tiles
 from runtime_loader.weights.origins import Origin
 
 
@@ -24,6 +24,8 @@ def add_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul) -> None:
         "epilogue": epilogue,
         "output": fusion.write(result, name),
     }
+    if kind == "batch":
+        fields["tiles"] = batch_tiles(fields["encoding"])
     if op.choices:
         add_expert_matmul(fusion, matmul, op, name, fields)
     elif kind == "prefill":

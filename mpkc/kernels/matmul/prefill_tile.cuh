@@ -42,6 +42,17 @@ struct MatmulSources {
     }
   }
 
+  template <class Strip>
+  MPKC_INLINE void roll(const Part& part, u32 strip) const {
+    const u32 n = strip - part.first_strip, ahead = strip - n % 4 + 4, first = shape.first_tile_of(part.group) + n % 4 * 4;
+    if (ahead >= part.end_strip || first + 4 > shape.tiles) return;
+    const u32 bytes = smaller(4, part.end_strip - ahead) * Strip::kStripBytes;
+#pragma unroll
+    for (u32 tile = first; tile < first + 4; ++tile) {
+      ptx::prefetch_into_l2(matrix + (u64(tile) * shape.strips + ahead) * Strip::kStripBytes, bytes);
+    }
+  }
+
   // One strip of the operand. Only the part's own rows are copied, so the others hold anything.
   template <u32 kMostRows>
   MPKC_INLINE void produce_operand(RingProducer& ring, const Part& part, u32 strip, u32 slot_panels) const {

@@ -8,11 +8,15 @@ from mpkc.ir.formula import Accumulator, Formula, ReadBuffer, count_loads
 from mpkc.ir.rows import BATCH_ROWS
 from mpkc.ir.stages import THREADS, WARPS, Costs, Stage, totals_bytes
 from mpkc.ir.storage import Access, BufferRef, WeightRef
-from runtime_loader.weights.layout import TILE_ROWS, Encoding, ceil_div, padded_columns
+from runtime_loader.weights.layout import TILE_ROWS, Encoding, ceil_div, padded_columns, round_up
 
 MAX_WAYS = 2
 """A thread holds the sums of two tiles in a `wgmma`."""
-BATCH_TILES = 6
+
+
+def batch_tiles(encoding: Encoding) -> int:
+    """Whole slots of the ring."""
+    return round_up(6, encoding.slot_strips)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +122,8 @@ class ManyRowMatmulBase(MatmulBase):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchMatmulBase(ManyRowMatmulBase):
-    tiles: int = BATCH_TILES
-    """How many tiles have their sums in shared memory at once."""
+    tiles: int
+    """How many tiles a task multiplies at once."""
 
     @property
     def scratch_bytes(self) -> int:
