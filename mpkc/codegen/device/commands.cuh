@@ -55,9 +55,10 @@ class Megakernel {
  private:
   // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 216 : 224;
-  // The compiler's time grows with the square of a function's size. So only one row, for which every instruction
-  // between tasks counts, has all its tasks inlined. A `wgmma` is inlined too, or ptxas would let none overlap.
-  static constexpr bool kCallsTasks = Program::kEntry != Entry::kSingle;
+  // The compiler's time grows with the square of a function's size, and a call costs a task some 0.3 us. So a prefill
+  // calls its tasks, and so does a large batch kernel. A `wgmma` is always inlined, or ptxas would let none overlap.
+  static constexpr bool kCallsTasks =
+      Program::kEntry == Entry::kPrefill || (Program::kEntry == Entry::kBatch && Program::kStages > 20);
   static constexpr u32 kRingOffset = kControlBytes + Program::kScratchBytes;
   static constexpr u32 kTableOffset = kRingOffset + Program::kRingSlots * Program::kSlotStride;
   static constexpr u32 kListOffset = kTableOffset + Program::kTableBytes;

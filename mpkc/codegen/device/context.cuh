@@ -74,7 +74,7 @@ struct Context {
   SpanTable table;
   Subset subset = Subset::kAll;  // what `row` counts
   u32 step = 0, iteration = 0, row = 0;
-  u32 stage = 0;  // for code that several stages share
+  u32 stage = 0;           // for code that several stages share
   u32 expert = 0;          // in the epilogue of a matmul with experts: whose vectors it reads
   u32 first_position = 0;  // the first span's position in the first step, which is all that one row needs
   // 1, and then 2 and 3 in turn. mpkc/ir/verify_tags.py proves that a stale word never carries the current one.

@@ -158,24 +158,31 @@ MPKC_INLINE void sweep(const Context& c, u32 g, typename Totals<F>::Meeting* mee
   own.finish(c, g, meeting, emit);
 }
 
-// Shares a range of vectors, numbered through all rows, among the teams. Each starts up to kWanted at once, and then
-// calls `finish(sweep, context, g)` for each.
+// Shares a range of vectors, numbered through all rows, among the teams, and calls `finish(sweep, context, g)` for
+// each. A team keeps up to kWanted of them under way.
 template <class F, u32 kTeam, u32 kWanted, class Finish>
 MPKC_INLINE void sweep_each(const Context& c, Range vectors, Finish finish) {
   constexpr u32 kTeams = kThreads / kTeam, kAtOnce = smaller(kWanted, Sweep<F, kTeam>::kMostAtOnce);
-  const bool has_rows = c.entry != Entry::kSingle;
+  const auto row_of = [&](u32 n) { return c.at_row(c.entry == Entry::kSingle ? 0 : n / F::kVectors); };
+  const auto vector_of = [&](u32 n) { return c.entry == Entry::kSingle ? n : n % F::kVectors; };
+  const u32 own = vectors.first + ptx::thread() / kTeam;
+  if constexpr (kAtOnce == 1) {
 #pragma unroll 1
-  for (u32 first = vectors.first + ptx::thread() / kTeam; first < vectors.end; first += kAtOnce * kTeams) {
-    Sweep<F, kTeam> sweeps[kAtOnce];
+    for (u32 n = own; n < vectors.end; n += kTeams) {
+      Sweep<F, kTeam> sweep;
+      sweep.start(row_of(n), vector_of(n));
+      finish(sweep, row_of(n), vector_of(n));
+    }
+  } else {
+    constexpr u32 kRound = kAtOnce * kTeams;
+    Sweep<F, kTeam> sweeps[kAtOnce] = {};
+#pragma unroll 1
+    for (u32 first = own; first < vectors.end + kRound; first += kRound) {
 #pragma unroll
-    for (u32 turn = 0; turn < 2 * kAtOnce; ++turn) {
-      const u32 k = turn % kAtOnce, n = k == 0 ? first : smaller(first + k * kTeams, vectors.end - 1);
-      const Context row = c.at_row(has_rows ? n / F::kVectors : 0);
-      const u32 g = has_rows ? n % F::kVectors : n;
-      if (turn < kAtOnce) {
-        sweeps[k].start(row, g);
-      } else if (k == 0 || first + k * kTeams < vectors.end) {
-        finish(sweeps[k], row, g);
+      for (u32 k = 0; k < kAtOnce; ++k) {
+        const u32 next = first + k * kTeams, n = next - kRound;
+        if (first > own && n < vectors.end) finish(sweeps[k], row_of(n), vector_of(n));
+        if (next < vectors.end) sweeps[k].start(row_of(next), vector_of(next));
       }
     }
   }

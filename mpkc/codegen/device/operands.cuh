@@ -49,7 +49,7 @@ struct PrefillOperand {
   }
 };
 
-// Row by row. Of every 32 columns, the eight that one lane gives an `mma` lie together.
+// [32 columns][row][lane of the row][block], so that a lane's 16 bytes lie together, and a warp reads whole lines.
 //
 // BF16 has no bits to spare for a tag. Instead an element has arrived when it is not +0, which is stored as -0. Steps
 // take turns between two halves, and whoever stores an element clears it in the other half. The events that end a step
@@ -60,7 +60,9 @@ struct BatchOperand {
   static constexpr u32 kMinusZeros = 0x80008000;
 
   static MPKC_INLINE u32* row(const Context& c) { return row_in_half(c, c.step); }
-  static MPKC_INLINE constexpr u32 word_of(u32 column) { return column / 32 * 16 + column % 8 / 2 * 4 + column % 32 / 8; }
+  static MPKC_INLINE constexpr u32 word_of(u32 column) {
+    return column / 32 * (16 * kRows) + column % 8 / 2 * 4 + column % 32 / 8;
+  }
 
   template <u32 kCount>
   static MPKC_INLINE bool arrived(const u32 (&words)[kCount]) {
@@ -78,7 +80,7 @@ struct BatchOperand {
 
  private:
   static MPKC_INLINE u32* row_in_half(const Context& c, u32 step) {
-    return Where::start(c) + ((kTagged ? step % 2 * kRows : 0) + c.row) * kRowWords;
+    return Where::start(c) + (kTagged ? step % 2 * (kRows * kRowWords) : 0) + c.row * 16;
   }
 
   template <int kCount>

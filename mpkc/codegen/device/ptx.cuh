@@ -126,8 +126,8 @@ MPKC_INLINE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-// True in one lane of the warp. Unlike a test of its number, this tells ptxas that the others do not follow, which saves
-// a loop around every bulk copy. From sm_90 on.
+// True in one lane of the warp. Unlike a test of its number, this tells ptxas that the others do not follow, which
+// saves a loop around every bulk copy. From sm_90 on.
 MPKC_INLINE bool elect() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -203,13 +203,13 @@ struct SharedMatrix {
 #define MPKC_FIRST_90 MPKC_FIRST_60 MPKC_TEN(6) MPKC_TEN(7) MPKC_TEN(8)
 #define MPKC_FIRST_110 MPKC_FIRST_90 MPKC_TEN(9) MPKC_TEN(10)
 // Calls `use(N, the names of the sums, the numbers of the next five operands)`.
-#define MPKC_FOR_EACH_N(use)                                                                           \
-  use(32, MPKC_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20);                                   \
-  use(64, MPKC_FIRST_30 "%30,%31", 32, 33, 34, 35, 36);                                                \
-  use(128, MPKC_FIRST_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68);                                       \
-  use(160, MPKC_FIRST_60 MPKC_TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79", 80, 81, 82, 83, 84);   \
-  use(192, MPKC_FIRST_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100);                              \
-  use(224, MPKC_FIRST_110 "%110,%111", 112, 113, 114, 115, 116);                                       \
+#define MPKC_FOR_EACH_N(use)                                                                         \
+  use(32, MPKC_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20);                                 \
+  use(64, MPKC_FIRST_30 "%30,%31", 32, 33, 34, 35, 36);                                              \
+  use(128, MPKC_FIRST_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68);                                     \
+  use(160, MPKC_FIRST_60 MPKC_TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79", 80, 81, 82, 83, 84); \
+  use(192, MPKC_FIRST_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100);                            \
+  use(224, MPKC_FIRST_110 "%110,%111", 112, 113, 114, 115, 116);                                     \
   use(256, MPKC_FIRST_110 MPKC_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132)
 #define MPKC_WGMMA(rows, names) "wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names "}, "
 
@@ -230,12 +230,12 @@ enum class Wide { kAdd, kSet, kAddTransposed };
 // those registers alone until it has waited for the instruction.
 template <int kRows, Wide kMode = Wide::kAdd>
 MPKC_INLINE void wide_mma(float* sums, const u32 (&a)[4], SharedMatrix b) {
-#define MPKC_IN_MODE(mode, flags, rows, names, a0, a1, a2, a3, b0)                                       \
-  if constexpr (kRows == rows && kMode == Wide::mode)                                                    \
-  asm volatile(MPKC_WGMMA(rows, names) "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b0 ", " flags ";"     \
-               : MPKC_SUMS_##rows                                                                        \
+#define MPKC_IN_MODE(mode, flags, rows, names, a0, a1, a2, a3, b0)                                   \
+  if constexpr (kRows == rows && kMode == Wide::mode)                                                \
+  asm volatile(MPKC_WGMMA(rows, names) "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b0 ", " flags ";" \
+               : MPKC_SUMS_##rows                                                                    \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
-#define MPKC_FROM_REGISTERS(...)                \
+#define MPKC_FROM_REGISTERS(...)                 \
   MPKC_IN_MODE(kAdd, "1, 1, 1, 0", __VA_ARGS__); \
   MPKC_IN_MODE(kSet, "0, 1, 1, 0", __VA_ARGS__); \
   MPKC_IN_MODE(kAddTransposed, "1, 1, 1, 1", __VA_ARGS__)
@@ -245,10 +245,10 @@ MPKC_INLINE void wide_mma(float* sums, const u32 (&a)[4], SharedMatrix b) {
 // The same with all 64 rows of `a` in shared memory.
 template <int kRows>
 MPKC_INLINE void wide_mma(float* sums, SharedMatrix a, SharedMatrix b) {
-#define MPKC_FROM_SHARED(rows, names, a0, b0, ...)                         \
-  if constexpr (kRows == rows)                                             \
+#define MPKC_FROM_SHARED(rows, names, a0, b0, ...)                          \
+  if constexpr (kRows == rows)                                              \
   asm volatile(MPKC_WGMMA(rows, names) "%" #a0 ", %" #b0 ", 1, 1, 1, 0, 0;" \
-               : MPKC_SUMS_##rows                                          \
+               : MPKC_SUMS_##rows                                           \
                : "l"(a.descriptor()), "l"(b.descriptor()))
   MPKC_FOR_EACH_N(MPKC_FROM_SHARED);
 }
@@ -448,10 +448,6 @@ MPKC_INLINE void barrier_arrive_after_copies(u64* barrier) {
 }
 
 MPKC_INLINE void wait_for_16_byte_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-MPKC_INLINE void prefetch_into_l2(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(eviction_policy(false)));
-}
 
 // Order ordinary accesses, this thread's and those that it has acquired, before later bulk copies.
 MPKC_INLINE void fence_global_before_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

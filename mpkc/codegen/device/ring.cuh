@@ -81,7 +81,6 @@ class RingProducer {
  public:
   MPKC_INLINE explicit RingProducer(RingShape shape) : shape_(shape) {}
 
-  MPKC_INLINE u32 slots() const { return shape_.slots; }
   MPKC_INLINE bool stopped() const { return stopped_; }
 
   // Fills one slot.
@@ -102,7 +101,7 @@ class RingProducer {
   // Fills one slot with pieces that lie `stride` bytes apart, and there `slot_stride` apart.
   template <u32 kMostPieces, u32 kPieceBytes>
   MPKC_INLINE void gather(const char* from, u32 pieces, u32 stride, Reuse reuse, u32 bytes = kPieceBytes,
- u32 slot_stride = kPieceBytes) {
+                          u32 slot_stride = kPieceBytes) {
     fill(pieces * bytes, [&](char* to, u64* full) {
       const auto copy_next = [&]() MPKC_INLINE_LAMBDA {
         start_copy<kPieceBytes>(to, from, bytes, full, reuse);

@@ -50,7 +50,7 @@ struct Merge : Task {
 #pragma unroll
     for (u32 n = 0; n < kPerLane; ++n) largest = exists(n) ? fmaxf(largest, Records::value(scales[n], 0)) : largest;
     largest = kUnitLanes == 32 ? from_ordered(ptx::warp_max(ordered(largest)))
-                              : across_warp<kUnitLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
+                               : across_warp<kUnitLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (u32 n = 0; n < kPerLane; ++n) {
       const float factor = exists(n) ? ptx::exp2(Records::value(scales[n], 0) - largest) : 0;

@@ -15,7 +15,8 @@ struct MergeRows : Task {
 #pragma unroll 1
     for (u32 n = warp(), item; (item = task + n / kParts * S::kTasks) < c.rows() * S::kHeads; n += kWarps) {
       const Context row = c.at_row(item / S::kHeads);
-      if (const u32 splits = Split::splits(row); splits > 1) merge(row, item % S::kHeads, n % kParts * 32 + lane(), splits);
+      if (const u32 splits = Split::splits(row); splits > 1)
+        merge(row, item % S::kHeads, n % kParts * 32 + lane(), splits);
     }
     sync_task();
   }

@@ -4,7 +4,7 @@
 // Neither the queries nor the values of a wide head fit one warp's registers. So a team of four warps has the same 16
 // rows, each with a quarter of the columns, and they add up their parts of the scores.
 //
-// With `wgmma`, four warps multiply together, by a page at a time, and one group's softmax overlaps the other's products.
+// With `wgmma`, four warps multiply together, by a page at a time.
 //
 // Positions past a row's own are masked out of its scores. Their values are still multiplied, by zero, so `Append`
 // clears those after the span. A NaN can then pass back only among the rows that multiply together. Those are aligned
@@ -20,7 +20,8 @@ struct PrefillAttend : Task {
   using Cache = typename S::Cache;
 
   // The positions that the softmax takes at once, and the rows that multiply together.
-  static constexpr u32 kStepTokens = S::kUsesWgmma ? kPageTokens : Cache::kPieceTokens, kGrain = S::kUsesWgmma ? 64 : 16;
+  static constexpr u32 kStepTokens = S::kUsesWgmma ? kPageTokens : Cache::kPieceTokens,
+                       kGrain = S::kUsesWgmma ? 64 : 16;
   static constexpr u32 kChunks = kStepTokens / kChunkTokens, kStepPieces = kStepTokens / Cache::kPieceTokens;
   static constexpr u32 kTeam = Cache::kIsWide ? 4 : 1, kParts = Cache::kHeadSize > 128 && kTeam == 1 ? 2 : 1;
   // The columns that one warp takes.
@@ -115,7 +116,8 @@ struct PrefillAttend : Task {
         blocks_before += blocks, ++span_number;
         continue;
       }
-      const u32 block = span.position / kGrain * kGrain + (blocks_before + blocks - 1 - item / kBlockItems) * kBlockRows;
+      const u32 block =
+          span.position / kGrain * kGrain + (blocks_before + blocks - 1 - item / kBlockItems) * kBlockRows;
       const u32 start = larger(block, span.position);
       visit(c.at_row(span.first_row + start - span.position),
             Item{item % kParts, item / kParts % S::kHeads, block, start, smaller(block + kBlockRows, end)});
@@ -126,14 +128,13 @@ struct PrefillAttend : Task {
   struct Rows;
 
   // A page's values are still being added while the next page's scores start, so its slots are freed one turn late.
-  static MPKC_INLINE void attend_by_pages(RingConsumer& ring, const Context& c, const Item& item, u32 first, Rows& rows) {
+  static MPKC_INLINE void attend_by_pages(RingConsumer& ring, const Context& c, const Item& item, u32 first,
+                                          Rows& rows) {
     const u32 own_page = first / kPageTokens * kPageTokens, end = own_page < item.stop ? own_page + kPageTokens : 0;
     const u32 first_start = item.window_start(c);
     u32 start = first_start;
     Held pieces[kStepPieces], earlier[kStepPieces];
     Scores scores = {};
-    // The second group starts when the first has ended its first softmax. Level, they would always want the same unit.
-    if (warp() >= 4) sync_task();
 #pragma unroll 1
     for (; start < end; start += kPageTokens) {
 #pragma unroll
@@ -160,13 +161,13 @@ struct PrefillAttend : Task {
 #pragma unroll
       for (u32 chunk = 0; chunk < kChunks; ++chunk) pack(weights[chunk], scores, chunk);
       ptx::pin<kValueSize>(rows.weighted[0]);
-      if (warp() < 4 && start == first_start) sync_task();
       ptx::begin_wide_mmas();
 #pragma unroll
       for (u32 chunk = 0; chunk < kChunks; ++chunk) {
         const u32 offset = chunk % Cache::kPieceChunks * Cache::kChunkBytes + Cache::kValuesOffset;
         ptx::wide_mma<kValueSize, ptx::Wide::kAddTransposed>(
-            rows.weighted[0], weights[chunk], {pieces[chunk / Cache::kPieceChunks].data, Cache::kGroupBytes, kBlockBytes, offset});
+            rows.weighted[0], weights[chunk],
+            {pieces[chunk / Cache::kPieceChunks].data, Cache::kGroupBytes, kBlockBytes, offset});
       }
       ptx::commit_wide_mmas();
     }
@@ -260,8 +261,7 @@ struct PrefillAttend : Task {
     MPKC_INLINE void weigh(Scores& scores, int visible, int window) {
 #pragma unroll
       for (u32 n = 0; n < 8 * kChunks; ++n) scores[n / 4][n % 4] = capped<S>(scores[n / 4][n % 4]);
-      if (visible < int(kStepTokens) || (S::Window::kExists && visible + 15 >= window))
-        mask(scores, visible, window);
+      if (visible < int(kStepTokens) || (S::Window::kExists && visible + 15 >= window)) mask(scores, visible, window);
       to_weights(scores, 0);
       to_weights(scores, 1);
     }

@@ -17,7 +17,8 @@ struct Map : Task {
     Range vectors{first, first + count};
     if (by_row) {
       const Range rows = rows_of<S>(task, first, count);
-      vectors = {larger(rows.first, S::kSkipsDecodingRows ? task.first_prompt() : 0) * F::kVectors, rows.end * F::kVectors};
+      vectors = {larger(rows.first, S::kSkipsDecodingRows ? task.first_prompt() : 0) * F::kVectors,
+                 rows.end * F::kVectors};
     }
     if constexpr (kTeam == 1) {
 #pragma unroll 1

@@ -59,7 +59,8 @@ struct GroupedPrefillMatmul : Task {
       const char* matrix = S::Matrix::at(c) + u64(Work::expert(c, item / kParts)) * kTiles * kTileBytes;
 #pragma unroll 1
       for (u32 slot = 0; slot < 2 * ceil_div(kTileStrips, Strip::kSlotTurns); ++slot) {
-        const u32 tile = smaller(item % kParts * kItemTiles + slot % 2 * 8, kTiles - 1), strip = slot / 2 * Strip::kSlotTurns;
+        const u32 tile = smaller(item % kParts * kItemTiles + slot % 2 * 8, kTiles - 1),
+                  strip = slot / 2 * Strip::kSlotTurns;
         ring.gather<8, Strip::kSlotTurns * Strip::kStripBytes>(
             matrix + u64(tile) * kTileBytes + strip * Strip::kStripBytes, smaller(8, kTiles - tile), kTileBytes,
             Reuse::kReadOnce, smaller(Strip::kSlotTurns, kTileStrips - strip) * Strip::kStripBytes);

@@ -32,8 +32,9 @@ struct BatchMatmul : Task {
         for (u32 tile = batch; tile < batch_end; tile += Strip::kSlotTurns) {
           const char* from = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
           ring.gather<Strip::kSlotTurns, kWarps * Strip::kStripBytes>(
-              from, Strip::kHasCodes ? smaller(Strip::kSlotTurns, batch_end - tile) : 1, kTileStrips * Strip::kStripBytes,
-              Reuse::kReadOnce, smaller(kWarps, kTileStrips - strip) * Strip::kStripBytes);
+              from, Strip::kHasCodes ? smaller(Strip::kSlotTurns, batch_end - tile) : 1,
+              kTileStrips * Strip::kStripBytes, Reuse::kReadOnce,
+              smaller(kWarps, kTileStrips - strip) * Strip::kStripBytes);
         }
       }
     }
@@ -62,10 +63,10 @@ struct BatchMatmul : Task {
 
   template <class Rows>
   static MPKC_INLINE void multiply(RingConsumer& ring, const Rows& rows, u32 first, u32 count) {
-    Columns<Rows> columns(rows, ceil_div(count, kBatchUnits) * kTileTurns);
     u32 output_keys[kPairs];
 #pragma unroll
     for (u32 n = 0; n < kPairs; ++n) output_keys[n] = Pair::row(n) < kBatchRows ? rows.find(Pair::row(n)) : kNoRow;
+    Columns<Rows> columns(rows);
 #pragma unroll 1
     for (u32 done = 0; done < count; done += kBatchUnits) {
       const u32 units = smaller(kBatchUnits, count - done);
@@ -82,7 +83,7 @@ struct BatchMatmul : Task {
       float sums[kBatchTiles][4] = {};
 #pragma unroll 1
       for (u32 turn = 0; turn < kTileTurns; ++turn) {
-        if (kTileTurns > 1 || done == 0) columns.take_next(rows);
+        if (kTileTurns > 1 || done == 0) columns.take(rows.c, turn, turn + 1 == kTileTurns && done + units == count);
         if (turn + done == 0) mark(rows.c, Moment::kInputsReady);
 #pragma unroll
         for (u32 tile = 0; tile < kBatchTiles; tile += Strip::kSlotTurns) {
@@ -104,106 +105,87 @@ struct BatchMatmul : Task {
   static constexpr u32 kRowsPolledWhole = 4;
   static constexpr u32 kPairs = ceil_div(kBatchRows * kBatchUnits * kTileRows / 2, kThreads);
 
-  // How many turns of the operand are on their way at once.
-  static constexpr u32 kDepth = smaller(kTileTurns, kMovableRegisters ? 3 : 2);
-
   // A warp's strips of the operand, turn by turn. A lane has parts of the rows lane / 4 and 8 after it.
   template <class Rows>
   class Columns {
    public:
     u32 fragments[8][4] = {};  // operand A of a turn's eight mmas
 
-    MPKC_INLINE Columns(const Rows& rows, u32 turns) : keys_{rows.find(lane() / 4), rows.find(lane() / 4 + 8)}, turns_(turns) {
+    MPKC_INLINE explicit Columns(const Rows& rows) {
 #pragma unroll
-      for (u32 n = 0; n < 32 * kDepth; ++n) words_[n / 32][n / 16 % 2][n % 16] = Operand::kMinusZeros;
+      for (u32 half = 0; half < 2; ++half) {
+        const u32 key = rows.find(lane() / 4 + 8 * half);
+        rows_[half] = key == kNoRow ? nullptr : Operand::row(rows.context(key));
+        first_columns_[half] = rows.first_column(key);
+#pragma unroll
+        for (u32& word : next_[half]) word = Operand::kMinusZeros;
+      }
+      if (Operand::kIsTagged && rows.c.rows() > kRowsPolledWhole) await_sample();
+      fetch(0);
     }
 
-    MPKC_INLINE void take_next(const Rows& rows) {
-      const bool has_few_rows = rows.c.rows() <= kRowsPolledWhole;
-      if (Operand::kIsTagged && turn_ == 0 && !has_few_rows) await_sample(rows);
-      // The place that the last turn has left is filled first. While few rows wait for their first turn, they poll all
-      // places, or each would need a trip of its own afterwards.
-      const u32 own = turn_ % kDepth, first_turn = turn_ - own;
-      const auto start = [&](u32 place) { return start_of(first_turn + place + (place < own ? kDepth : 0)); };
-      u32 missing = turn_ == 0 ? ~0u : kDepth > 1 && turn_ + kDepth - 1 < turns_ ? 1 << (own + kDepth - 1) % kDepth : 0;
-      for (u32 polls = 1;; ++polls) {
-#pragma unroll
-        for (u32 place = 0; place < kDepth; ++place) {
-          if (missing >> place & 1) fetch(rows, words_[place], start(place));
-        }
-        missing = 0;
-#pragma unroll
-        for (u32 place = 0; place < kDepth; ++place) {
-          if (place == own || (turn_ == 0 && has_few_rows)) missing |= !has_arrived(words_[place], start(place)) << place;
-        }
-        if (!missing || (polls % 64 == 0 && abandoned(kOtherSms))) break;
-      }
+    // Takes a turn's words once they have arrived, and starts on those of the turn after it.
+    MPKC_INLINE void take(const Context& c, u32 turn, bool is_last) {
+      poll<1>([&](u32) MPKC_INLINE_LAMBDA { fetch(turn); }, [&](u32) MPKC_INLINE_LAMBDA { return has_arrived(turn); });
       ptx::sync_warp();
       // A load and an `mma` want their registers in different orders. Unless the words become new values here, ptxas
       // moves them for every tile. No launch has so many steps that this changes them.
 #pragma unroll
-      for (u32 place = 0; place < kDepth; ++place) {
-        if (place != own) continue;
-#pragma unroll
-        for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = words_[place][n % 2][n / 2] ^ rows.c.step >> 31;
-      }
-      ++turn_;
-      if (kDepth == 1 && kTileTurns > 1 && turn_ < turns_) fetch(rows, words_[0], start_of(turn_));
+      for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = next_[n % 2][n / 2] ^ c.step >> 31;
+      if (kTileTurns > 1 && !is_last) fetch(turn + 1 < kTileTurns ? turn + 1 : 0);
     }
 
    private:
-    using Words16 = u32[16];  // the lane's two columns of each block of a strip
+    static MPKC_INLINE u32 start_of(u32 turn) { return (turn * kWarps + warp()) * kStripColumns; }
 
-    static MPKC_INLINE u32 start_of(u32 turn) { return (turn % kTileTurns * kWarps + warp()) * kStripColumns; }
-
-    MPKC_INLINE void fetch(const Rows& rows, Words16 (&to)[2], u32 start) const {
+    MPKC_INLINE void fetch(u32 turn) {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
-        if (keys_[half] == kNoRow) continue;
-        const u32 *row = Operand::row(rows.context(keys_[half])), column = rows.first_column(keys_[half]) + start;
+        if (!rows_[half]) continue;
+        const u32 start = start_of(turn), column = first_columns_[half] + start + lane() % 4 * 2;
 #pragma unroll
         for (u32 block = 0; block < 16; block += Rows::kIsAligned ? 4 : 1) {
           if (S::kColumns % (kWarps * kStripColumns) && start + 8 * block >= S::kColumns) break;
           if constexpr (Rows::kIsAligned) {
             Words<4> four;
-            ptx::load_relaxed(four.word, row + (column / 2 + lane() % 4 * 4) + 4 * block);
+            ptx::load_relaxed(four.word, rows_[half] + Operand::word_of(column) + Operand::word_of(8 * block));
 #pragma unroll
-            for (u32 n = 0; n < 4; ++n) to[half][block + n] = four.word[n];
+            for (u32 n = 0; n < 4; ++n) next_[half][block + n] = four.word[n];
           } else {
-            to[half][block] = load_word(row + Operand::word_of(column + 8 * block + lane() % 4 * 2));
+            next_[half][block] = load_word(rows_[half] + Operand::word_of(column + 8 * block));
           }
         }
       }
     }
 
     // Nobody writes the columns after the last, so they become zeros that have arrived.
-    MPKC_INLINE bool has_arrived(Words16 (&words)[2], u32 start) const {
+    MPKC_INLINE bool has_arrived(u32 turn) {
+      const u32 start = start_of(turn);
       if (S::kColumns % (kWarps * kStripColumns) && start >= S::kColumns) return true;
       if (S::kColumns % kStripColumns && start + kStripColumns > S::kColumns) {
 #pragma unroll
         for (u32 n = 0; n < 32; ++n) {
-          const u32 column = start + n / 2 * 8 + lane() % 4 * 2;
-          const u32 kept = column + 1 < S::kColumns ? ~0u : column < S::kColumns ? 0xffff : 0;
-          words[n % 2][n / 2] = (words[n % 2][n / 2] & kept) | (Operand::kMinusZeros & ~kept);
+          const u32 column = n / 2 * 8 + (S::kColumns % 8 ? lane() % 4 * 2 : 0), end = S::kColumns % kStripColumns;
+          const u32 kept = column + 1 < end ? ~0u : column < end ? 0xffff : 0;
+          next_[n % 2][n / 2] = (next_[n % 2][n / 2] & kept) | (Operand::kMinusZeros & ~kept);
         }
       }
-      return Operand::arrived(words[0]) & Operand::arrived(words[1]);
+      return Operand::arrived(next_[0]) & Operand::arrived(next_[1]);
     }
 
     // If all SMs polled all of a large operand, they would crowd out those that still have to write it.
-    MPKC_INLINE void await_sample(const Rows& rows) const {
-      const u32 key = keys_[0], column = start_of(lane() % kDepth) + lane() / 4 * 16;
-      if (key != kNoRow && column + 1 < S::kColumns) {
-        const u32* from = Operand::row(rows.context(key)) + Operand::word_of(rows.first_column(key) + column);
+    MPKC_INLINE void await_sample() const {
+      if (const u32 column = start_of(0) + lane() * 4; rows_[0] && column + 1 < S::kColumns) {
         u32 word[1] = {};
-        poll<1>([&](u32) { ptx::load_relaxed(word, from); }, [&](u32) { return Operand::arrived(word); });
+        poll<1>([&](u32) { ptx::load_relaxed(word, rows_[0] + Operand::word_of(first_columns_[0] + column)); },
+                [&](u32) { return Operand::arrived(word); });
       }
       ptx::sync_warp();
     }
 
-    const u32 keys_[2], turns_;
-    u32 turn_ = 0;
-    Words16 words_[kDepth][2];
+    const u32* rows_[2];  // null if there is none
+    u32 first_columns_[2];
+    u32 next_[2][16];  // the lane's two columns of each block of a strip
   };
 
   // A slot that is not full leaves stale bytes in its last tiles. They are multiplied too, and then dropped.
@@ -240,7 +222,9 @@ struct BatchMatmul : Task {
       return Epilogue::kVectors % kTileRows ? smaller(g, Epilogue::kVectors - 1) : g;
     }
 
-    MPKC_INLINE void start(const Context& c, u32 g) { elements[0].start(c, real(g)), elements[1].start(c, real(g + 1)); }
+    MPKC_INLINE void start(const Context& c, u32 g) {
+      elements[0].start(c, real(g)), elements[1].start(c, real(g + 1));
+    }
 
     MPKC_INLINE void finish(const Context& c, u32 g, u32 n) {
       float accumulators[2][S::kWays] = {}, values[2];
@@ -248,7 +232,8 @@ struct BatchMatmul : Task {
       for (u32 part = 0; part < S::kWays * kWarps; ++part) {
         const float* sums = scratch<Scratch>().sums[part % kWarps][unit(n) * S::kWays + part / kWarps];
 #pragma unroll
-        for (u32 e = 0; e < 2; ++e) accumulators[e][part / kWarps] += sums[row(n) * kTileRows + ptx::thread() % 4 * 2 + e];
+        for (u32 e = 0; e < 2; ++e)
+          accumulators[e][part / kWarps] += sums[row(n) * kTileRows + ptx::thread() % 4 * 2 + e];
       }
 #pragma unroll
       for (u32 e = 0; e < 2; ++e) values[e] = elements[e].finish(c, real(g + e), nullptr, accumulators[e]);

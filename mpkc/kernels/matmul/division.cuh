@@ -13,7 +13,8 @@ struct MatmulShape {
   template <class S>
   static MPKC_INLINE constexpr MatmulShape of() {
     const u32 tiles = ceil_div(S::Epilogue::kVectors, kTileRows) * S::kWays, head_tiles = tiles / S::kHeads;
-    return {ceil_div(S::kColumns, kStripColumns), tiles, S::kHeads, head_tiles, ceil_div(head_tiles, kGroupTiles), S::kCuts};
+    return {ceil_div(S::kColumns, kStripColumns), tiles,   S::kHeads, head_tiles,
+            ceil_div(head_tiles, kGroupTiles),    S::kCuts};
   }
 
   MPKC_INLINE constexpr u32 groups() const { return heads * head_groups; }

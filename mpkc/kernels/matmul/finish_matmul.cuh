@@ -55,9 +55,10 @@ struct FinishMatmul : Task {
       const u32 block = Divisor(work.block_rows).into(row), item = group * work.blocks + block;
       const u32 cut = larger(item, work.whole_items) - work.whole_items;
       const Divisor task_of(work.task_strips);
- const u32 first_task = task_of.into(cut * work.strips);
+      const u32 first_task = task_of.into(cut * work.strips);
       parts = item < work.whole_items ? 0 : task_of.into((cut + 1) * work.strips - 1) + 1 - first_task;
-      first_part = S::Partials::at(c.at_row(0), work.first_sum(first_task, cut) + (row - block * work.block_rows) * kGroupLines + 4 * lane());
+      first_part = S::Partials::at(
+          c.at_row(0), work.first_sum(first_task, cut) + (row - block * work.block_rows) * kGroupLines + 4 * lane());
 #pragma unroll
       for (u32 n = 0; n < 2 * kOutputs; ++n) epilogues[n / 2][n % 2].start(c, real(n / 2, n % 2));
     }
@@ -90,7 +91,8 @@ struct FinishMatmul : Task {
 #pragma unroll
     for (u32 n = 0; n < kAtOnce * kPartsAtOnce; ++n) {
       const u32 k = n / kPartsAtOnce, part = first + n % kPartsAtOnce;
-      if (part < lines[k].parts) ptx::load_relaxed(loaded[k][n % kPartsAtOnce].word, lines[k].first_part + part * stride);
+      if (part < lines[k].parts)
+        ptx::load_relaxed(loaded[k][n % kPartsAtOnce].word, lines[k].first_part + part * stride);
     }
 #pragma unroll
     for (u32 n = 0; n < 4 * kAtOnce * kPartsAtOnce; ++n) {

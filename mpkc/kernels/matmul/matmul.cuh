@@ -130,7 +130,8 @@ struct Matmul : Task {
     Scratch& shared = scratch<Scratch>();
     if (Operand::kSize + ptx::thread() < kColumns) shared.operand[Operand::kSize + ptx::thread()] = 0;
     sweep<Operand, kThreads>(c, vector_for(first), &shared.meeting, [&](u32 i, const auto& values) {
-      S::MatrixOrder::place(c, i, values, [&](u32 column, const auto& run) { store_bf16(shared.operand + column, run); });
+      S::MatrixOrder::place(c, i, values,
+                            [&](u32 column, const auto& run) { store_bf16(shared.operand + column, run); });
     });
     constexpr bool kWarpsReadOnlyTheirOwn = !S::MatrixOrder::kShuffles && Operand::kWidth * 32 == kStripColumns &&
                                             Operand::kSize % (kWarps * kStripColumns) == 0;

@@ -32,8 +32,7 @@ struct MmaPrefillMatmul : PrefillTile<S> {
 #pragma unroll
       for (u32 pair = 0; pair < 2; ++pair) {
         if (own_row() >= part.rows) break;
-        Tile::finish_round(c, part, own_row(), warp() % 4 * 2 + pair,
-                           [&](u32 j, u32 n) { return sums[pair][j][n]; });
+        Tile::finish_round(c, part, own_row(), warp() % 4 * 2 + pair, [&](u32 j, u32 n) { return sums[pair][j][n]; });
       }
     });
     sync_task();

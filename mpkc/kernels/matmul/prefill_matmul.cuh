@@ -9,16 +9,12 @@
 template <class S>
 struct PrefillMatmul : Task {
   using Strip = typename S::Encoding;
-  static constexpr u32 kPrefetched = 0, kRolls = 0;
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
     const MatmulSources sources = sources_of(c);
-    u32 taken = 0;
     Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); strip += Strip::kSlotTurns) {
-        if (kRolls && sources.rows <= 256) sources.roll<Strip>(part, strip);
-        if (kPrefetched > 0 && taken++ == ring.slots() / 2) sources.prefetch_weights<Strip>(part, strip, kPrefetched * Strip::kSlotTurns);
         sources.produce_weights<Strip, Strip::kSlotTurns>(ring, part, strip);
       }
     });

@@ -27,29 +27,9 @@ struct MatmulSources {
     for (u32 half = 0; half < 2; ++half) {
       // Past the last tile, a slot gets that tile again, and its sums are dropped.
       const u32 tile = smaller(shape.first_tile_of(part.group) + half * kWarps, shape.tiles - 1);
-      ring.gather<kWarps, kStrips * Strip::kStripBytes>(matrix + (u64(tile) * shape.strips + strip) * Strip::kStripBytes,
-                                                        smaller(kWarps, shape.tiles - tile),
-                                                        shape.strips * Strip::kStripBytes, reuse, bytes);
-    }
-  }
-
-  template <class Strip>
-  MPKC_INLINE void prefetch_weights(const Part& part, u32 strip, u32 strips) const {
-    const u32 first = shape.first_tile_of(part.group), bytes = smaller(strips, part.end_strip - strip) * Strip::kStripBytes;
-#pragma unroll 1
-    for (u32 tile = first; tile < smaller(first + kGroupTiles, shape.tiles); ++tile) {
-      ptx::prefetch_into_l2(matrix + (u64(tile) * shape.strips + strip) * Strip::kStripBytes, bytes);
-    }
-  }
-
-  template <class Strip>
-  MPKC_INLINE void roll(const Part& part, u32 strip) const {
-    const u32 n = strip - part.first_strip, ahead = strip - n % 4 + 4, first = shape.first_tile_of(part.group) + n % 4 * 4;
-    if (ahead >= part.end_strip || first + 4 > shape.tiles) return;
-    const u32 bytes = smaller(4, part.end_strip - ahead) * Strip::kStripBytes;
-#pragma unroll
-    for (u32 tile = first; tile < first + 4; ++tile) {
-      ptx::prefetch_into_l2(matrix + (u64(tile) * shape.strips + ahead) * Strip::kStripBytes, bytes);
+      ring.gather<kWarps, kStrips * Strip::kStripBytes>(
+          matrix + (u64(tile) * shape.strips + strip) * Strip::kStripBytes, smaller(kWarps, shape.tiles - tile),
+          shape.strips * Strip::kStripBytes, reuse, bytes);
     }
   }
 
@@ -88,7 +68,8 @@ struct PrefillTile : Task {
       }
     } else {
       // Otherwise the compiler keeps all eight offsets in registers.
-      const char* row = slot + ptx::opaque((first + lane() / 8 % 2 * gap) * kStripBytes + lane() / 16 * kBlockBytes + lane() % 8 * 16);
+      const char* row = slot + ptx::opaque((first + lane() / 8 % 2 * gap) * kStripBytes + lane() / 16 * kBlockBytes +
+                                           lane() % 8 * 16);
 #pragma unroll
       for (u32 n = 0; n < kStripColumns / 16; ++n) ptx::load_matrices(weights[n], row + 2 * n * kBlockBytes);
     }

@@ -100,7 +100,8 @@ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 static const u16* block_of(SharedMatrix matrix, u32 row, u32 column) {
-  return reinterpret_cast<const u16*>(matrix.start + matrix.offset + row * matrix.row_stride + column * matrix.column_stride);
+  return reinterpret_cast<const u16*>(matrix.start + matrix.offset + row * matrix.row_stride +
+                                      column * matrix.column_stride);
 }
 
 void begin_wide_mmas() { sim::exchange(__func__, 0); }

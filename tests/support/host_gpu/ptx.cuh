@@ -44,7 +44,6 @@ inline u32 smaller_halves(u32 a, u32 b) { return (u16(a) < u16(b) ? u16(a) : u16
 u32 thread();
 u32 block();
 inline bool elect() { return thread() % 32 == 0; }
-inline void prefetch_into_l2(const void*, u32) {}
 char* shared_memory();
 u32 nanoseconds();
 void sleep(u32);
