@@ -15,6 +15,7 @@ class Fusion(Protocol):
     graph: Graph
     sms: int
     has_wgmma: bool
+    movable_registers: bool
 
     def rows_of(self, value: Value) -> Rows:
         """The rows for which a value is computed: all of the step, or only its outputs."""

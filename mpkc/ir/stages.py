@@ -284,6 +284,13 @@ class StageGraph:
         """How often a step runs it."""
         return len(stage.layers) or self.iterations[stage.segment]
 
+    def layers_of_buffers(self) -> dict[int, Layers]:
+        """For each buffer that only one body of a loop has: the iterations of that body."""
+        named = ((ref, stage) for stage in self.stages for ref in vars(stage).values() if isinstance(ref, BufferRef))
+        return {
+            x.buffer: stage.layers for x, stage in named if stage.layers and self.buffers[x.buffer].role == "scratch"
+        }
+
     def telling_iterations(self, segment: int) -> int:
         """How many iterations, from the first on, contain every case that the whole segment has."""
         bodies = sorted({stage.layers for stage in self.stages if stage.segment == segment and stage.layers})

@@ -3,16 +3,21 @@
 from dataclasses import replace
 from functools import cache
 
+from mpkc.ir.stages import StageGraph
 from mpkc.ir.tasks import Handoff, Instance, TaskGraph, Trigger, Wait
 from mpkc.targets.target import Target
 
 Producer = tuple[int, Instance, bool]
 """A task, its iteration, and whether it must have ended on every rank."""
 
+_MAX_TAGGED_BYTES = 640 << 20
+"""With tags, every layer has buffers of its own, which each launch clears. A model that large gains little by them."""
+
 
 def choose_handoffs(tasks: TaskGraph, target: Target) -> TaskGraph:
     graph = tasks.graph
     wanted = {number: kind for stage in graph.stages for number, kind in stage.handoffs.items()}
+    tags_pay = _tags_pay(graph)
 
     def handoff(number: int) -> Handoff:
         buffer = graph.buffers[number]
@@ -20,14 +25,21 @@ def choose_handoffs(tasks: TaskGraph, target: Target) -> TaskGraph:
             return "counted"
         if wanted.get(number) == "events":
             return "collective" if graph.ranks > 1 else "counted"
-        # A prefill's operands are copied unseen. A function clears its tags in each call, which only one row repays.
-        has_few_rows = graph.rows.kind == "single" or (graph.rows.kind == "batch" and graph.has_token_loop)
-        suits_tags = (has_few_rows or number in wanted) and buffer.role != "output"
+        suits_tags = (tags_pay or number in wanted) and buffer.role != "output"
         if suits_tags and buffer.size <= target.max_tagged_elements:
             return "tagged"
         return "collective" if buffer.routing else "counted"
 
     return replace(tasks, handoffs=tuple(map(handoff, range(len(tasks.graph.buffers)))))
+
+
+def _tags_pay(graph: StageGraph) -> bool:
+    """A prefill's operands are copied unseen. A function clears its tags in each call, which only one row repays."""
+    if graph.rows.kind != "batch" or not graph.has_token_loop:
+        return graph.rows.kind == "single"
+    bodies = graph.layers_of_buffers()
+    copies = (len(bodies.get(n, ())) or x.versions(graph.iterations[x.segment]) for n, x in enumerate(graph.buffers))
+    return 4 * sum(x.words * count for x, count in zip(graph.buffers, copies, strict=True)) <= _MAX_TAGGED_BYTES
 
 
 def merge_events(tasks: TaskGraph, target: Target) -> TaskGraph:

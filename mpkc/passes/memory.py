@@ -7,7 +7,6 @@ from mpkc.ir.graph import Graph, Value
 from mpkc.ir.schedule import MAX_RING_SLOTS, Placement, Schedule
 from mpkc.ir.stages import SLOT_BYTES
 from mpkc.ir.state import Declaration, Layers, StatePart
-from mpkc.ir.storage import BufferRef
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
@@ -52,16 +51,13 @@ def _place_buffers(schedule: Schedule, reuse: bool) -> Schedule:
     placements: list[Placement] = []
     words = 0
     # One row's buffers are too small to be worth counting off a body's iterations at run time.
-    stages = graph.stages if graph.rows.kind != "single" else ()
-    bodies = {
-        ref.buffer: stage.layers for stage in stages for ref in vars(stage).values() if isinstance(ref, BufferRef)
-    }
+    bodies = graph.layers_of_buffers() if graph.rows.kind != "single" else {}
     for number, (buffer, place) in enumerate(zip(graph.buffers, schedule.memory.placements, strict=True)):
         layers: Layers = ()
         copies = versions = buffer.versions(graph.iterations[buffer.segment])
         if reuse and place.handoff in ("counted", "collective") and buffer.role != "kept":
             copies = min(versions, 2 if buffer.role == "carried" else 1)
-        elif versions > 1 and buffer.role == "scratch" and (layers := bodies.get(number, ())):
+        elif versions > 1 and (layers := bodies.get(number, ())):
             copies = len(layers)
         placements.append(Placement(place.handoff, words, copies, buffer.words, layers))
         words += buffer.words * copies

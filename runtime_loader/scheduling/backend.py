@@ -169,8 +169,8 @@ class Backend(Protocol):
         """Yields every step as it ends, with an outcome for each span.
 
         It ends after `steps`, after a step that ends any span, or soon after `interrupted()` turns true. It asks that
-        while it waits for a step. At least one step runs, and every step that ran is yielded. Closing the generator also stops it, but loses the steps that
-        were not yielded yet, and with them the spans' recurrent state.
+        while it waits for a step. At least one step runs, and every step that ran is yielded. Closing the generator
+        also stops it, but loses the steps that were not yielded yet, and with them the spans' recurrent state.
         """
 
     def last_routes(self) -> NDArray[np.int64]:

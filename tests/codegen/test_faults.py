@@ -61,7 +61,7 @@ def test_a_wait_that_never_ends_is_named(device, toy, damage, message):
 def test_an_event_that_never_fires_in_a_batch_or_a_prefill_is_named(tmp_path, device):
     toy = write_toy(tmp_path / "toy", "llama")
     message = r"Rank 0, SM \d+, task .* \(iteration 0, position 0\) gave up waiting for the event at counter \d+"
-    out = build_damaged(device, toy, drop_an_early_signal, ("batch", "prefill"), **ALL_ENTRY_POINTS)
+    out = build_damaged(device, toy, drop_an_early_signal, ("batch", "prefill"), **ALL_ENTRY_POINTS | COUNTERS_ONLY)
     with device.load(out) as engine:
         if device.name == "gpu":
             engine.backend.patience_us = 200_000

@@ -120,7 +120,7 @@ def test_a_long_context_skips_the_prompt(out, monkeypatch):
         ("--context 4,", ["--context", "whole numbers"]),
         ("--context 1k", ["--context", "whole numbers"]),
         ("--new-tokens 1", ["--new-tokens"]),
-        ("--batch 9", ["--batch 9", "--max-batch", "1 to 8"]),
+        ("--batch 65", ["--batch 65", "--max-batch", "1 to 64"]),
         ("--batch 0", ["--batch 0"]),
         ("--top-p 0.5", ["--top-p", "--temperature"]),
         ("--repeats 0", ["--repeats"]),

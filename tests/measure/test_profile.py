@@ -190,7 +190,11 @@ def test_a_batch_and_a_prefill_are_recorded(out, monkeypatch, kind, batch, conte
     trace = record_on_host(out, monkeypatch, kind, context, batch)
     assert_ordered(trace.tasks)
     calls = Counter({op.name: op.calls for op in time_by_op(trace)})
-    assert (calls["attention"], calls["q_proj+k_proj+v_proj"], calls["lm_head"]) == (2, 2, 1)
+    assert (
+        calls["attention" if kind == "batch" else "prefill_attention"],
+        calls["q_proj+k_proj+v_proj"],
+        calls["lm_head"],
+    ) == (2, 2, 1)
 
 
 @needs_host
@@ -230,7 +234,9 @@ def test_the_release_cubin_holds_no_instrumentation(out, tmp_path, monkeypatch):
 
     headers = {name: re.sub(rb"\bmark\(\w+, Moment::\w+\);", b";", text) for name, text in nvrtc.read_headers().items()}
     monkeypatch.setattr(nvrtc, "read_headers", lambda: headers | {"trace.cuh": b'#include "context.cuh"\n'})
-    assert machine_code(nvrtc.compile_cubin(generate_source([schedule]), architecture).data) == release
+    schedules = [read_schedule(artifact, entry.kind) for entry in artifact.manifest.kernel.entry_points]
+    unmarked = nvrtc.compile_cubin(generate_source(schedules), architecture, parts=len(schedules))
+    assert machine_code(unmarked.data) == release
 
 
 @pytest.mark.parametrize(
@@ -239,7 +245,7 @@ def test_the_release_cubin_holds_no_instrumentation(out, tmp_path, monkeypatch):
         ("--device cpu", ["--device cpu"]),
         ("--context 0", ["--context 0", "at least 1"]),
         (f"--context {POSITIONS}", [f"--context {POSITIONS}", "--max-seq-len"]),
-        ("--context 8 --batch 9", ["--batch 9", "--max-batch"]),
+        ("--context 8 --batch 65", ["--batch 65", "--max-batch"]),
         ("--context 8 --batch 2 --prefill", ["--prefill", "--batch"]),
         ("--context 8 -o OUT", ["--output", "inside OUT"]),
     ],

@@ -89,7 +89,7 @@ def test_a_model_too_large_for_the_target_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "rows"), [((), 8), (("--max-batch", 1), 1), (("--max-batch", 3), 3), (("--max-batch", 16), 16)]
+    ("flags", "rows"), [((), 64), (("--max-batch", 1), 1), (("--max-batch", 3), 3), (("--max-batch", 256), 256)]
 )
 def test_max_batch_sets_the_rows_and_changes_no_answer(tmp_path, quick_builds, flags, rows):
     succeeds("build", toy(tmp_path / "model"), "-o", tmp_path / "out", *SMALL, *flags)
@@ -103,10 +103,10 @@ def test_max_batch_sets_the_rows_and_changes_no_answer(tmp_path, quick_builds, f
         mpkc.load(tmp_path / "out", "cpu", max_batch=rows + 1)
 
 
-@pytest.mark.parametrize("rows", [0, 17])
+@pytest.mark.parametrize("rows", [0, 257])
 def test_a_batch_that_no_kernel_takes_is_refused(tmp_path, rows):
     outcome = cli("build", toy(tmp_path / "model"), "-o", tmp_path / "out", "--max-batch", rows, *SMALL)
-    assert_refused(outcome, 2, "--max-batch", "1 to 16")
+    assert_refused(outcome, 2, "--max-batch", "1 to 256")
 
 
 @pytest.mark.parametrize("files", [{"notes.txt": "mine"}, {"manifest.json": '{"name": "a web app", "files": {}}'}])

@@ -250,7 +250,7 @@ def test_a_tuning_with_an_absurd_site_is_no_bug(tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"max_batch": 32}, "max_batch must"),
+        ({"max_batch": 300}, "max_batch must"),
         ({"gpus": "2"}, "gpus must be a whole number"),
         ({"sms": 999, "target": "h100"}, "sms=999 does not fit target='h100'"),
         ({"max_seq_len": 10**9}, "max_seq_len=1000000000 is past"),

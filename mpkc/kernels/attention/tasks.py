@@ -262,9 +262,9 @@ class Attend(_SplitStage):
             pieces, split_pieces = max(1, unsplit_bytes * (1 + self.rows.count // 4) // piece_bytes), 1
             usual = most // gcd(most, self.rows.count)
         else:
-            # Half of the SMs can take all the bandwidth, and a batch's records take memory in every layer.
+            # Among many rows, longer splits are still enough for all SMs.
             pieces = split_pieces = max(1, unsplit_bytes * (1 if self.rows.subset == "all" else 2) // piece_bytes)
-            usual = max(2, ceil_div(most, 2)) if self.rows.subset == "all" else most
+            usual = most
         stage = replace(self, max_splits=most, splits=min(most, self.splits or usual), max_unsplit_pieces=pieces)
         stage = replace(stage, split_pieces=split_pieces)
         if stage.variant(max(stage.telling_positions())) == 1:

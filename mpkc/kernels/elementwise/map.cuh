@@ -39,7 +39,7 @@ struct Map : Task {
         if (kTeam == kThreads) sync_task();
       });
     }
-    if (vectors.first < vectors.end) mark(task, Moment::kInputsReady);
+    if (!by_row || vectors.first < vectors.end) mark(task, Moment::kInputsReady);
     sync_task();
   }
 };

@@ -74,9 +74,11 @@ struct BatchMatmul : Task {
       const auto for_each_pair = [&](auto visit) MPKC_INLINE_LAMBDA {
 #pragma unroll
         for (u32 n = 0; n < kPairs; ++n) {
-          if (output_keys[n] == kNoRow || Pair::unit(n) >= units) continue;
-          const u32 of_matrix = (first + done + Pair::unit(n)) * kTileRows + ptx::thread() % 4 * 2;
-          visit(n, rows.context(output_keys[n]), rows.output(output_keys[n], of_matrix));
+          const u32 key = ptx::opaque(output_keys[n]);
+          if (key == kNoRow || Pair::unit(n) >= units) continue;
+          // The addresses are worked out anew each time, as no registers are left to hold them.
+          const u32 of_matrix = ptx::opaque((first + done + Pair::unit(n)) * kTileRows + ptx::thread() % 4 * 2);
+          visit(n, rows.context(key), rows.output(key, of_matrix));
         }
       };
       for_each_pair([&](u32 n, const Context& c, u32 g) MPKC_INLINE_LAMBDA { pairs[n].start(c, g); });
@@ -114,8 +116,9 @@ struct BatchMatmul : Task {
     MPKC_INLINE explicit Columns(const Rows& rows) {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
-        const u32 key = rows.find(lane() / 4 + 8 * half);
-        rows_[half] = key == kNoRow ? nullptr : Operand::row(rows.context(key));
+        // A row that is not there reads the first. Its sums are dropped, and no load needs a predicate.
+        const u32 own = rows.find(ptx::opaque(lane() / 4) + 8 * half), key = own == kNoRow ? rows.find(0) : own;
+        rows_[half] = Operand::row(rows.context(key));
         first_columns_[half] = rows.first_column(key);
 #pragma unroll
         for (u32& word : next_[half]) word = Operand::kMinusZeros;
@@ -126,7 +129,12 @@ struct BatchMatmul : Task {
 
     // Takes a turn's words once they have arrived, and starts on those of the turn after it.
     MPKC_INLINE void take(const Context& c, u32 turn, bool is_last) {
-      poll<1>([&](u32) MPKC_INLINE_LAMBDA { fetch(turn); }, [&](u32) MPKC_INLINE_LAMBDA { return has_arrived(turn); });
+      // As `poll`, but the compiler must not peel off the first look, which would take a third set of registers.
+      for (u32 polls = ptx::opaque(0);;) {
+        if (Operand::kIsTagged && polls > 0) fetch(turn);
+        polls = ptx::opaque(polls + 1);
+        if (has_arrived(turn) || (polls % 64 == 0 && abandoned(kOtherSms))) break;
+      }
       ptx::sync_warp();
       // A load and an `mma` want their registers in different orders. Unless the words become new values here, ptxas
       // moves them for every tile. No launch has so many steps that this changes them.
@@ -136,12 +144,11 @@ struct BatchMatmul : Task {
     }
 
    private:
-    static MPKC_INLINE u32 start_of(u32 turn) { return (turn * kWarps + warp()) * kStripColumns; }
+    static MPKC_INLINE u32 start_of(u32 turn) { return (turn * kWarps + ptx::opaque(warp())) * kStripColumns; }
 
     MPKC_INLINE void fetch(u32 turn) {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
-        if (!rows_[half]) continue;
         const u32 start = start_of(turn), column = first_columns_[half] + start + lane() % 4 * 2;
 #pragma unroll
         for (u32 block = 0; block < 16; block += Rows::kIsAligned ? 4 : 1) {
@@ -175,7 +182,7 @@ struct BatchMatmul : Task {
 
     // If all SMs polled all of a large operand, they would crowd out those that still have to write it.
     MPKC_INLINE void await_sample() const {
-      if (const u32 column = start_of(0) + lane() * 4; rows_[0] && column + 1 < S::kColumns) {
+      if (const u32 column = start_of(0) + lane() * 4; column + 1 < S::kColumns) {
         u32 word[1] = {};
         poll<1>([&](u32) { ptx::load_relaxed(word, rows_[0] + Operand::word_of(first_columns_[0] + column)); },
                 [&](u32) { return Operand::arrived(word); });
@@ -183,7 +190,7 @@ struct BatchMatmul : Task {
       ptx::sync_warp();
     }
 
-    const u32* rows_[2];  // null if there is none
+    const u32* rows_[2];
     u32 first_columns_[2];
     u32 next_[2][16];  // the lane's two columns of each block of a strip
   };
@@ -216,8 +223,8 @@ struct BatchMatmul : Task {
   struct Pair {
     Element<Epilogue> elements[2];
 
-    static MPKC_INLINE u32 unit(u32 n) { return (n * kThreads + ptx::thread()) / 4 % kBatchUnits; }
-    static MPKC_INLINE u32 row(u32 n) { return (n * kThreads + ptx::thread()) / 4 / kBatchUnits; }
+    static MPKC_INLINE u32 unit(u32 n) { return (n * kThreads + ptx::opaque(ptx::thread())) / 4 % kBatchUnits; }
+    static MPKC_INLINE u32 row(u32 n) { return (n * kThreads + ptx::opaque(ptx::thread())) / 4 / kBatchUnits; }
     static MPKC_INLINE u32 real(u32 g) {
       return Epilogue::kVectors % kTileRows ? smaller(g, Epilogue::kVectors - 1) : g;
     }

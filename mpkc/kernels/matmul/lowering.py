@@ -25,7 +25,7 @@ def add_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul) -> None:
         "output": fusion.write(result, name),
     }
     if kind == "batch":
-        fields["tiles"] = batch_tiles(fields["encoding"])
+        fields["tiles"] = batch_tiles(fields["encoding"], fusion.movable_registers)
     if op.choices:
         add_expert_matmul(fusion, matmul, op, name, fields)
     elif kind == "prefill":

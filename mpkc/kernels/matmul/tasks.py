@@ -14,9 +14,9 @@ MAX_WAYS = 2
 """A thread holds the sums of two tiles in a `wgmma`."""
 
 
-def batch_tiles(encoding: Encoding) -> int:
-    """Whole slots of the ring."""
-    return round_up(6, encoding.slot_strips)
+def batch_tiles(encoding: Encoding, movable_registers: bool) -> int:
+    """Whole slots of the ring, and as many as the registers hold."""
+    return round_up(6 if movable_registers else 4, encoding.slot_strips)
 
 
 @dataclass(frozen=True, kw_only=True)

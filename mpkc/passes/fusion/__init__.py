@@ -37,6 +37,7 @@ class _Fusion:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.sms, self.has_wgmma = graph, target.sms, target.wgmma
+        self.movable_registers = target.movable_registers
         self._stages: list[Stage] = []
         self._own_buffers: dict[tuple[Value, str], BufferRef] = {}
         self._epilogues = find_epilogues(graph)

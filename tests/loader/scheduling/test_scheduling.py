@@ -188,8 +188,8 @@ def test_what_can_never_fit_is_refused_at_once():
     ("built", "wanted", "advice"),
     [
         (4, 5, "Lower it, or rebuild with `mpkc build --max-batch 5`."),
-        (4, 32, "No build takes more than 16. Lower it, or rebuild with `mpkc build --max-batch 16`."),
-        (16, 32, "No build takes more than 16. Lower it."),
+        (4, 300, "No build takes more than 256. Lower it, or rebuild with `mpkc build --max-batch 256`."),
+        (256, 300, "No build takes more than 256. Lower it."),
     ],
 )
 def test_too_large_a_batch_gets_advice_that_works(built, wanted, advice):
