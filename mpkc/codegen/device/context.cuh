@@ -89,6 +89,9 @@ struct Context {
 
   MPKC_INLINE u32 spans() const { return entry == Entry::kSingle ? 1 : launch.spans; }
 
+  // ptxas cannot tell that this is 0. No launch has so many steps.
+  MPKC_INLINE u32 unknown_zero() const { return step >> 31; }
+
   MPKC_INLINE u32 rows() const {
     if (entry == Entry::kSingle) return 1;
     if (subset != Subset::kAll) return subset == Subset::kOutputs ? launch.outputs : launch.decoding;

@@ -436,10 +436,15 @@ MPKC_INLINE u64 eviction_policy(bool read_again) {
   return read_again ? again : once;
 }
 
+// From sm_90 on it has no hint. With one, ptxas emits an illegal instruction if a warp shares a part of the address.
 MPKC_INLINE void start_16_byte_copy(void* to, const void* from, bool read_again) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+#else
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "l"(eviction_policy(read_again))
                : "memory");
+#endif
 }
 
 // Arrives once the 16-byte copies that this thread has started have landed.

@@ -156,6 +156,11 @@ struct PrefillAttend : Task {
         if (start > first_start) ring.release(earlier[n]);
       }
 
+      // ptxas may take a register for free once a `wgmma` has read it, although the next turn reads it again. It gets
+      // this right for values that every turn makes anew.
+#pragma unroll
+      for (u32 n = 0; n < kSize / 4; ++n) rows.queries[n / 4][n % 4] ^= c.unknown_zero();
+
       rows.weigh(scores, int(first - start), S::Window::size(c));
       u32 weights[kChunks][4];
 #pragma unroll

@@ -137,9 +137,9 @@ struct BatchMatmul : Task {
       }
       ptx::sync_warp();
       // A load and an `mma` want their registers in different orders. Unless the words become new values here, ptxas
-      // moves them for every tile. No launch has so many steps that this changes them.
+      // moves them for every tile.
 #pragma unroll
-      for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = next_[n % 2][n / 2] ^ c.step >> 31;
+      for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = next_[n % 2][n / 2] ^ c.unknown_zero();
       if (kTileTurns > 1 && !is_last) fetch(turn + 1 < kTileTurns ? turn + 1 : 0);
     }
 
