@@ -13,6 +13,7 @@ All ranks run the same lists, and a collective event treats all alike, so what o
 holds for each of them. One rank is played, and its clocks have two rows: its own SMs, and those of another rank.
 """
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -61,8 +62,9 @@ class _Memory:
     """For each row of cells."""
     scattered_times: Integers
     """For each SM: the time of its last scattered write."""
-    users: dict[int, Integers] = field(default_factory=dict)
-    """For each epoch: the time at which each SM last touched each row of cells."""
+    used_epochs: list[int] = field(default_factory=list)
+    used_until: list[Integers] = field(default_factory=list)
+    """For each of those, in rising order: when each SM last touched each row of cells, in it or an earlier one."""
     scattered_epoch: int = -1
     scatterers: int = 0
     """The epoch of the latest scattered writes, and how many of them there are."""
@@ -70,7 +72,8 @@ class _Memory:
     def why_not_writable(self, cells: CellIndex, epoch: int, known: Integers, scattered: bool) -> str | None:
         if not scattered and (self.epoch[cells] >= epoch).any():
             return "writes elements of {} that are already written"
-        if any((known < times[cells[0]]).any() for earlier, times in self.users.items() if earlier < epoch):
+        earlier = bisect_left(self.used_epochs, epoch)
+        if earlier and (known < self.used_until[earlier - 1][cells[0]]).any():
             return "overwrites {} while the step or iteration before may still use it"
         # A reader of a scattered version cannot tell that a write is missing, so the write has to.
         if (scattered or self.scattered_epoch == epoch) and (self.read_epoch[cells[0]] >= epoch).any():
@@ -85,6 +88,15 @@ class _Memory:
             self.scattered_epoch, self.scatterers, self.scattered_times[:] = epoch, 0, 0
         self.scatterers += 1
         self.scattered_times[sm] = now
+
+    def note_use(self, cells: CellIndex, epoch: int, sm: int, now: int) -> None:
+        at = bisect_left(self.used_epochs, epoch)
+        if self.used_epochs[at : at + 1] != [epoch]:
+            shape = len(self.epoch), len(self.scattered_times)
+            self.used_epochs.insert(at, epoch)
+            self.used_until.insert(at, self.used_until[at - 1].copy() if at else np.zeros(shape, np.int64))
+        for times in self.used_until[at:]:
+            times[cells[0], sm] = now
 
     def has_arrived(self, cells: CellIndex, epoch: int, scatterers: int) -> bool:
         if scatterers:
@@ -252,9 +264,7 @@ class _Player:
                 if not memory.is_readable(cells, epoch, None if handoff == "tagged" else known):
                     raise ScheduleError(f"{task} reads {access.ref} with nothing to order it after the write")
                 memory.read_epoch[cells[0]] = epoch
-            if epoch not in memory.users:
-                memory.users[epoch] = np.zeros((len(memory.epoch), self._sms), np.int64)
-            memory.users[epoch][cells[0], sm] = now
+            memory.note_use(cells, epoch, sm, now)
 
     def _memory(self, access: Access, step: int, iteration: int) -> tuple[_Memory, int]:
         number = access.ref.buffer

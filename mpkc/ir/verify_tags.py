@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpkc.ir.schedule import Run, Schedule
-from mpkc.ir.storage import BufferRef, elements_of
+from mpkc.ir.storage import BufferRef
 from mpkc.ir.verify_order import ScheduleError
 
 _Words = dict[BufferRef, NDArray[np.bool_]]
@@ -71,7 +71,9 @@ def _tagged_words(schedule: Schedule, runs: list[Run], variants: dict[int, int])
     for run in runs:
         for access in graph.accesses(run.stage, run.first, run.count, variants[run.stage]):
             if schedule.memory.placements[access.ref.buffer].handoff == "tagged" and access.region:
-                words[access.writes][access.ref][slice(*access.rows), elements_of(access.region)] = True
+                rows = words[access.writes][access.ref][slice(*access.rows)]
+                for start, stop in access.region:
+                    rows[:, start:stop] = True
     return words[False], words[True]
 
 
