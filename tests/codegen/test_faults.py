@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from mpkc.oracle import run_reference
 from runtime_loader.errors import KernelError, NonFiniteLogits
 from tests.support.damage import build_damaged, drop_a_signal, drop_a_task, drop_an_early_signal
-from tests.support.devices import ALL_ENTRY_POINTS
+from tests.support.devices import ALL_ENTRY_POINTS, COUNTERS_ONLY
 from tests.support.graph_interpreter import read_tensors
 from tests.support.launches import (
     Row,

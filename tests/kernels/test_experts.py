@@ -177,7 +177,7 @@ def test_whoever_reads_what_experts_wrote_waits_for_all_their_tasks():
     for sm, n in find_tasks(schedule, "sum"):
         (wait,) = (command for command in schedule.lists[sm][n - 1 : n] if isinstance(command, Wait))
         assert schedule.events[wait.event].arrivals == 4
-        with pytest.raises(ScheduleError, match="'sum' on SM|'down_proj' on SM . writes .* before the read"):
+        with pytest.raises(ScheduleError, match=r"'sum' on SM|'down_proj' on SM . writes .* before the read"):
             verify_schedule(drop(schedule, sm, n - 1), target.shared_bytes)
 
 

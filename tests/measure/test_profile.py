@@ -232,7 +232,9 @@ def test_the_release_cubin_holds_no_instrumentation(out, tmp_path, monkeypatch):
     release = machine_code(artifact.read(CUBIN_FILE))
     assert len(machine_code(compile_instrumented(schedule, architecture))) > len(release)
 
-    headers = {name: re.sub(rb"\bmark\(\w+, Moment::\w+\);", b";", text) for name, text in nvrtc.read_headers().items()}
+    headers = {
+        name: re.sub(rb"\bmark\([\w.]+, Moment::\w+\);", b";", text) for name, text in nvrtc.read_headers().items()
+    }
     monkeypatch.setattr(nvrtc, "read_headers", lambda: headers | {"trace.cuh": b'#include "context.cuh"\n'})
     schedules = [read_schedule(artifact, entry.kind) for entry in artifact.manifest.kernel.entry_points]
     unmarked = nvrtc.compile_cubin(generate_source(schedules), architecture, parts=len(schedules))
