@@ -89,6 +89,9 @@ class Emulator:
                 return
             spans = [span.after([outcome]) for span, outcome in zip(spans, outcomes, strict=True)]
 
+    def expect(self, spans: Sequence[Span]) -> None:
+        pass
+
     def last_routes(self) -> NDArray[np.int64]:
         return np.array(self._routes, np.int64)
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import permutations
+from operator import is_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,7 @@ class CudaBackend:
         self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
         self.ranks = [Rank(number, device, self._kernel) for number, device in enumerate(devices)]
         self._leader, self._results = self.ranks[0], np.empty(0, np.int32)
+        self._expected: tuple[Sequence[Span], Request] | None = None
         self.gpus = list({device.index: device for device in devices}.values())
         """One device of each GPU in use."""
         self._ranks_on = Counter(device.index for device in devices)
@@ -106,6 +108,9 @@ class CudaBackend:
                 return
             spans = [span.after(own) for span, own in zip(spans, zip(*done, strict=True), strict=True)]
 
+    def expect(self, spans: Sequence[Span]) -> None:
+        self._expected = spans, self._encode(spans, 1, self._entry_point(spans))
+
     def last_routes(self) -> NDArray[np.int64]:
         (kind, rows), chosen = self._last_launch, []
         for routes in self._kernel.entry_point(kind).routes:
@@ -148,7 +153,7 @@ class CudaBackend:
         is_prefill = entry.kind == "prefill" and any(span.rows > 1 or not span.outputs for span in spans)
         kind: EntryKind = "prefill" if is_prefill else "single" if entry.kind == "single" else "batch"
         steps = 1 if is_prefill else self.pacer.units(kind, positions, steps)
-        request = self._encode(spans, steps, entry)
+        request = self._request_for(spans, steps, entry)
         outputs = request.fields["outputs"]
         results = self._pending_results(steps, outputs, words)
         copies = np.empty((steps, outputs, self._vocab_size if logits else 0), np.float32)
@@ -172,6 +177,13 @@ class CudaBackend:
 
     def _entry_point(self, spans: Sequence[Span]) -> EntryPoint:
         return self._kernel.entry_point_for(sum(span.rows for span in spans))
+
+    def _request_for(self, spans: Sequence[Span], steps: int, entry: EntryPoint) -> Request:
+        expected, self._expected = self._expected, None
+        if expected is None or len(spans) != len(expected[0]) or steps > 1 or not all(map(is_, spans, expected[0])):
+            return self._encode(spans, steps, entry)
+        expected[1].renew_last_tokens(spans)
+        return expected[1]
 
     def _encode(self, spans: Sequence[Span], steps: int, entry: EntryPoint) -> Request:
         return encode_request(spans, steps, self._vocab_size, picks_outputs=entry.kind == "prefill")
@@ -239,7 +251,7 @@ class CudaBackend:
         """The kernels run during the body. All have ended afterwards, however the body ends."""
         # A rank writes to the others from its start, so all are cleared before any is launched.
         for rank in self.ranks:
-            rank.prepare(entry, request.words)
+            rank.prepare(entry, request)
         self._last_launch: tuple[EntryKind, int] = entry.kind, fields["rows"]
         try:
             for rank in self.ranks:

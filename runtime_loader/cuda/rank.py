@@ -7,8 +7,11 @@ import numpy as np
 from runtime_loader.artifact.manifest import EntryKind, EntryPoint, Kernel
 from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.faults import FaultRecord
-from runtime_loader.cuda.structs import ARRAY, PEER, launch_struct, status_struct
+from runtime_loader.cuda.request import Request
+from runtime_loader.cuda.structs import ARRAY, COUNT_JOB, PEER, launch_struct, status_struct
 from runtime_loader.functions.launches import Pointer
+
+_COUNT_THREADS = 256
 
 
 class Rank:
@@ -43,11 +46,15 @@ class Rank:
         for number, (count, state) in enumerate(zip(units, self._kernel.states, strict=True)):
             self.pools[number] = self._zeros({"pool": count * state.unit_bytes})["pool"], count
 
-    def prepare(self, entry: EntryPoint, request: np.ndarray) -> None:
-        """All is in place when this returns, because an upload waits for the stream."""
+    def prepare(self, entry: EntryPoint, request: Request) -> None:
+        """All that other ranks reach is in place when this returns, because an upload waits for the stream."""
         self.clear_status()
         self.clear_buffers(entry)
-        self.put_request(request)
+        self.put_request(request.words, request.count_words)
+        if request.count_words and self.number == 0:
+            self.device.clear(self.bound["request"] + request.words.nbytes, 4 * request.count_words)
+            job = COUNT_JOB.pack(request=self.bound["request"])
+            self.device.launch("mpkc_count", request.fields["spans"], _COUNT_THREADS, job)
 
     def clear_status(self) -> None:
         self.device.clear(self.bound["status"], self._status.nbytes)
@@ -61,12 +68,12 @@ class Rank:
         """The next request gets new memory, and this one stays as it is."""
         self.bound["request"] = self._request_words = 0
 
-    def put_request(self, request: np.ndarray) -> None:
-        if len(request) > self._request_words:
+    def put_request(self, request: np.ndarray, words_after: int = 0) -> None:
+        if (needed := len(request) + words_after) > self._request_words:
             self.free("request")
-            self._request_words = 0
-            self.bound["request"] = self.device.allocate(2 * request.nbytes + (1 << 16))
-            self._request_words = 2 * len(request) + (1 << 14)
+            self._request_words, words = 0, needed * 5 // 4 + (1 << 14)
+            self.bound["request"] = self.device.allocate(4 * words)
+            self._request_words = words
         self.device.upload(self.bound["request"], request)
 
     def request_stop(self) -> None:

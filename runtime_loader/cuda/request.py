@@ -15,7 +15,6 @@ from runtime_loader.weights.layout import round_up
 PENDING = -1
 """A result's first word until the kernel writes it."""
 _NOT_FINITE = -2
-_IN_PROMPT = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,13 @@ class Request:
     """Those of `Launch` that follow from it."""
     result_rows: list[range]
     """For each span: where its output rows have their results in the first step. Afterwards span n has row n."""
+    last_tokens: Sequence[tuple[int, int]] = ()
+    """Each word that holds the last known token of a span, and that span's number."""
+    count_words: int = 0
+    """The size of the tables of counts for penalties. They follow the words, and are filled on the GPU."""
+
+    def renew_last_tokens(self, spans: Sequence[Span]) -> None:
+        self.words[[at for at, _ in self.last_tokens]] = [spans[n].token_ids[-1] for _, n in self.last_tokens]
 
 
 class Words:
@@ -55,17 +61,29 @@ class Words:
 def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_outputs: bool) -> Request:
     """Unless the entry point `picks_outputs`, all rows get results."""
     struct = sequence_struct(len(spans[0].tables))
-    words, sequences, result_rows = Words(len(spans) * struct.dtype.itemsize // 4), [], []
-    row_spans, output_rows = bytearray(), list[int]()
+    struct_words, first_token_word = struct.dtype.itemsize // 4, struct.offset("first_token") // 4
+    words, sequences, result_rows = Words(len(spans) * struct_words), [], []
+    row_spans, output_rows, last_tokens, penalized = bytearray(), list[int](), [], []
     for number, span in enumerate(spans):
+        known, kept = len(span.token_ids), range(span.start, span.stop + steps)
+        if needs_counts(span):
+            penalized.append(number)
+            words.add([known - span.generated])
+            kept = range(known)
+        position_0 = words.add([*span.token_ids[kept.start : kept.stop], *span.drafts]) - kept.start
+        if known <= kept.stop:
+            last_tokens.append((position_0 + known - 1, number))
+        if known == span.start + 1:
+            last_tokens.append((number * struct_words + first_token_word, number))
         fields = sampling_fields(span, words, vocab_size) | {
             "start": span.start,
             "first_row": len(row_spans),
             "rows": span.rows,
             "drafts": len(span.drafts),
             "first_token": span.token_ids[span.start],
-            "known": len(span.token_ids),
-            "tokens": words.add([*span.token_ids[span.start : span.stop + steps], *span.drafts]),
+            "known": known,
+            "tokens": position_0 + span.start,
+            "counts": 0,
             "tables": [words.add(_table_words(table)) for table in span.tables] or [0],
         }
         sequences.append(struct.record(fields))
@@ -80,7 +98,13 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
         "row_spans": words.add_aligned(np.frombuffer(row_spans.ljust(round_up(len(row_spans), 4)), np.uint32)),
         "output_rows": words.add(output_rows),
     }
-    return Request(words.after(np.array(sequences, struct.dtype)), launch, result_rows)
+    head, table_words = np.array(sequences, struct.dtype), round_up(vocab_size, 4)
+    head["counts"][penalized] = words.add_aligned(np.empty(0, np.uint32)) + table_words * np.arange(len(penalized))
+    return Request(words.after(head), launch, result_rows, last_tokens, len(penalized) * table_words)
+
+
+def needs_counts(span: Span) -> bool:
+    return span.sampling.has_penalties and span.outputs > 0
 
 
 def sampling_fields(span: Span, words: Words, vocab_size: int) -> dict[str, Any]:
@@ -89,7 +113,6 @@ def sampling_fields(span: Span, words: Words, vocab_size: int) -> dict[str, Any]
     return vars(sampling) | {
         "end_tokens": words.add(span.end_tokens),
         "end_token_count": len(span.end_tokens),
-        "counts": words.add_aligned(_counts(span, vocab_size)) if sampling.has_penalties and span.outputs else 0,
         "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
         "seed_low": seed_low,
         "seed_high": seed_high,
@@ -103,13 +126,6 @@ def _table_words(table: Table) -> Sequence[int]:
         return table
     snapshot = NO_SLOT if table.snapshot is None else table.snapshot
     return [*SLOTS.record({"initial": table.initial, "snapshot": snapshot, "ring_size": len(table.ring)}), *table.ring]
-
-
-def _counts(span: Span, vocab_size: int) -> NDArray[np.uint32]:
-    prompt, output = np.split(np.asarray(span.token_ids), [len(span.token_ids) - span.generated])
-    counts = np.bincount(output, minlength=round_up(vocab_size, 4)).astype(np.uint32)
-    counts[prompt] |= _IN_PROMPT
-    return counts
 
 
 def result_words(spans: Sequence[Span]) -> int:

@@ -30,6 +30,10 @@ class Struct:
         fields = (f"  {kind} {key}{f'[{length}]' if length else ''};\n" for key, (kind, length) in self._fields.items())
         return f"struct {self} {{\n{''.join(fields)}}};\nstatic_assert(sizeof({self}) == {self.dtype.itemsize});"
 
+    def offset(self, field: str) -> int:
+        assert self.dtype.fields
+        return self.dtype.fields[field][1]
+
     def record(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
         """Every field must have a value, and other keys are ignored."""
         return self._values_of(values)  # type: ignore[no-any-return]
@@ -67,7 +71,9 @@ def sequence_struct(states: int) -> Struct:
         drafts="u32",
         first_token="u32",
         known="u32",  # How many tokens of the sequence are known.
-        tokens="u32",  # The known tokens from `start` on, as far as the launch can reach, and then the drafts.
+        # The known tokens from `start` on, as far as the launch can reach, and then the drafts. With penalties it has
+        # all known tokens, and the length of the prompt before the one at position 0.
+        tokens="u32",
         tables=("u32", max(1, states)),  # For each state, a list of pages or a `Slots`.
         end_tokens="u32",
         end_token_count="u32",
@@ -88,6 +94,9 @@ def sequence_struct(states: int) -> Struct:
 NO_SLOT = 2**32 - 1
 SLOTS = Struct("Slots", initial="u32", snapshot="u32", ring_size="u32")
 """As `Slots` in the backend's protocol. The ring's slots follow it."""
+
+COUNT_JOB = Struct("CountJob", request="u32*")
+"""The argument of `mpkc_count`, which fills the `counts` of a request's sequences."""
 
 PEER = Struct("Peer", weights="const char*", arena="u32*", counters="u32*", status="Status*")
 """What the other ranks can reach of a rank's memory. The host has cleared it on all ranks before it launches any."""
@@ -126,5 +135,5 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
 
 def kernel_structs(sms: int, ranks: int, states: int, arrays: int) -> list[Struct]:
     """Each after those that it uses."""
-    fixed = [SLOTS, PEER, POOL, ARRAY]
+    fixed = [SLOTS, COUNT_JOB, PEER, POOL, ARRAY]
     return [FAULT_RECORD, status_struct(sms), sequence_struct(states), *fixed, launch_struct(ranks, states, arrays)]

@@ -5,19 +5,22 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime_loader.artifact.manifest import EntryPoint
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.faults import FaultRecord
 from runtime_loader.cuda.launcher import CudaLauncher
 from runtime_loader.cuda.rank import Rank
-from runtime_loader.cuda.request import PENDING, Request, Words, sampling_fields
+from runtime_loader.cuda.request import PENDING, Request, Words, needs_counts, sampling_fields
 from runtime_loader.functions.launches import Pointer
 from runtime_loader.scheduling.backend import Choice, Outcome, Slots, Span
+from runtime_loader.weights.layout import round_up
 
 _KNOWN = -2
 """The result of a row whose next token the host gave."""
 _NOT_FINITE_FAULT = 3
+_IN_PROMPT = 1 << 31
 
 _INTEGERS = (
     *("token", "tokens", "token_count", "start", "pages", "end_tokens", "end_token_count", "counts"),
@@ -39,11 +42,19 @@ def _request(spans: Sequence[Span], steps: int, vocab_size: int) -> Request:
             "token_count": len(span.token_ids) - span.start,
             "start": span.start,
             "pages": words.add(pages),
+            "counts": words.add_aligned(_counts(span, vocab_size)) if needs_counts(span) else 0,
         }
         sequences.append(tuple(fields[name] for name in (*_INTEGERS, *_FLOATS)))
     fields = {"rows": sum(span.rows for span in spans), "outputs": sum(span.outputs for span in spans)}
     result_rows = [range(n, n + span.outputs) for n, span in enumerate(spans)]
     return Request(words.after(np.array(sequences, _SEQUENCE)), fields, result_rows)
+
+
+def _counts(span: Span, vocab_size: int) -> NDArray[np.uint32]:
+    prompt, output = np.split(np.asarray(span.token_ids), [len(span.token_ids) - span.generated])
+    counts = np.bincount(output, minlength=round_up(vocab_size, 4)).astype(np.uint32)
+    counts[prompt] |= _IN_PROMPT
+    return counts
 
 
 def _argument(
@@ -65,6 +76,9 @@ class Format1Backend(CudaBackend):
     needs_finite_state = True
     _argument = staticmethod(_argument)
 
+    def expect(self, spans: Sequence[Span]) -> None:
+        """Its counts for penalties are made on the host, from the last token too."""
+
     def _launch(
         self, spans: Sequence[Span], steps: int, logits: bool, interrupted: Callable[[], bool]
     ) -> Generator[list[Outcome], None, None]:
@@ -77,7 +91,7 @@ class Format1Backend(CudaBackend):
         last_rows = [replace(span, start=span.stop - 1, rows=1) for span in spans if span.outputs]
         (outcomes,) = super()._launch(last_rows, 1, logits, interrupted) if last_rows else [[]]
         ends = (outcomes.pop(0) if span.outputs else Outcome(1) for span in spans)
-        yield [replace(end, fed=span.rows - 1 + end.fed) for span, end in zip(spans, ends, strict=True)]
+        yield [end._replace(fed=span.rows - 1 + end.fed) for span, end in zip(spans, ends, strict=True)]
 
     def _prefill(self, span: Span) -> None:
         if span.rows and self._kernel.rows("prefill"):

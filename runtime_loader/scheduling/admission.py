@@ -48,25 +48,47 @@ class RequestQueue:
         self.totals = Totals()
         self._cache, self._max_batch = cache, max_batch
 
-    def secure_next_step(self) -> None:
-        """Gives every running request the state for its next row, at the cost of the newest if need be."""
-        for request in self.running:
+    @property
+    def is_full(self) -> bool:
+        return len(self.running) >= self._max_batch
+
+    @property
+    def would_grow(self) -> bool:
+        """Whether the oldest requests need larger pools, and there is room for those."""
+        return self._cache.would_grow(*self._oldest_demand())
+
+    def secure_next_step(self, gently: bool = False) -> bool:
+        """Gives every running request the state for its next row, at the cost of the newest if need be.
+
+        Done `gently`, it costs nobody their state, and gives up instead.
+        """
+        requests = [request for request in self.running if not request.is_spent]
+        for request in requests:
             if request.state.salt != request.salt:
+                if gently:
+                    return False
                 request.state.release()
                 request.state, request.was_preempted = self._cache.sequence(request.salt), True
             if not request.is_decoding:  # Others may have computed more of its prefix by now.
                 self._credit_reuse(request, request.state.reuse(request.token_ids))
-        for request in self.running.copy():
+        for request in requests:
             while request.is_running and not request.state.secure(len(request.token_ids)):
+                if gently:
+                    return False
                 if not self._grow():
                     self._preempt_newest()
+        return True
 
-    def admit(self) -> bool:
-        """Starts the requests that fit. Says whether one more would have a chance."""
-        while len(self.running) < self._max_batch:
+    def admit(self, gently: bool = False) -> bool:
+        """Starts the requests that fit. Says whether one more would have a chance. Done `gently`, no pool grows."""
+        while not self.is_full:
             if not self.waiting:
                 return True
             request = self.waiting[0]
+            if gently:
+                if (self._should_grow_first() and self.would_grow) or not self._start(request):
+                    break
+                continue
             if (self._should_grow_first() and self._grow()) or self._start(request) or self._grow():
                 continue
             if self.running:
@@ -156,11 +178,14 @@ class RequestQueue:
 
     def _grow(self) -> bool:
         """Makes larger pools for the oldest requests, unless they need none or there is no more room."""
-        batch = (self.running + self.waiting)[: self._max_batch]
-        if would_grow := self._cache.would_grow(*(demand := self._demand(batch, len(batch)))):
+        if would_grow := self._cache.would_grow(*(demand := self._oldest_demand())):
             self.preempt_all()
             self._cache.grow(*demand)
         return would_grow
+
+    def _oldest_demand(self) -> tuple[Size, int]:
+        batch = (self.running + self.waiting)[: self._max_batch]
+        return self._demand(batch, len(batch))
 
     def _demand(self, batch: Sequence[Request], sequences: int) -> tuple[Size, int]:
         pages_for = self._cache.pages_for

@@ -5,7 +5,7 @@ A step is a table of spans. A span is some successive positions of one sequence,
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,8 +44,7 @@ class Choice:
     """Tokens with their log-probabilities, the likeliest first. None of them has the probability 0."""
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What one step did for one span."""
 
     fed: int
@@ -171,6 +170,12 @@ class Backend(Protocol):
         It ends after `steps`, after a step that ends any span, or soon after `interrupted()` turns true. It asks that
         while it waits for a step. At least one step runs, and every step that ran is yielded. Closing the generator
         also stops it, but loses the steps that were not yielded yet, and with them the spans' recurrent state.
+        """
+
+    def expect(self, spans: Sequence[Span]) -> None:
+        """Says, while a run waits for a step, that one step of these spans may be the next run.
+
+        The backend can get it ready. Until then, nothing in a span changes but the last of its `token_ids`.
         """
 
     def last_routes(self) -> NDArray[np.int64]:

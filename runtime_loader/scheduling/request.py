@@ -127,6 +127,7 @@ class Request:
     was_preempted: bool = False
     state: SequenceState = field(init=False)
     """The request's pages and slots, while it is among the running ones."""
+    _is_presumed: bool = False
     _fed_in_run: int = 0
     _chosen_in_run: list[int] = field(default_factory=list)
     _undelivered: list[Choice] = field(default_factory=list)
@@ -142,6 +143,11 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return self.generated > 0 and self.uncached == 1
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether its last row is in a step that has started."""
+        return self.state.length == self.max_positions
 
     @property
     def tokens_so_far(self) -> int:
@@ -164,11 +170,24 @@ class Request:
             self.token_ids, rows, steps, generated=self.generated, sampling=self.sampling, end_tokens=self.end_tokens
         )
 
+    def presume(self, span: Span) -> None:
+        """Ends a run of one step early. `record` replaces the token that stands in for its choice.
+
+        The stand-in is the last token, which is in no page's key. The running span keeps the list without it.
+        """
+        if self.is_running:
+            self.token_ids = self.token_ids.copy()
+            self._fed_in_run, self._chosen_in_run = span.rows, [0] * span.outputs
+            self.end_run()
+            self._is_presumed = True
+
     def record(self, outcome: Outcome) -> None:
-        self._fed_in_run += outcome.fed
-        for choice in outcome.choices:
-            self._chosen_in_run.append(choice.token)
-            self._undelivered.append(choice)
+        self._undelivered += outcome.choices
+        if not self._is_presumed:
+            self._fed_in_run += outcome.fed
+            self._chosen_in_run += [choice.token for choice in outcome.choices]
+        elif outcome.choices:
+            self.token_ids[-1] = outcome.choices[0].token
 
     def deliver(self) -> None:
         if self._undelivered:
@@ -181,6 +200,9 @@ class Request:
         self.deliver()
 
     def end_run(self) -> None:
+        if self._is_presumed:
+            self._is_presumed = False
+            return
         has_ended_prompt = not self.generated and self._chosen_in_run
         self.token_ids += self._chosen_in_run
         fed, self._fed_in_run, self._chosen_in_run = self._fed_in_run, 0, []
@@ -191,4 +213,4 @@ class Request:
     def finish_reason(self) -> FinishReason | None:
         if self.generated and self.token_ids[-1] in self.end_tokens:
             return "stop"
-        return "length" if self.state.length == self.max_positions else None
+        return "length" if self.is_spent else None

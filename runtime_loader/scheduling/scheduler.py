@@ -1,4 +1,8 @@
-"""What the next step holds: a row for each request that decodes, and chunks of prompts up to a token budget."""
+"""What the next step holds: a row for each request that decodes, and chunks of prompts up to a token budget.
+
+Where many requests come and go, every step is a run of its own, and planning one takes milliseconds. So the next step
+is planned while the current one runs, with a stand-in for each token that is still being chosen.
+"""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -6,14 +10,19 @@ from contextlib import closing
 from runtime_loader.errors import NonFiniteLogits
 from runtime_loader.scheduling.admission import RequestQueue
 from runtime_loader.scheduling.backend import Backend, Span
-from runtime_loader.scheduling.request import Request
+from runtime_loader.scheduling.request import FinishReason, Request
 from runtime_loader.scheduling.sequence import positions_that_fit
 
 MAX_STEPS = 4096
 CHUNK_BESIDE_DECODING = 512
-_CROWD = 16
-"""This many readers get a step's tokens only once the next step runs. Woken sooner, they would keep the GIL from the
-thread that has to start it."""
+"""For each prompt that waits, so that a backlog clears sooner."""
+CROWD = 16
+"""From this many rows on, steps are planned ahead, and readers get a step's tokens only once the next step runs. Woken
+sooner, they would keep the GIL from the thread that has to start it."""
+CALM_STEPS = 8
+"""A crowd takes this many steps without a prompt before it goes back to runs of many steps."""
+
+Plan = dict[Request, Span]
 
 
 def widest_chunk(backend: Backend, position: int) -> int:
@@ -26,50 +35,104 @@ class Scheduler:
     def __init__(self, backend: Backend, queue: RequestQueue, prefill_chunk: int | None) -> None:
         self._backend, self._queue, self._prefill_chunk = backend, queue, prefill_chunk
         self._to_deliver: list[Request] = []
+        self._calm_steps, self._has_room = 0, True
+        self._next: Plan = {}
+        self._ended: dict[Request, FinishReason] = {}
 
     def advance(self, is_needed_elsewhere: Callable[[], bool]) -> None:
-        """One run: a step with chunks, or steps of one row a request until there is something else to do."""
-        queue = self._queue
-        queue.secure_next_step()
-        has_room = queue.admit()
-        if not queue.running:
+        """A run, and then each step that was planned ahead. No plan outlasts the call."""
+        self._queue.secure_next_step()
+        self._has_room = self._queue.admit()
+        if not self._queue.running:
             return
-        rows = {request: 1 for request in queue.running if request.is_decoding}
-        prompts = [request for request in queue.running if request not in rows]
-        position = max(len(request.token_ids) for request in queue.running)
+        rows, is_steady = self._share_step(self._queue.running)
+        steps = _steps_for(self._queue.running) if is_steady else 1
+        plan = {request: request.span(count, steps) for request, count in rows.items()}
+        try:
+            while plan:
+                self._run(plan, steps, is_needed_elsewhere)
+                plan, self._next = self._next, {}
+        finally:
+            self._dismiss_ended()
+
+    def _share_step(self, requests: list[Request]) -> tuple[dict[Request, int], bool]:
+        """Each request's rows, and whether the same rows could go on for many steps."""
+        rows = {request: 1 for request in requests if request.is_decoding}
+        prompts = [request for request in requests if request not in rows]
+        position = max(len(request.token_ids) for request in requests)
         room = self._backend.max_rows(position) - len(rows)
-        budget = min(room, self._prefill_chunk or (CHUNK_BESIDE_DECODING if rows else room))
+        budget = min(room, self._prefill_chunk or (CHUNK_BESIDE_DECODING * len(prompts) if rows else room))
         widest = min(budget, widest_chunk(self._backend, position))
         rows |= _share(prompts, budget) if widest > 1 else dict.fromkeys(prompts[:budget], 1)
-        is_steady = len(rows) == len(queue.running) and (widest <= 1 or all(each.uncached == 1 for each in prompts))
-        steps = _steps_for(queue.running) if is_steady else 1
-        spans = {request: request.span(count, steps) for request, count in rows.items()}
-        self._run(spans, steps, lambda: is_needed_elsewhere() or (has_room and bool(queue.waiting)))
+        is_steady = len(rows) == len(requests) and (widest <= 1 or all(each.uncached == 1 for each in prompts))
+        self._calm_steps = self._calm_steps + 1 if is_steady else 0
+        return rows, is_steady and (len(rows) < CROWD or self._calm_steps > CALM_STEPS)
 
-    def _run(self, spans: dict[Request, Span], steps: int, interrupted: Callable[[], bool]) -> None:
+    def _run(self, plan: Plan, steps: int, is_needed_elsewhere: Callable[[], bool]) -> None:
         failures: dict[Request, BaseException] = {}
+        may_plan, is_presumed = steps == 1 and len(plan) >= CROWD, False
+        self._next = {}
 
         def while_it_runs() -> bool:
+            nonlocal is_presumed
             self._deliver()
-            return interrupted()
+            self._dismiss_ended()
+            has_newcomer = self._has_room and bool(self._queue.waiting)
+            if may_plan and (has_newcomer or not is_presumed):
+                for request, span in () if is_presumed else plan.items():
+                    request.presume(span)
+                is_presumed = True
+                self._plan_ahead()
+            return has_newcomer or is_needed_elsewhere()
 
-        with closing(self._backend.run(list(spans.values()), steps, interrupted=while_it_runs)) as run:
+        with closing(self._backend.run(list(plan.values()), steps, interrupted=while_it_runs)) as run:
             for outcomes in run:
-                for request, outcome in zip(spans, outcomes, strict=True):
-                    self._queue.totals.generated_tokens += len(outcome.choices)
-                    request.record(outcome)
-                    if outcome.failed_at is not None:
-                        failures[request] = NonFiniteLogits.at(outcome.failed_at)
-                self._to_deliver = [*self._to_deliver, *spans]
-                if len(spans) < _CROWD:
+                may_plan = False
+                self._dismiss_ended()
+                for request, outcome in zip(plan, outcomes, strict=True):
+                    if request.is_running:  # Otherwise it had ended by the time that its planned row ran.
+                        self._queue.totals.generated_tokens += len(outcome.choices)
+                        request.record(outcome)
+                        if outcome.failed_at is not None:
+                            failures[request] = NonFiniteLogits.at(outcome.failed_at)
+                self._to_deliver = [*self._to_deliver, *plan]
+                if len(plan) < CROWD:
                     self._deliver()
-        for request in spans:
-            if request not in failures:
+        for request in plan:
+            if request.is_running and request not in failures:
                 request.end_run()
                 if reason := request.finish_reason():
-                    self._queue.dismiss([request], reason)
+                    self._ended[request] = reason
         if failures:
+            self._dismiss_ended()
             self._queue.fail_alone(failures, self._backend.needs_finite_state)
+        if failures or is_needed_elsewhere():
+            self._next = {}
+
+    def _plan_ahead(self) -> None:
+        """It leaves alone what the running step uses: nobody is preempted, and no pool grows.
+
+        A unit that is freed meanwhile can be written only by a later step. That also lets a request end while its row
+        is in the plan.
+        """
+        queue, self._next, self._has_room = self._queue, {}, False
+        if not queue.secure_next_step(gently=True):
+            return
+        self._has_room = queue.admit(gently=True)
+        # Whoever does not fit may be waiting for larger pools.
+        is_stuck = not self._has_room and not queue.is_full and queue.would_grow
+        if is_stuck or not (requests := [request for request in queue.running if not request.is_spent]):
+            return
+        rows, is_steady = self._share_step(requests)
+        if not is_steady:
+            self._next = {request: request.span(count, 1) for request, count in rows.items()}
+            self._backend.expect(list(self._next.values()))
+
+    def _dismiss_ended(self) -> None:
+        """It waits until a step that was planned ahead has started."""
+        while self._ended:
+            request = next(iter(self._ended))
+            self._queue.dismiss([request], self._ended.pop(request))
 
     def _deliver(self) -> None:
         requests, self._to_deliver = self._to_deliver, []

@@ -67,7 +67,7 @@ class FakeBackend:
         self.page_tokens, self.max_spans, self.rows = page_tokens, max_spans, rows
         self.capacity, self.vocab = capacity, vocab
         self.pools, self.sizes, self.runs = [[] for _ in self.states], [], []
-        self.closed = False
+        self.closed, self.expected, self.expected_runs = False, [], 0
         self.before_step = lambda: None
         """A test may wait or raise in this, which runs before each step."""
         self._in_use = threading.Lock()
@@ -87,6 +87,7 @@ class FakeBackend:
         return self.capacity * UNIT_BYTES
 
     def resize_states(self, units):
+        assert not self._in_use.locked()
         pairs = list(zip(units, self.states, strict=True))
         assert min(units) > 0 and sum(count * each.unit_bytes for count, each in pairs) <= self.state_capacity()
         self.pools = [[None] * count * (1 if each.kind == "recurrent" else self.page_tokens) for count, each in pairs]
@@ -98,10 +99,13 @@ class FakeBackend:
         rows, steps_run = [span.rows for span in spans], 0
         try:
             self._check(spans, steps)
+            self.expected_runs += list(map(id, spans)) == list(map(id, self.expected))
             # Item n of a span's history is the hash of its first n tokens.
             histories = [list(accumulate(span.token_ids[: span.start], _chained, initial=0)) for span in spans]
             while steps_run < steps:
                 self.before_step()
+                if steps == 1:  # As a GPU's backend does, for as long as it waits.
+                    interrupted(), interrupted()
                 outcomes = [self._step(*pair, logits) for pair in zip(spans, histories, strict=True)]
                 steps_run += 1
                 yield outcomes
@@ -112,6 +116,10 @@ class FakeBackend:
         finally:
             self.runs.append(Run(rows, steps_run))
             self._in_use.release()
+
+    def expect(self, spans):
+        assert self._in_use.locked()
+        self.expected = spans
 
     def close(self):
         assert not self.closed and not self._in_use.locked()

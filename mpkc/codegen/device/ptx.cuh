@@ -28,7 +28,7 @@ MPKC_INLINE u32 thread() { return unhoisted(threadIdx.x); }
 MPKC_INLINE u32 block() { return blockIdx.x; }
 
 MPKC_INLINE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(512) char memory[];
   return memory;
 }
 
@@ -180,10 +180,14 @@ struct SharedMatrix {
   const char* start;
   u32 column_stride, row_stride;
   u32 offset = 0;  // from `start`, in bytes. Matrices that differ only in this share the work on their descriptors
+  bool is_swizzled = false;
+
+  // Rows of 64 bytes instead of blocks, as `in_panel` has them. `start` is a multiple of 512.
+  static MPKC_INLINE SharedMatrix swizzled(const char* start, u32 offset) { return {start, 16, 512, offset, true}; }
 
   MPKC_INLINE u64 descriptor() const {
     const u32 low = ((shared_address(start) & 0x3ffff) >> 4) + (offset >> 4) + (column_stride >> 4 << 16);
-    return low | u64(row_stride >> 4) << 32;
+    return low | u64(row_stride >> 4) << 32 | u64(is_swizzled) << 63;
   }
 };
 
@@ -291,6 +295,14 @@ MPKC_INLINE void store_relaxed(u32* to, const u32 (&w)[kWords]) {
 
 MPKC_INLINE void store_half_relaxed(u16* to, u16 half) {
   asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "h"(half) : "memory");
+}
+
+MPKC_INLINE void add_relaxed(u32* to, u32 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(to), "r"(amount) : "memory");
+}
+
+MPKC_INLINE void set_bits_relaxed(u32* to, u32 bits) {
+  asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(to), "r"(bits) : "memory");
 }
 
 // For memory that nothing writes during the launch. Volatile keeps the load ahead of the wait that hides it.

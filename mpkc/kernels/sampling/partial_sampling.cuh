@@ -38,7 +38,7 @@ struct PartialSampling : Task {
     if (sequence.logprobs || c.launch.logits) describe_raw_logits(c, share);
   }
 
-  // The host has counted the known tokens. Those that the last step accepted are counted here, by the only SM that
+  // `mpkc_count` has the known tokens. Those that the last step accepted are counted here, by the only SM that
   // writes this share's counts. After the first step a span has one row, so no other warp reads them meanwhile.
   static MPKC_INLINE void count_new_tokens(const Context& c, u32 share) {
     const u32 before = c.entry == Entry::kSingle ? c.past() - 1 : c.table.spans(c.step - 1)[c.span_number()].position;

@@ -4,6 +4,7 @@
 // position and the token, and the largest wins. The winner among any set of tokens is a fair sample of that set.
 #pragma once
 #include "formula.cuh"
+#include "sampling/counts.cuh"
 
 // What is known of a set of tokens.
 struct Tally {
@@ -146,7 +147,7 @@ struct Vocabulary {
     const float inverse = ptx::divide(1, sequence.repetition_penalty);
 #pragma unroll
     for (u32 e = 0; e < 4; ++e) {
-      const u32 in_output = seen.word[e] & 0x7fffffff;
+      const u32 in_output = seen.word[e] & ~kInPrompt;
       if (seen.word[e]) logits[e] *= logits[e] > 0 ? inverse : sequence.repetition_penalty;
       if (in_output) logits[e] -= sequence.presence_penalty + in_output * sequence.frequency_penalty;
     }

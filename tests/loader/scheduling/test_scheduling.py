@@ -7,6 +7,7 @@ import pytest
 
 from runtime_loader import MpkcError, Sampling, UsageError
 from runtime_loader.errors import NonFiniteLogits, as_flag
+from runtime_loader.scheduling import scheduler
 from tests.support.fake_backend import (
     PAGED,
     RECURRENT,
@@ -199,9 +200,12 @@ def test_too_large_a_batch_gets_advice_that_works(built, wanted, advice):
     assert raised.value.spelled(as_flag).startswith(f"--max-batch is {wanted}")
 
 
+@pytest.mark.parametrize("crowd", [16, 2], ids=["few", "planned ahead"])
 @pytest.mark.parametrize("needs_finite_state", [False, True])
-def test_logits_that_are_not_finite_fail_one_request(needs_finite_state):
+def test_logits_that_are_not_finite_fail_one_request(needs_finite_state, crowd, monkeypatch):
     """A kernel that can't take stale pages gets new pools, and the other requests are computed again."""
+    monkeypatch.setattr(scheduler, "CROWD", crowd)
+    monkeypatch.setattr(scheduler, "CALM_STEPS", 100)
     backend = FakeBackend(PAGED, WINDOWED, RECURRENT)
     choose, backend.needs_finite_state = backend.choose, needs_finite_state
     backend.choose = lambda context, *rest: None if (context[0], len(context)) == (1, 5) else choose(context, *rest)
@@ -242,8 +246,31 @@ MIXES = [
 ]
 
 
+def test_a_crowd_gets_each_step_planned_during_the_one_before():
+    """Requests end and join meanwhile. Once no prompt has come for a while, one run takes the remaining steps."""
+    with fake_engine(FakeBackend(max_spans=24), kv_cache_tokens=8192, prefill_chunk=64) as engine:
+        lengths = [60] * 20 + [2] * 12
+        ask_together(engine, *((prompt(30, seed), count) for seed, count in enumerate(lengths)))
+        runs = engine.backend.runs
+        first_long = next(number for number, run in enumerate(runs) if run.steps > 1)
+        assert all(set(run.rows) == {1} for run in runs[first_long - scheduler.CALM_STEPS : first_long])
+        crowded = [run for run in runs[: first_long - 1] if len(run.rows) >= scheduler.CROWD]
+        assert engine.backend.expected_runs == len(crowded) > scheduler.CALM_STEPS
+
+
+def test_the_budget_for_prompts_grows_with_their_number():
+    with fake_engine(kv_cache_tokens=8192) as engine:
+        joined = []
+        at_step(engine.backend, 5, lambda: joined.extend(engine.submit(prompt(900, n), max_new_tokens=1) for n in range(2)))
+        ask(engine, [1], 20)
+        assert list(map(tokens, joined)) == [expected_answer(prompt(900, n), 1) for n in range(2)]
+        assert [sum(run.rows) for run in engine.backend.runs[1:4]] == [1 + 1024, 1 + 512, 1 + 264]
+
+
+@pytest.mark.parametrize("crowd", [16, 2], ids=["few", "planned ahead"])
 @pytest.mark.parametrize("seed", range(2 * len(MIXES)))
-def test_ten_times_more_demand_than_pages(seed):
+def test_ten_times_more_demand_than_pages(seed, crowd, monkeypatch):
+    monkeypatch.setattr(scheduler, "CROWD", crowd)
     rng, pages, end_tokens, states = random.Random(seed), 40, (7, 8), MIXES[seed % len(MIXES)]
     backend = FakeBackend(*states, max_spans=8, rows=rng.choice([8, 20, 2048]), capacity=pages * len(states))
     options = {"prefix_reuse": seed % 10 != 1, "prefill_chunk": rng.choice([None, 7])}
@@ -285,6 +312,7 @@ def test_ten_times_more_demand_than_pages(seed):
         assert stats.preemptions_total > 0 or PAGED not in states
         assert (stats.cached_tokens_total > 0) == options["prefix_reuse"]
         assert {generation.finish_reason for generation, *_ in requests} == {"stop", "length", "cancelled"}
+        assert (backend.expected_runs > 0) == (crowd <= backend.max_spans)
         engine.backend.before_step = lambda: None
         whole_pool = prompt(4 * pages, seed=99)
         assert list(engine.generate(whole_pool, 1)) == expected_answer(whole_pool, 1)

@@ -26,6 +26,9 @@ namespace ptx {
 struct SharedMatrix {
   const char* start;
   u32 column_stride, row_stride, offset = 0;
+  bool is_swizzled = false;
+
+  static SharedMatrix swizzled(const char* start, u32 offset) { return {start, 16, 512, offset, true}; }
 };
 
 enum class Wide { kAdd, kSet, kAddTransposed };
@@ -38,6 +41,8 @@ inline u32 mask_and_join(u32 value, u32 mask, u32 other) { return (value & mask)
 inline u32 count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 low_half_twice(u32 word) { return (word & 0xffff) * 0x10001; }
 inline u32 high_half_twice(u32 word) { return (word >> 16) * 0x10001; }
+inline void add_relaxed(u32* to, u32 amount) { *to += amount; }
+inline void set_bits_relaxed(u32* to, u32 bits) { *to |= bits; }
 
 inline u32 smaller_halves(u32 a, u32 b) { return (u16(a) < u16(b) ? u16(a) : u16(b)) | ((a < b ? a : b) & 0xffff0000); }
 
