@@ -13,7 +13,7 @@ from runtime_loader.cuda.structs import launch_struct, sequence_struct
 from runtime_loader.weights.layout import round_up
 
 COMMAND_BYTES = 16
-CONTROL_BYTES = 384
+CONTROL_BYTES = 512
 """Shared memory for the ring's barriers and the SM's progress."""
 MIN_RING_SLOTS, MAX_RING_SLOTS = 2, 16
 

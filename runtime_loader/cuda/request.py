@@ -65,7 +65,7 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
     words, sequences, result_rows = Words(len(spans) * struct_words), [], []
     row_spans, output_rows, last_tokens, penalized = bytearray(), list[int](), [], []
     for number, span in enumerate(spans):
-        known, kept = len(span.token_ids), range(span.start, span.stop + steps)
+        known, kept = span.known, range(span.start, span.stop + steps)
         if needs_counts(span):
             penalized.append(number)
             words.add([known - span.generated])

@@ -4,7 +4,7 @@ A step is a table of spans. A span is some successive positions of one sequence,
 """
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -64,7 +64,9 @@ class Span:
     """One sequence's part in the first step of a run. In each later step it has one row, which is an output."""
 
     token_ids: Sequence[int]
-    """All known tokens of the sequence."""
+    """All known tokens of the sequence. While the only step of a run is under way, more may be appended."""
+    known: int = field(init=False)
+    """How many there were at first."""
     start: int = 0
     """The position of its first row. The sequence's state holds all positions before it."""
     rows: int = 1
@@ -80,6 +82,9 @@ class Span:
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     end_tokens: Sequence[int] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "known", len(self.token_ids))
+
     @property
     def stop(self) -> int:
         return self.start + self.rows
@@ -87,7 +92,7 @@ class Span:
     @property
     def fed_tokens(self) -> list[int]:
         """One for each row."""
-        return [*self.token_ids[self.start : self.stop], *self.drafts]
+        return [*self.token_ids[self.start : self.stop - len(self.drafts)], *self.drafts]
 
     def outcome(self, results: Sequence[Choice | None], logits: Floats | None = None) -> Outcome:
         """`results` has the token after each output row, known or sampled, or None for logits that are not finite."""
@@ -96,7 +101,7 @@ class Span:
         for position, result in enumerate(results, self.stop - self.outputs):
             if result is None:
                 return Outcome(position - self.start, tuple(choices), tuple(scores), logits, failed_at=position)
-            if position + 1 < len(self.token_ids):
+            if position + 1 < self.known:
                 scores.append(result)
                 continue
             choices.append(result)
@@ -109,11 +114,7 @@ class Span:
         """The same for a step in which the sequence has one row, which is an output."""
         if result is None:
             return Outcome(0, logits=logits, failed_at=position)
-        return (
-            Outcome(1, (), (result,), logits)
-            if position + 1 < len(self.token_ids)
-            else Outcome(1, (result,), (), logits)
-        )
+        return Outcome(1, (), (result,), logits) if position + 1 < self.known else Outcome(1, (result,), (), logits)
 
     def is_ended_by(self, outcome: Outcome) -> bool:
         return outcome.failed_at is not None or any(choice.token in self.end_tokens for choice in outcome.choices)

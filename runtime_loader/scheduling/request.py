@@ -173,10 +173,9 @@ class Request:
     def presume(self, span: Span) -> None:
         """Ends a run of one step early. `record` replaces the token that stands in for its choice.
 
-        The stand-in is the last token, which is in no page's key. The running span keeps the list without it.
+        The stand-in is the last token, which is in no page's key.
         """
         if self.is_running:
-            self.token_ids = self.token_ids.copy()
             self._fed_in_run, self._chosen_in_run = span.rows, [0] * span.outputs
             self.end_run()
             self._is_presumed = True

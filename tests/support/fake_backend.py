@@ -160,7 +160,7 @@ class FakeBackend:
                 self._step_slots(pool, table, span, history)
             else:
                 self._step_pages(pool, table, span, history, _first_read(each, span.start))
-        tokens, known = [*span.token_ids, *span.drafts], len(span.token_ids)
+        tokens, known = [*span.token_ids[: span.known], *span.drafts], span.known
         stops = range(span.stop - span.outputs + 1, span.stop + 1)
         chosen = [self.choose(tokens[:stop], span, span.generated + stop - known) for stop in stops]
         results = [

@@ -144,16 +144,44 @@ struct CodePacker {
   }
 };
 
-// Takes this warp's strips out of the ring. `turn` counts them from the start of a slot, and is a constant.
-template <class Strip>
-class StripReader {
- public:
-  MPKC_INLINE void take(Strip& strip, RingConsumer& ring, u32 turn, bool is_last) {
-    if (turn % Strip::kSlotTurns == 0) slot_ = ring.acquire();
-    strip.load(slot_.data, turn % Strip::kSlotTurns * kWarps + warp());
-    if ((turn + 1) % Strip::kSlotTurns == 0 || is_last) ring.release(slot_);
+// The same strip of two tiles, as operand A of eight mmas.
+struct TilePair {
+  u32 of[kStripColumns / 16][4];
+};
+
+// Copies a strip of a slot into registers, and the one that lies `gap` bytes after it.
+template <class Strip, bool = Strip::kHasCodes>
+struct StripPair {
+  Strip strips[2];
+
+  StripPair() = default;
+  MPKC_INLINE StripPair(const char* slot, u32 number, int gap) {
+    strips[0].load(slot, number), strips[1].load(slot + gap, number);
   }
 
- private:
-  Held slot_;
+  MPKC_INLINE TilePair decode() const {
+    TilePair pair;
+#pragma unroll
+    for (u32 tile = 0; tile < 2; ++tile) {
+      const Blocks blocks = strips[tile].decode();
+#pragma unroll
+      for (u32 n = 0; n < 16; ++n) pair.of[n / 2][n % 2 * 2 + tile] = blocks.of[n / 4][n % 4];
+    }
+    return pair;
+  }
+};
+
+template <class Strip>
+struct StripPair<Strip, false> {
+  TilePair pair;
+
+  StripPair() = default;
+  MPKC_INLINE StripPair(const char* slot, u32 number, int gap) {
+    // Otherwise the compiler keeps all eight offsets in registers.
+    const int own = ptx::opaque(number * kStripBytes + lane() / 8 % 2 * gap + lane() / 16 * kBlockBytes + lane() % 8 * 16);
+#pragma unroll
+    for (u32 n = 0; n < kStripColumns / 16; ++n) ptx::load_matrices(pair.of[n], slot + own + 2 * n * kBlockBytes);
+  }
+
+  MPKC_INLINE const TilePair& decode() const { return pair; }
 };

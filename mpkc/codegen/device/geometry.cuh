@@ -9,7 +9,8 @@ constexpr u32 kThreads = 32 * kWarps;
 constexpr u32 kBlockThreads = kThreads + 128;
 constexpr u32 kSlotBytes = 16384;
 constexpr u32 kMaxSlots = 16;
-constexpr u32 kControlBytes = 384;
+// The scratch follows, where `wgmma` wants swizzled rows to start.
+constexpr u32 kControlBytes = 512;
 // How many rows a matmul multiplies at once.
 constexpr u32 kBatchRows = 16, kPrefillRows = 256;
 // A panel of a prefill's operand fills a slot if it has that many rows.
@@ -40,6 +41,10 @@ MPKC_INLINE constexpr u32 common_divisor(u32 a, u32 b) {
 
 // Where an element lies, in elements, in eight rows stored as 8x8 blocks.
 MPKC_INLINE constexpr u32 blocked(u32 row, u32 column) { return column / 8 * 64 + row * 8 + column % 8; }
+
+// The same in a panel, which is its rows one after the other. Each row's four runs of 8 columns are swizzled, so that
+// the same columns of eight rows lie in different banks.
+MPKC_INLINE constexpr u32 in_panel(u32 row, u32 column) { return row * kPanelColumns + (column ^ row / 2 % 4 * 8); }
 
 // The iterations of a loop to which something belongs. `before` counts those before an iteration, which numbers the
 // copies of a weight and the layers of a state.

@@ -28,19 +28,15 @@ struct ColumnOrder {
   }
 };
 
-// [panel of columns][8 rows][8 columns][row][column], so any range of rows of a panel is one run of bytes.
+// [panel of columns][row][column], so any range of rows of a panel is one run of bytes, and a task that has one row
+// writes whole sectors.
 template <class Where, u32 kRows, class Order = InOrder>
 struct PrefillOperand {
   static constexpr u32 kPanelBytes = kRows * kPanelRowBytes;
 
+  static MPKC_INLINE u16* start(const Context& c) { return reinterpret_cast<u16*>(Where::start(c)); }
   static MPKC_INLINE u16* at(const Context& c, u32 column) {
-    return reinterpret_cast<u16*>(Where::start(c)) + (c.row * 8 + c.row / 8 * (8 * kPanelColumns - 64)) +
-           offset_of(column);
-  }
-
-  // In elements, from the first column of the same row.
-  static MPKC_INLINE constexpr u32 offset_of(u32 column) {
-    return column / kPanelColumns * (kRows * kPanelColumns) + blocked(0, column % kPanelColumns);
+    return start(c) + (column / kPanelColumns * (kRows * kPanelColumns) + in_panel(c.row, column % kPanelColumns));
   }
 
   template <int kCount>

@@ -24,11 +24,11 @@ struct Append : Task {
   }
 
  private:
-  // Attention multiplies the values after a span's last row, up to the end of their piece, by zero. The sequence that
+  // Attention multiplies the values after a span's last row, up to the end of their page, by zero. The sequence that
   // had the page before may have left NaN there. In FP8, only a factor can be NaN.
   static MPKC_INLINE void clear_stale_values(const Context& last) {
     constexpr u32 kBlocks = Cache::kIsFp8 ? 1 : Cache::kPaddedValueSize / 8;
-    const u32 end = round_up(last.position() + 1, Cache::kPieceTokens);
+    const u32 end = round_up(last.position() + 1, kPageTokens);
 #pragma unroll 1
     for (u32 position = last.position() + 1 + ptx::thread() % 8; position < end; position += 8) {
       char* first_head = Cache::group(last, 0, position, 1);

@@ -64,8 +64,8 @@ class PrefillAttend(ItemStage):
 
     @property
     def fewest_ring_slots(self) -> int:
-        """With `wgmma`, two pages."""
-        return 2 * PAGE_TOKENS // self.cache.piece_tokens if self.uses_wgmma else 2
+        """With `wgmma`, from one page's values to the keys of the second after it."""
+        return 4 if self.uses_wgmma else 2
 
     @property
     def _block_rows(self) -> int:

@@ -22,7 +22,9 @@ struct PrefillAttend : Task {
   // The positions that the softmax takes at once, and the rows that multiply together.
   static constexpr u32 kStepTokens = S::kUsesWgmma ? kPageTokens : Cache::kPieceTokens,
                        kGrain = S::kUsesWgmma ? 64 : 16;
-  static constexpr u32 kChunks = kStepTokens / kChunkTokens, kStepPieces = kStepTokens / Cache::kPieceTokens;
+  static constexpr u32 kChunks = kStepTokens / kChunkTokens;
+  // A page that does not fit one slot takes one for its keys and one for its values.
+  static constexpr bool kIsParted = kStepTokens > Cache::kPieceTokens;
   static constexpr u32 kTeam = Cache::kIsWide ? 4 : 1, kParts = Cache::kHeadSize > 128 && kTeam == 1 ? 2 : 1;
   // The columns that one warp takes.
   static constexpr u32 kSize = Cache::kPaddedSize / kTeam, kValueSize = Cache::kPaddedValueSize / kTeam / kParts;
@@ -40,11 +42,14 @@ struct PrefillAttend : Task {
 #pragma unroll 1
       for (u32 start = item.window_start(c); start < item.stop && !ring.stopped(); start += kStepTokens) {
         const char* first = Cache::group(c, item.head / (S::kHeads / Cache::kHeads), start);
+        if constexpr (kIsParted) {
 #pragma unroll 1
-        for (u32 n = 0; n < kStepPieces; ++n) {
-          // A piece that lies past the span may hold NaN, so the first comes again in its place.
-          const u32 chunk = start + n * Cache::kPieceTokens < item.stop ? n * Cache::kPieceChunks : 0;
-          Piece<Cache>::produce(ring, first + chunk * Cache::kChunkBytes, Cache::kPieceChunks, Reuse::kReadAgain);
+          for (u32 offset = 0; offset < Cache::kGroupBytes; offset += Cache::kValuesOffset) {
+            ring.gather<kPageTokens / 8, Cache::kValuesOffset>(first + offset, kPageTokens / 8, Cache::kGroupBytes,
+                                                               Reuse::kReadAgain);
+          }
+        } else {
+          Piece<Cache>::produce(ring, first, Cache::kPieceChunks, Reuse::kReadAgain);
         }
       }
     });
@@ -71,6 +76,7 @@ struct PrefillAttend : Task {
             if constexpr (kTeam > 1) add_across_team(scores, turn ^= 1);
             if (is_seen) {
               rows.weigh(scores, int(first - start), S::Window::size(c));
+              rows.decay();
               rows.add_values(piece, scores, item.first_value());
             }
           }
@@ -127,66 +133,84 @@ struct PrefillAttend : Task {
 
   struct Rows;
 
-  // A page's values are still being added while the next page's scores start, so its slots are freed one turn late.
+  // While the softmax works on a page's scores, the tensor cores add the values of the page before it.
   static MPKC_INLINE void attend_by_pages(RingConsumer& ring, const Context& c, const Item& item, u32 first,
                                           Rows& rows) {
-    const u32 own_page = first / kPageTokens * kPageTokens, end = own_page < item.stop ? own_page + kPageTokens : 0;
-    const u32 first_start = item.window_start(c);
-    u32 start = first_start;
-    Held pieces[kStepPieces], earlier[kStepPieces];
-    Scores scores = {};
-#pragma unroll 1
-    for (; start < end; start += kPageTokens) {
-#pragma unroll
-      for (u32 n = 0; n < kStepPieces; ++n) earlier[n] = pieces[n], pieces[n] = ring.acquire();
-      ptx::begin_wide_mmas();
-#pragma unroll
-      for (u32 n = 0; n < kSize / 16 * kStepPieces; ++n) {
-        const u32 k = n / kStepPieces, piece = n % kStepPieces;
-        const ptx::SharedMatrix keys{pieces[piece].data, kBlockBytes, Cache::kGroupBytes, 2 * k * kBlockBytes};
-        float* sums = scores[piece * 2 * Cache::kPieceChunks];
-        k == 0 ? ptx::wide_mma<Cache::kPieceTokens, ptx::Wide::kSet>(sums, rows.queries[k], keys)
-               : ptx::wide_mma<Cache::kPieceTokens>(sums, rows.queries[k], keys);
-      }
-      ptx::commit_wide_mmas();
-      ptx::wait_for_wide_mmas<0>();
-      ptx::pin<kPageTokens>(scores[0]), ptx::pin<kValueSize>(rows.weighted[0]);
-#pragma unroll
-      for (u32 n = 0; n < kStepPieces; ++n) {
-        if (start > first_start) ring.release(earlier[n]);
-      }
-
-      // ptxas may take a register for free once a `wgmma` has read it, although the next turn reads it again. It gets
-      // this right for values that every turn makes anew.
-#pragma unroll
-      for (u32 n = 0; n < kSize / 4; ++n) rows.queries[n / 4][n % 4] ^= c.unknown_zero();
-
-      rows.weigh(scores, int(first - start), S::Window::size(c));
+    const u32 own_page = first / kPageTokens * kPageTokens;
+    u32 start = item.window_start(c);
+    if (own_page < item.stop) {
+      Scores scores = {};
       u32 weights[kChunks][4];
+      Held keys = ring.acquire(), values;
+      const auto weigh = [&]() MPKC_INLINE_LAMBDA {
+        ptx::pin<kPageTokens>(scores[0]);
+        if (kIsParted) ring.release(keys);
+        rows.weigh(scores, int(first - start), S::Window::size(c));
+        ptx::pin<kPageTokens>(scores[0]);
+        // These waits also keep ptxas from moving the softmax behind the wait for the values.
+        values = kIsParted ? ring.acquire() : keys;
+        if ((start += kPageTokens) <= own_page) keys = ring.acquire();
+      };
+      const auto prepare_next = [&]() MPKC_INLINE_LAMBDA {
+        ptx::pin<kValueSize>(rows.weighted[0]);
+        rows.decay();
 #pragma unroll
-      for (u32 chunk = 0; chunk < kChunks; ++chunk) pack(weights[chunk], scores, chunk);
-      ptx::pin<kValueSize>(rows.weighted[0]);
-      ptx::begin_wide_mmas();
+        for (u32 chunk = 0; chunk < kChunks; ++chunk) pack(weights[chunk], scores, chunk);
+        // ptxas may take a register for free once a `wgmma` has read it, although the next turn reads it again. It
+        // gets this right for values that every turn makes anew.
 #pragma unroll
-      for (u32 chunk = 0; chunk < kChunks; ++chunk) {
-        const u32 offset = chunk % Cache::kPieceChunks * Cache::kChunkBytes + Cache::kValuesOffset;
-        ptx::wide_mma<kValueSize, ptx::Wide::kAddTransposed>(
-            rows.weighted[0], weights[chunk],
-            {pieces[chunk / Cache::kPieceChunks].data, Cache::kGroupBytes, kBlockBytes, offset});
+        for (u32 n = 0; n < kSize / 4; ++n) rows.queries[n / 4][n % 4] ^= c.unknown_zero();
+        ptx::pin<kValueSize>(rows.weighted[0]);
+      };
+      start_scores(scores, rows, keys);
+      ptx::wait_for_wide_mmas<0>();
+      weigh(), prepare_next();
+#pragma unroll 1
+      while (start <= own_page) {
+        const Held earlier = values;
+        start_scores(scores, rows, keys);
+        start_values(rows, weights, earlier);
+        ptx::wait_for_wide_mmas<1>();
+        weigh();
+        ptx::wait_for_wide_mmas<0>();
+        ring.release(earlier);
+        prepare_next();
       }
-      ptx::commit_wide_mmas();
-    }
-    ptx::wait_for_wide_mmas<0>();
-    ptx::pin<kValueSize>(rows.weighted[0]);
-#pragma unroll
-    for (u32 n = 0; n < kStepPieces; ++n) {
-      if (start > first_start) ring.release(pieces[n]);
+      start_values(rows, weights, values);
+      ptx::wait_for_wide_mmas<0>();
+      ptx::pin<kValueSize>(rows.weighted[0]);
+      ring.release(values);
     }
 #pragma unroll 1
     for (; start < item.stop; start += kPageTokens) {
-#pragma unroll
-      for (u32 n = 0; n < kStepPieces; ++n) ring.release(ring.acquire());
+      ring.release(ring.acquire());
+      if (kIsParted) ring.release(ring.acquire());
     }
+  }
+
+  // From one group of 8 positions to the next, in a slot.
+  static constexpr u32 kGroupStride = kIsParted ? Cache::kValuesOffset : Cache::kGroupBytes;
+
+  static MPKC_INLINE void start_scores(Scores& scores, const Rows& rows, Held slot) {
+    ptx::begin_wide_mmas();
+#pragma unroll
+    for (u32 k = 0; k < kSize / 16; ++k) {
+      const ptx::SharedMatrix keys{slot.data, kBlockBytes, kGroupStride, 2 * k * kBlockBytes};
+      k == 0 ? ptx::wide_mma<kPageTokens, ptx::Wide::kSet>(scores[0], rows.queries[k], keys)
+             : ptx::wide_mma<kPageTokens>(scores[0], rows.queries[k], keys);
+    }
+    ptx::commit_wide_mmas();
+  }
+
+  static MPKC_INLINE void start_values(Rows& rows, const u32 (&weights)[kChunks][4], Held slot) {
+    ptx::begin_wide_mmas();
+#pragma unroll
+    for (u32 chunk = 0; chunk < kChunks; ++chunk) {
+      const u32 offset = 2 * chunk * kGroupStride + (kIsParted ? 0 : Cache::kValuesOffset);
+      ptx::wide_mma<kValueSize, ptx::Wide::kAddTransposed>(rows.weighted[0], weights[chunk],
+                                                           {slot.data, kGroupStride, kBlockBytes, offset});
+    }
+    ptx::commit_wide_mmas();
   }
 
   // One chunk's weights as operand A.
@@ -219,6 +243,7 @@ struct PrefillAttend : Task {
     float largest[2] = {no_score(), no_score()};  // in powers of two
     float weight[2] = {};                         // this lane's part of the sum
     float weighted[kValueSize / 8][4] = {};
+    float decays[2];  // what `weigh` leaves for `decay`
 
     // A row may see nothing of the first pieces, and infinity less infinity is NaN.
     static MPKC_INLINE float no_score() { return S::Window::kExists ? -1e30f : minus_infinity(); }
@@ -271,6 +296,11 @@ struct PrefillAttend : Task {
       to_weights(scores, 1);
     }
 
+    MPKC_INLINE void decay() {
+#pragma unroll
+      for (u32 n = 0; n < kValueSize / 2; ++n) weighted[n / 4][n % 4] *= decays[n / 2 % 2];
+    }
+
     MPKC_INLINE void add_values(const Piece<Cache>& piece, const Scores& scores, u32 first_value) {
 #pragma unroll
       for (u32 chunk = 0; chunk < kChunks; ++chunk) {
@@ -304,15 +334,13 @@ struct PrefillAttend : Task {
       for (u32 n = 0; n < 4 * kChunks; ++n) top = fmaxf(top, scores[n / 2][2 * r + n % 2]);
       top = fmaxf(top, ptx::shuffle_xor(top, 1));
       top = fmaxf(largest[r], fmaxf(top, ptx::shuffle_xor(top, 2)) * kScale);
-      const float decay = ptx::exp2(largest[r] - top);
-      largest[r] = top, weight[r] *= decay;
+      decays[r] = ptx::exp2(largest[r] - top);
+      largest[r] = top, weight[r] *= decays[r];
 #pragma unroll
       for (u32 n = 0; n < 4 * kChunks; ++n) {
         float& score = scores[n / 2][2 * r + n % 2];
         weight[r] += score = ptx::exp2(fmaf(score, kScale, -top));
       }
-#pragma unroll
-      for (u32 n = 0; n < kValueSize / 4; ++n) weighted[n / 2][2 * r + n % 2] *= decay;
     }
 
     MPKC_INLINE void store(const Context& c, u32 first, const Item& item) const {
@@ -321,12 +349,20 @@ struct PrefillAttend : Task {
         const float pair = weight[r] + ptx::shuffle_xor(weight[r], 1);
         const float inverse = ptx::divide(1, pair + ptx::shuffle_xor(pair, 2));
         const u32 position = first + lane() / 4 + 8 * r;
-        if (position < item.start || position >= item.stop) continue;
         const Context row = item.row_at(c, position);
+        // Neighbouring lanes trade pairs, so that a store fills whole sectors.
+        const bool is_odd = lane() % 2;
 #pragma unroll
-        for (u32 n = 0; n < kValueSize / 8; ++n) {
-          const float values[2] = {weighted[n][2 * r] * inverse, weighted[n][2 * r + 1] * inverse};
-          const u32 column = item.first_value() + n * 8 + lane() % 4 * 2;
+        for (u32 n = 0; n < kValueSize / 8; n += 2) {
+          float values[4];
+#pragma unroll
+          for (u32 e = 0; e < 2; ++e) {
+            const float early = weighted[n][2 * r + e] * inverse, late = weighted[n + 1][2 * r + e] * inverse;
+            const float traded = ptx::shuffle_xor(is_odd ? early : late, 1);
+            values[e] = is_odd ? traded : early, values[2 + e] = is_odd ? late : traded;
+          }
+          if (position < item.start || position >= item.stop) continue;
+          const u32 column = item.first_value() + (n + is_odd) * 8 + lane() % 4 / 2 * 4;
           store_within<typename S::Output, Cache::kValueSize>(row, item.head * Cache::kValueSize, column, values);
         }
       }

@@ -60,12 +60,12 @@ def _merge(stage: Merge, first: int, count: int) -> Runner:
 
 @reference.register
 def _merge_rows(stage: MergeRows, task: int, count: int) -> Runner:
-    size = stage.cache.entry.value_size
+    size, items = stage.item_heads * stage.cache.entry.value_size, stage.heads // stage.item_heads
 
     def run(memory: Memory, rows: slice) -> None:
         for _, row, _, splits in _split_rows(memory, stage, rows):
-            for head in range((task - row * stage.heads) % stage.tasks, stage.heads, stage.tasks):
-                _merge_outputs(memory, stage, row, splits, head * size, (head + 1) * size)
+            for item in range((task - row * items) % stage.tasks, items, stage.tasks):
+                _merge_outputs(memory, stage, row, splits, item * size, (item + 1) * size)
 
     return run
 

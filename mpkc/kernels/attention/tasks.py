@@ -10,6 +10,7 @@ from mpkc.ir.cache_entry import CacheEntry
 from mpkc.ir.formula import Formula
 from mpkc.ir.index import Integers
 from mpkc.ir.ops import Window
+from mpkc.ir.rows import BATCH_ROWS
 from mpkc.ir.stages import SLOT_BYTES, THREADS, WARPS, Costs, ItemStage, Stage, Wish
 from mpkc.ir.state import PAGE_TOKENS, StateAccess, StatePart, layers_type
 from mpkc.ir.storage import Access, Buffer, BufferRef, WeightRef
@@ -373,9 +374,17 @@ class Merge(_MergeBase):
 
 @dataclass(frozen=True, kw_only=True)
 class MergeRows(ItemStage, _MergeBase):
-    """For several rows. An item is one head of one row, and the tasks take them in turn."""
+    """For several rows. An item is some heads of one row, and the tasks take them in turn."""
 
     header = "attention/merge_rows.cuh"
+
+    @property
+    def item_heads(self) -> int:
+        """Many rows have few splits each, and would otherwise give a warp several items, one after the other."""
+        return gcd(self.heads, 4) if self.rows.count > BATCH_ROWS else 1
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"item_heads": self.item_heads}
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         written = Access(self.output, ((0, self.heads * self.cache.entry.value_size),), writes=True, scattered=True)

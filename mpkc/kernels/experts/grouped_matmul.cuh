@@ -46,6 +46,7 @@ struct GroupedMatmul : BatchMatmul<S> {
       const u32 pair = Work::pair(c, block, m);
       return pair < Work::kMostPairs ? pair : Base::kNoRow;
     }
+    MPKC_INLINE bool has_second_half() const { return ptx::warp_max(Work::pairs(c, block)) > 8; }
     MPKC_INLINE Context context(u32 pair) const { return c.at_row(pair / S::kChoices); }
     MPKC_INLINE u32 first_column(u32 pair) const { return pair % S::kOperandParts * S::kColumns; }
     MPKC_INLINE u32 output(u32 pair, u32 of_matrix) const { return Work::output_of(pair % S::kChoices, of_matrix); }

@@ -1,52 +1,79 @@
 // The matmul of a prefill's rows with their experts. An item is 16 tiles for one block of pairs, and the tasks take the
 // items in turn. They never wait for each other, so no routing can stall them.
 //
-// A block's rows lie anywhere in the operand, so they stay out of the ring. Each warp has 16 of them, and reads those
-// from L2. If a block has few rows, the warps that have the same ones share the tiles. None has sums to combine.
+// A block's rows lie anywhere in the operand, so they stay out of the ring, and the task gathers them itself. Each warp
+// has 16 of them. If a block has few rows, the warps that have the same ones share the tiles. None has sums to combine.
 #pragma once
 #include "commands.cuh"
 #include "format.cuh"
 #include "formula.cuh"
 #include "experts/expert_blocks.cuh"
 
-// The operands of 16 pairs, as operand A of mmas. A lane has parts of two. A place without a pair reads
-// pair 0, and its results are dropped.
+// Brings a block's operands from L2 into shared memory, eight pieces at a time. A piece is one strip of 16 pairs, and a
+// thread takes 16 bytes of each. The pieces count through the block's `row_warps` sets of pairs, and then the strips.
 template <class S>
 class PairOperands {
  public:
-  MPKC_INLINE PairOperands(const Context& c, const u32 (&pairs)[2]) {
+  struct Scratch {
+    u16 pieces[kWarps][16 * kStripColumns];  // each in panels
+    u32 pairs;
+  };
+
+  MPKC_INLINE PairOperands(const Context& c, u32 block, u32 row_warps) : c_(c), shift_(ptx::count_bits(row_warps - 1)) {
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const u32 pair = pairs[half] % ExpertBlocks<S>::kMostPairs;
-      const u32 column = pair % S::kOperandParts * S::kColumns;
-      in_panel_[half] = column % kPanelColumns;
-      const u16* panel = Operand::at(c.at_row(pair / S::kChoices), column - in_panel_[half]);
-      panels_[half] = reinterpret_cast<const u32*>(panel) + lane() % 4;
-    }
+    for (u32 n = 0; n < kWarps; ++n) pairs_[n] = Work::pair(c, block, 16 * (n & (row_warps - 1)) + own_row());
+    fetch(0);
   }
 
-  // The columns that pad a part to whole strips belong to the next part, or lie past the buffer. They are not read.
-  MPKC_INLINE void fetch(u32 (&fragments)[8][4], u32 strip) const {
-    constexpr u32 kStripWords = Operand::offset_of(kStripColumns) / 2, kRest = S::kColumns % kStripColumns;
+  // Operand A of a strip's mmas, for this warp's pairs. All threads call it for each strip in turn.
+  MPKC_INLINE void take(u32 (&fragments)[8][4], u32 strip) {
+    auto& pieces = scratch<Scratch>().pieces;
+    const u32 first = (strip << shift_) % kWarps;
+    if (first == 0) {
+      sync_task();
 #pragma unroll
-    for (u32 n = 0; n < 32; ++n) {
-      const u32 column = n / 2 * 8, word = strip * kStripWords + Operand::offset_of(in_panel_[n % 2] + column) / 2;
-      const bool exists = kRest == 0 || column < kRest || strip < S::kColumns / kStripColumns;
-      fragments[n / 4][n % 4] = exists ? load_word(panels_[n % 2] + word) : 0;
+      for (u32 n = 0; n < kWarps; ++n) *reinterpret_cast<Run*>(pieces[n] + place(own_row(), own_column())) = next_[n];
+      sync_task();
+      fetch(strip + (kWarps >> shift_));
     }
+    const u16* piece = pieces[first + (warp() & ((1 << shift_) - 1))];
+#pragma unroll
+    for (u32 n = 0; n < 8; ++n) ptx::load_matrices(fragments[n], piece + place(lane() % 16, 16 * n + lane() / 16 * 8));
   }
 
  private:
-  using Operand = typename S::Operand;
+  using Work = ExpertBlocks<S>;
+  struct alignas(16) Run : Words<4> {};
 
-  const u32* panels_[2];  // where the pair's part starts
-  u32 in_panel_[2];       // a constant 0 if the parts are whole panels
+  static MPKC_INLINE u32 own_row() { return ptx::thread() / 4 % 16; }
+  static MPKC_INLINE u32 own_column() { return ptx::thread() / 64 * kPanelColumns + ptx::thread() % 4 * 8; }
+  static MPKC_INLINE u32 place(u32 row, u32 column) {
+    return column / kPanelColumns * (16 * kPanelColumns) + in_panel(row, column % kPanelColumns);
+  }
+
+  // The columns that pad a part to whole strips belong to the next part, or lie past the buffer. They become zeros.
+  MPKC_INLINE void fetch(u32 first_strip) {
+#pragma unroll
+    for (u32 n = 0; n < kWarps; ++n) {
+      const u32 column = (first_strip + (n >> shift_)) * kStripColumns + own_column(), pair = pairs_[n];
+      next_[n] = {};
+      if (pair >= Work::kMostPairs || column >= S::kColumns) continue;
+      const u16* from = S::Operand::at(c_.at_row(pair / S::kChoices), pair % S::kOperandParts * S::kColumns + column);
+      ptx::load_relaxed(next_[n].word, reinterpret_cast<const u32*>(from));
+    }
+  }
+
+  const Context& c_;
+  const u32 shift_;
+  u32 pairs_[kWarps];
+  Run next_[kWarps];
 };
 
 template <class S>
 struct GroupedPrefillMatmul : Task {
   using Work = ExpertBlocks<S>;
   using Strip = typename S::Encoding;
+  using Scratch = typename PairOperands<S>::Scratch;
   static constexpr u32 kItemTiles = 16, kTiles = S::kMatrixUnits * S::kWays, kParts = ceil_div(kTiles, kItemTiles);
   static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns);
   static_assert(S::kBlockPairs == 16 * kWarps);
@@ -73,15 +100,18 @@ struct GroupedPrefillMatmul : Task {
     const u32 items = Work::start_running(ring, c) * kParts;
 #pragma unroll 1
     for (u32 item = task; item < items; item += S::kTasks) {
-      // The same for all lanes, even if the blocks are garbage.
-      const u32 block = item / kParts, pairs = ptx::warp_max(Work::pairs(c, block));
+      // The barriers depend on it, so all threads must have the same even if the blocks are garbage.
+      const u32 block = item / kParts;
+      if (ptx::thread() == 0) scratch<Scratch>().pairs = Work::pairs(c, block);
+      sync_task();
+      const u32 pairs = scratch<Scratch>().pairs;
       const u32 row_warps = pairs <= 16 ? 1 : pairs <= 32 ? 2 : pairs <= 64 ? 4 : 8;
       const u32 first = 16 * (warp() & (row_warps - 1));
       const u32 own_tiles = first < pairs ? ((1 << 2 * row_warps) - 1) << 2 * (warp() & -row_warps) : 0;
       const Context own = c.of_expert(Work::expert(c, block));
       const u32 own_pairs[2] = {Work::pair(c, block, first + lane() / 4), Work::pair(c, block, first + 8 + lane() / 4)};
       float sums[kItemTiles][4] = {};
-      multiply(ring, PairOperands<S>(c, own_pairs), own_tiles, sums);
+      multiply(ring, PairOperands<S>(c, block, row_warps), own_tiles, sums);
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         if (const u32 pair = own_pairs[half]; pair < Work::kMostPairs) {
@@ -97,17 +127,13 @@ struct GroupedPrefillMatmul : Task {
   static constexpr u32 kTileBytes = kTileStrips * Strip::kStripBytes;
 
   // `own_tiles` has a bit for each tile, and neighbours share theirs.
-  static MPKC_INLINE void multiply(RingConsumer& ring, const PairOperands<S>& operands, u32 own_tiles,
+  static MPKC_INLINE void multiply(RingConsumer& ring, PairOperands<S> operands, u32 own_tiles,
                                    float (&sums)[kItemTiles][4]) {
-    u32 next[8][4] = {};
     Held slots[2];
-    if (own_tiles) operands.fetch(next, 0);
 #pragma unroll 1
     for (u32 strip = 0; strip < kTileStrips; ++strip) {
       u32 fragments[8][4];
-#pragma unroll
-      for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = next[n / 4][n % 4];
-      if (own_tiles && strip + 1 < kTileStrips) operands.fetch(next, strip + 1);
+      operands.take(fragments, strip);
 #pragma unroll
       for (u32 first = 0; first < kItemTiles; first += 8) {
         const u32 turn = strip % Strip::kSlotTurns;

@@ -10,7 +10,7 @@ from mpkc.ir.rows import BATCH_ROWS, Rows
 from mpkc.ir.stages import WARPS, ItemStage, RowStage, Stage, Wish
 from mpkc.ir.storage import Access, BufferRef
 from mpkc.kernels.matmul.tasks import BatchMatmulBase, ManyRowMatmulBase, MatmulBase, SingleMatmulBase
-from runtime_loader.weights.layout import TILE_ROWS, ceil_div
+from runtime_loader.weights.layout import STRIP_COLUMNS, TILE_ROWS, ceil_div
 
 
 def block_pairs(rows: Rows) -> int:
@@ -179,6 +179,11 @@ class GroupedMatmul(GroupedMatmulBase, BatchMatmulBase):
 @dataclass(frozen=True, kw_only=True)
 class GroupedPrefillMatmul(GroupedMatmulBase):
     header = "experts/grouped_prefill_matmul.cuh"
+
+    @property
+    def scratch_bytes(self) -> int:
+        """A strip of a whole block's operands, and a word."""
+        return 2 * block_pairs(self.rows) * STRIP_COLUMNS + 4
 
     def items(self, task: int, blocks: int) -> Iterator[tuple[int, range]]:
         """An item has 16 tiles, and the tasks take them in turn."""

@@ -1,4 +1,5 @@
-// epilogue(matrix @ operand) for up to 16 rows, which are the M of an `mma`.
+// epilogue(matrix @ operand) for up to 16 rows. Two tiles are the M of an `mma` and 8 rows its N, so up to 8 rows
+// take half the work.
 //
 // The operand is too large for shared memory and cannot be fetched ahead of the task, so it stays out of the ring. In
 // each turn, warp w takes strip w of 8 and reads the same columns of the operand from L2. A batch of tiles goes by turn
@@ -16,6 +17,8 @@ struct BatchMatmul : Task {
 
   static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns), kTileTurns = ceil_div(kTileStrips, kWarps);
   static constexpr u32 kBatchTiles = S::kTiles, kBatchUnits = kBatchTiles / S::kWays;
+
+  static_assert(kBatchTiles % 2 == 0);
 
   struct Scratch {
     alignas(8) float sums[kWarps][kBatchTiles][kBatchRows * kTileRows];
@@ -48,7 +51,7 @@ struct BatchMatmul : Task {
  protected:
   static constexpr u32 kNoRow = ~0u;
 
-  // What the M of the `mma` stands for. `find(m)` gives a key, or kNoRow, and the rest is known from that.
+  // What the 16 rows stand for. `find(m)` gives a key, or kNoRow, and the rest is known from that.
   struct StepRows {
     static constexpr bool kIsAligned = true;  // whether every vector starts at a multiple of 32 columns
 
@@ -56,6 +59,7 @@ struct BatchMatmul : Task {
     const u32 column;
 
     MPKC_INLINE u32 find(u32 m) const { return m < c.rows() ? m : kNoRow; }
+    MPKC_INLINE bool has_second_half() const { return c.rows() > 8; }
     MPKC_INLINE Context context(u32 key) const { return c.at_row(key); }
     MPKC_INLINE u32 first_column(u32) const { return column; }
     MPKC_INLINE u32 output(u32, u32 of_matrix) const { return of_matrix; }
@@ -82,20 +86,25 @@ struct BatchMatmul : Task {
         }
       };
       for_each_pair([&](u32 n, const Context& c, u32 g) MPKC_INLINE_LAMBDA { pairs[n].start(c, g); });
-      float sums[kBatchTiles][4] = {};
+      Sums sums = {};
 #pragma unroll 1
       for (u32 turn = 0; turn < kTileTurns; ++turn) {
-        if (kTileTurns > 1 || done == 0) columns.take(rows.c, turn, turn + 1 == kTileTurns && done + units == count);
+        if (kTileTurns > 1 || done == 0) columns.take(turn, turn + 1 == kTileTurns && done + units == count);
         if (turn + done == 0) mark(rows.c, Moment::kInputsReady);
 #pragma unroll
-        for (u32 tile = 0; tile < kBatchTiles; tile += Strip::kSlotTurns) {
+        for (u32 tile = 0; tile < kBatchTiles; tile += kTilesAtOnce) {
           if (tile >= units * S::kWays) break;
-          multiply_slot(ring, columns.fragments, turn, sums, tile);
+          multiply_tiles(ring, columns, turn, sums, tile, tile + 1 == units * S::kWays);
         }
       }
 #pragma unroll
-      for (u32 n = 0; n < 4 * kBatchTiles; ++n) {
-        scratch<Scratch>().sums[warp()][n / 4][n / 2 % 2 * 64 + lane() * 2 + n % 2] = sums[n / 4][n % 4];
+      for (u32 half = 0; half < 2; ++half) {
+        if (!columns.has(half)) break;
+#pragma unroll
+        for (u32 n = 0; n < 2 * kBatchTiles; ++n) {
+          const u32 row = 8 * half + lane() % 4 * 2 + n % 2;
+          scratch<Scratch>().sums[warp()][n / 2][row * kTileRows + lane() / 4] = sums[half][n / 4][n % 4];
+        }
       }
       sync_task();
       for_each_pair([&](u32 n, const Context& c, u32 g) MPKC_INLINE_LAMBDA { pairs[n].finish(c, g, n); });
@@ -104,16 +113,18 @@ struct BatchMatmul : Task {
   }
 
  private:
-  static constexpr u32 kRowsPolledWhole = 4;
+  using Sums = float[2][kBatchTiles / 2][4];  // for each half of the rows and each pair of tiles
+
+  static constexpr u32 kRowsPolledWhole = 4, kTilesAtOnce = larger(Strip::kSlotTurns, 2);
   static constexpr u32 kPairs = ceil_div(kBatchRows * kBatchUnits * kTileRows / 2, kThreads);
 
   // A warp's strips of the operand, turn by turn. A lane has parts of the rows lane / 4 and 8 after it.
   template <class Rows>
   class Columns {
    public:
-    u32 fragments[8][4] = {};  // operand A of a turn's eight mmas
+    u32 fragments[2][16] = {};  // for each half of the rows: operand B of a turn's eight mmas
 
-    MPKC_INLINE explicit Columns(const Rows& rows) {
+    MPKC_INLINE explicit Columns(const Rows& rows) : has_second_half_(rows.has_second_half()) {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         // A row that is not there reads the first. Its sums are dropped, and no load needs a predicate.
@@ -127,8 +138,10 @@ struct BatchMatmul : Task {
       fetch(0);
     }
 
+    MPKC_INLINE bool has(u32 half) const { return half == 0 || has_second_half_; }
+
     // Takes a turn's words once they have arrived, and starts on those of the turn after it.
-    MPKC_INLINE void take(const Context& c, u32 turn, bool is_last) {
+    MPKC_INLINE void take(u32 turn, bool is_last) {
       // As `poll`, but the compiler must not peel off the first look, which would take a third set of registers.
       for (u32 polls = ptx::opaque(0);;) {
         if (Operand::kIsTagged && polls > 0) fetch(turn);
@@ -136,10 +149,8 @@ struct BatchMatmul : Task {
         if (has_arrived(turn) || (polls % 64 == 0 && abandoned(kOtherSms))) break;
       }
       ptx::sync_warp();
-      // A load and an `mma` want their registers in different orders. Unless the words become new values here, ptxas
-      // moves them for every tile.
 #pragma unroll
-      for (u32 n = 0; n < 32; ++n) fragments[n / 4][n % 4] = next_[n % 2][n / 2] ^ c.unknown_zero();
+      for (u32 n = 0; n < 32; ++n) fragments[n / 16][n % 16] = next_[n / 16][n % 16];
       if (kTileTurns > 1 && !is_last) fetch(turn + 1 < kTileTurns ? turn + 1 : 0);
     }
 
@@ -149,6 +160,7 @@ struct BatchMatmul : Task {
     MPKC_INLINE void fetch(u32 turn) {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
+        if (!has(half)) break;
         const u32 start = start_of(turn), column = first_columns_[half] + start + lane() % 4 * 2;
 #pragma unroll
         for (u32 block = 0; block < 16; block += Rows::kIsAligned ? 4 : 1) {
@@ -177,7 +189,7 @@ struct BatchMatmul : Task {
           next_[n % 2][n / 2] = (next_[n % 2][n / 2] & kept) | (Operand::kMinusZeros & ~kept);
         }
       }
-      return Operand::arrived(next_[0]) & Operand::arrived(next_[1]);
+      return Operand::arrived(next_[0]) && (!has(1) || Operand::arrived(next_[1]));
     }
 
     // If all SMs polled all of a large operand, they would crowd out those that still have to write it.
@@ -190,32 +202,42 @@ struct BatchMatmul : Task {
       ptx::sync_warp();
     }
 
+    const bool has_second_half_;
     const u32* rows_[2];
     u32 first_columns_[2];
     u32 next_[2][16];  // the lane's two columns of each block of a strip
   };
 
-  // A slot that is not full leaves stale bytes in its last tiles. They are multiplied too, and then dropped.
-  static MPKC_INLINE void multiply_slot(RingConsumer& ring, const u32 (&fragments)[8][4], u32 turn,
-                                        float (&sums)[kBatchTiles][4], u32 first_tile) {
-    constexpr u32 kTiles = smaller(Strip::kSlotTurns, kBatchTiles);
-    Strip strips[kTiles];
-    StripReader<Strip> reader;
+  // One slot of codes or two of BF16. A slot that is not full leaves stale bytes in its last tiles, and a last tile of
+  // BF16 is its own partner. Those are multiplied too, and then dropped.
+  template <class Operands>
+  static MPKC_INLINE void multiply_tiles(RingConsumer& ring, const Operands& columns, u32 turn, Sums& sums,
+                                         u32 first_tile, bool is_last_tile) {
+    constexpr u32 kTilePairs = smaller(kTilesAtOnce, kBatchTiles) / 2, kTileBytes = kWarps * Strip::kStripBytes;
+    const bool takes_two = Strip::kSlotTurns == 1 && !is_last_tile;
+    const Held first = ring.acquire(), second = takes_two ? ring.acquire() : first;
+    StripPair<Strip> pairs[kTilePairs];
 #pragma unroll
-    for (u32 n = 0; n < kTiles; ++n) reader.take(strips[n], ring, n, n + 1 == kTiles);
+    for (u32 n = 0; n < kTilePairs; ++n) {
+      pairs[n] = {first.data, 2 * n * kWarps + warp(), int(Strip::kSlotTurns == 1 ? second.data - first.data : kTileBytes)};
+    }
+    ring.release(first);
+    if (takes_two) ring.release(second);
     if (kTileStrips % kWarps && turn * kWarps + warp() >= kTileStrips) return;
 #pragma unroll
-    for (u32 n = 0; n < kTiles; ++n) {
-      if (first_tile + n >= kBatchTiles) break;
-      const Blocks weights = strips[n].decode();
-      float odd[4] = {};  // a second chain
+    for (u32 n = 0; n < kTilePairs; ++n) {
+      if (first_tile + 2 * n >= kBatchTiles) break;
+      const TilePair weights = pairs[n].decode();
 #pragma unroll
-      for (u32 k = 0; k < 4; ++k) {
-        ptx::mma(sums[first_tile + n], fragments[2 * k], weights.of[k][0], weights.of[k][1]);
-        ptx::mma(odd, fragments[2 * k + 1], weights.of[k][2], weights.of[k][3]);
+      for (u32 half = 0; half < 2; ++half) {
+        if (!columns.has(half)) break;
+        const u32(&operand)[16] = columns.fragments[half];
+        float(&even)[4] = sums[half][first_tile / 2 + n], odd[4] = {};  // two chains
+#pragma unroll
+        for (u32 k = 0; k < 8; ++k) ptx::mma(k % 2 ? odd : even, weights.of[k], operand[2 * k], operand[2 * k + 1]);
+#pragma unroll
+        for (u32 e = 0; e < 4; ++e) even[e] += odd[e];
       }
-#pragma unroll
-      for (u32 e = 0; e < 4; ++e) sums[first_tile + n][e] += odd[e];
     }
   }
 

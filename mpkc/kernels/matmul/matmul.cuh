@@ -95,9 +95,10 @@ struct Matmul : Task {
 
   // A slot that is not full leaves stale bytes in the last strips.
   static MPKC_INLINE void take_slot(RingConsumer& ring, Strip* strips) {
-    StripReader<Strip> reader;
+    const Held slot = ring.acquire();
 #pragma unroll
-    for (u32 n = 0; n < Strip::kSlotTurns; ++n) reader.take(strips[n], ring, n, false);
+    for (u32 n = 0; n < Strip::kSlotTurns; ++n) strips[n].load(slot.data, n * kWarps + warp());
+    ring.release(slot);
   }
 
   // An mma takes 16 rows and a tile has 8. So the even blocks of a strip go into the upper half and meet the operand's

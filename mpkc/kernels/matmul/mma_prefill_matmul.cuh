@@ -44,11 +44,13 @@ struct MmaPrefillMatmul : PrefillTile<S> {
   static MPKC_INLINE u32 own_row() { return warp() / 4 * kRoundRows; }
 
   static MPKC_INLINE void multiply_strip(RingConsumer& ring, Sums& sums) {
-    u32 weights[2][kStripColumns / 16][4];
+    using Strip = typename S::Encoding;
+    TilePair weights[2];
     const Held first = ring.acquire(), second = ring.acquire();
 #pragma unroll
     for (u32 pair = 0; pair < 2; ++pair) {
-      Tile::load_pair(weights[pair], (warp() % 4 < 2 ? first : second).data, warp() % 2 * 4 + 2 * pair, 1);
+      const char* slot = (warp() % 4 < 2 ? first : second).data;
+      weights[pair] = StripPair<Strip>(slot, warp() % 2 * 4 + 2 * pair, Strip::kStripBytes).decode();
     }
     ring.release(first);
     ring.release(second);
@@ -57,16 +59,16 @@ struct MmaPrefillMatmul : PrefillTile<S> {
     for (u32 half = 0; half < 2; ++half) {
       // The slot has two panels of all 128 rows.
       const Held slot = ring.acquire();
-      const char* row = slot.data + (own_row() + lane() / 16 * 8) * kPanelRowBytes + lane() % 16 * 16;
+      const u32 row = own_row() + lane() / 16 * 8 + lane() % 8, column = lane() / 8 % 2 * 8;
 #pragma unroll
       for (u32 n = 0; n < 16; ++n) {
         const u32 k = n / 4, j = n % 4 * 2;
         u32 operand[4];
-        ptx::load_matrices(operand, row + (k / 2 * kUnitRows + 8 * j) * kPanelRowBytes + k % 2 * 2 * kBlockBytes);
+        ptx::load_matrices(operand, slot.data + 2 * in_panel(row, column + k % 2 * 16) + (k / 2 * kUnitRows + 8 * j) * kPanelRowBytes);
 #pragma unroll
         for (u32 pair = 0; pair < 2; ++pair) {
-          ptx::mma(sums[pair][j], weights[pair][4 * half + k], operand[0], operand[1]);
-          ptx::mma(sums[pair][j + 1], weights[pair][4 * half + k], operand[2], operand[3]);
+          ptx::mma(sums[pair][j], weights[pair].of[4 * half + k], operand[0], operand[1]);
+          ptx::mma(sums[pair][j + 1], weights[pair].of[4 * half + k], operand[2], operand[3]);
         }
       }
       ring.release(slot);

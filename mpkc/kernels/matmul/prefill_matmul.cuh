@@ -92,8 +92,8 @@ struct PrefillMatmul : Task {
   template <u32 kRows>
   static MPKC_INLINE ptx::SharedMatrix operand_of(Held slot, u32 mma) {
     constexpr u32 kPanelMmas = kPanelColumns / 16;
-    const u32 offset = mma / kPanelMmas * (kSlotBytes / slot_panels(kRows)) + mma % kPanelMmas * 2 * kBlockBytes;
-    return {slot.data, kBlockBytes, 8 * kPanelRowBytes, offset};
+    const u32 offset = mma / kPanelMmas * (kSlotBytes / slot_panels(kRows)) + mma % kPanelMmas * 32;
+    return ptx::SharedMatrix::swizzled(slot.data, offset);
   }
 
   // The tensor cores read both from shared memory. Many rows keep them busy by freeing each slot one turn late.
@@ -136,9 +136,9 @@ struct PrefillMatmul : Task {
     for (u32 strip = 0; strip < strips; ++strip) {
       const u32 turn = strip % Strip::kSlotTurns;
       if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
-      u32 weights[kStripColumns / 16][4];
-      PrefillTile<S>::load_pair(weights, warp() < 4 ? halves[0].data : halves[1].data,
-                                warp() % 4 * 2 * Strip::kSlotTurns + turn, Strip::kSlotTurns);
+      const TilePair weights = StripPair<Strip>(warp() < 4 ? halves[0].data : halves[1].data,
+                                                warp() % 4 * 2 * Strip::kSlotTurns + turn,
+                                                Strip::kSlotTurns * Strip::kStripBytes).decode();
       if (turn + 1 == Strip::kSlotTurns || strip + 1 == strips) ring.release(halves[0]), ring.release(halves[1]);
 
       Held operand;
@@ -149,7 +149,7 @@ struct PrefillMatmul : Task {
         ptx::begin_wide_mmas();
 #pragma unroll
         for (u32 n = 0; n < kSlotMmas<kRows>; ++n) {
-          ptx::wide_mma<kRows>(sums, weights[done + n], operand_of<kRows>(operand, n));
+          ptx::wide_mma<kRows>(sums, weights.of[done + n], operand_of<kRows>(operand, n));
         }
         ptx::commit_wide_mmas();
         if (done > 0) ptx::wait_for_wide_mmas<1>(), ring.operands.release(earlier);

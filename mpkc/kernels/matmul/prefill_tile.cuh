@@ -15,7 +15,7 @@ struct MatmulSources {
   static MPKC_INLINE MatmulSources of(const Context& task) {
     const Context c = task.of_subset(S::kSubset);
     return {MatmulShape::of<S>(), c.rows(), S::Operand::kPanelBytes, S::Matrix::at(c),
-            reinterpret_cast<const char*>(S::Operand::at(c, 0))};
+            reinterpret_cast<const char*>(S::Operand::start(c))};
   }
 
   // Two slots, each with up to kStrips strips of 8 tiles.
@@ -52,28 +52,6 @@ constexpr u32 kRoundRows = 64, kRoundSums = kRoundRows / 2;
 template <class S>
 struct PrefillTile : Task {
   using Epilogue = typename S::Epilogue;
-  using Strip = typename S::Encoding;
-
-  // Two strips of a slot that lie `gap` strips apart, as operand A of eight mmas.
-  static MPKC_INLINE void load_pair(u32 (&weights)[kStripColumns / 16][4], const char* slot, u32 first, u32 gap) {
-    if constexpr (Strip::kHasCodes) {
-#pragma unroll
-      for (u32 tile = 0; tile < 2; ++tile) {
-        Strip strip;
-        strip.load(slot, first + tile * gap);
-        const Blocks blocks = strip.decode();
-#pragma unroll
-        for (u32 block = 0; block < 16; ++block)
-          weights[block / 2][block % 2 * 2 + tile] = blocks.of[block / 4][block % 4];
-      }
-    } else {
-      // Otherwise the compiler keeps all eight offsets in registers.
-      const char* row = slot + ptx::opaque((first + lane() / 8 % 2 * gap) * kStripBytes + lane() / 16 * kBlockBytes +
-                                           lane() % 8 * 16);
-#pragma unroll
-      for (u32 n = 0; n < kStripColumns / 16; ++n) ptx::load_matrices(weights[n], row + 2 * n * kBlockBytes);
-    }
-  }
 
   // One pair of the part's tiles for 64 of its rows. `sum(j, 2 t + e)` belongs to row 8 j + lane % 4 * 2 + e of those,
   // and to line lane / 4 of tile t.

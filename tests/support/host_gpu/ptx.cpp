@@ -99,9 +99,11 @@ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
-static const u16* block_of(SharedMatrix matrix, u32 row, u32 column) {
-  return reinterpret_cast<const u16*>(matrix.start + matrix.offset + row * matrix.row_stride +
-                                      column * matrix.column_stride);
+// One row of the block in that row and column of blocks. The swizzle mixes bits of the address in shared memory.
+static const u16* row_of(SharedMatrix matrix, u32 block_row, u32 block_column, u32 row) {
+  u32 at = matrix.start - shared_memory() + matrix.offset + block_row * matrix.row_stride;
+  at += block_column * matrix.column_stride + row * (matrix.is_swizzled ? 64 : 16);
+  return reinterpret_cast<const u16*>(shared_memory() + (matrix.is_swizzled ? at ^ (at >> 3 & 0x30) : at));
 }
 
 void begin_wide_mmas() { sim::exchange(__func__, 0); }
@@ -111,11 +113,11 @@ using TallRows = std::array<std::array<float, 16>, 2>;
 
 static void multiply_wide(float* sums, const TallRows& rows, SharedMatrix wide, u32 wide_rows, Wide mode) {
   for (u32 n = 0; n < wide_rows; ++n) {
-    const u16* block = block_of(wide, n / 8, n % 2);
     const u32 row = thread() % 4 * 2 + n / 2 % 2;
+    const u16* first = row_of(wide, n / 8, n % 2, mode == Wide::kAddTransposed ? 0 : row);
     if (mode == Wide::kSet && n % 2 == 0) sums[n / 2] = 0;
     for (u32 k = 0; k < 8; ++k) {
-      const u16 b = mode == Wide::kAddTransposed ? block[8 * k + row] : block[8 * row + k];
+      const u16 b = mode == Wide::kAddTransposed ? first[8 * k + row] : first[k];
       sums[n / 2] += rows[n / 4 % 2][n % 2 * 8 + k] * as_float(b << 16);
     }
   }
@@ -138,8 +140,8 @@ void start_wide_mma(float* sums, SharedMatrix tall, SharedMatrix wide, u32 wide_
   sim::current->started.push_back([=] {
     TallRows rows;
     for (u32 n = 0; n < 32; ++n) {
-      const u16* block = block_of(tall, thread() / 32 % 4 * 2 + n / 16, n / 8 % 2);
-      rows[n / 16][n % 16] = as_float(block[thread() % 32 / 4 * 8 + n % 8] << 16);
+      const u16* row = row_of(tall, thread() / 32 % 4 * 2 + n / 16, n / 8 % 2, thread() % 32 / 4);
+      rows[n / 16][n % 16] = as_float(row[n % 8] << 16);
     }
     multiply_wide(sums, rows, wide, wide_rows, Wide::kAdd);
   });
