@@ -52,6 +52,7 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
             "RANKS": graph.ranks,
             "ARRAYS": len(graph.arrays),
             "BULK_COPIES": schedules[0].features.bulk_copies,
+            "CLUSTERS": any(schedule.cluster_sms > 1 for schedule in schedules),
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
         },
         structs=[struct.declaration for struct in structs] + pack_declarations(encodings),

@@ -103,6 +103,10 @@ class Schedule:
         return max(map(len, self.lists))
 
     @property
+    def cluster_sms(self) -> int:
+        return max(stage.cluster_sms for stage in self.graph.stages)
+
+    @property
     def table_bytes(self) -> int:
         """As `SpanTable` in context.cuh: two sets of spans, the sequences, the output rows, and a byte for each row.
 

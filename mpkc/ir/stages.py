@@ -186,6 +186,11 @@ class Stage(ABC):
         """Whether its scratch is the operand ring, which a warp of its own fills once the task has started."""
         return False
 
+    @property
+    def cluster_sms(self) -> int:
+        """How many neighbouring SMs fill their operand rings together. None can finish its task before all have begun."""
+        return 1
+
     def streamed_bytes(self, first: int, count: int, position: int) -> int:
         """What a task takes through the ring."""
         return 0

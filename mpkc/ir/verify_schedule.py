@@ -15,6 +15,7 @@ def verify_schedule(schedule: Schedule, shared_bytes: int) -> None:
     _check_shared_memory(schedule, shared_bytes)
     _check_arena(schedule)
     _check_lists(schedule)
+    _check_clusters(schedule)
     verify_order(schedule)
     verify_tags(schedule)
 
@@ -73,6 +74,20 @@ def _check_lists(schedule: Schedule) -> None:
     for number, event in enumerate(schedule.events):
         if signals[number] != event.arrivals:
             raise ScheduleError(f"e{number} expects {event.arrivals} signals and gets {signals[number]}")
+
+
+def _check_clusters(schedule: Schedule) -> None:
+    """The SMs of a cluster wait for each other. That closes no cycle if all lists follow the order of the stages."""
+    if (size := schedule.cluster_sms) == 1:
+        return
+    stages, runs = schedule.graph.stages, [[c for c in own if isinstance(c, Run)] for own in schedule.lists]
+    shared = [[(run.stage, run.first - sm) for run in own if stages[run.stage].streams_operand] for sm, own in enumerate(runs)]
+    for sm, own in enumerate(runs):
+        if any(earlier.stage > later.stage for earlier, later in pairwise(own)):
+            raise ScheduleError(f"SM {sm} is in a cluster, and does not follow the order of the stages")
+        is_in_place = all(offset == 0 and stages[stage].cluster_sms == size for stage, offset in shared[sm])
+        if len(runs) % size or shared[sm] != shared[sm - sm % size] or not is_in_place:
+            raise ScheduleError(f"SM {sm} does not share its operands with the rest of its cluster")
 
 
 def _fits(schedule: Schedule, run: Run, sm: int, segment: int) -> bool:

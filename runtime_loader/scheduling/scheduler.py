@@ -16,6 +16,8 @@ from runtime_loader.scheduling.sequence import positions_that_fit
 MAX_STEPS = 4096
 CHUNK_BESIDE_DECODING = 512
 """For each prompt that waits, so that a backlog clears sooner."""
+_BLOCK_ROWS = 256
+"""The tensor cores are fastest on whole blocks of rows, so decoding rows that start one leave the rest to prompts."""
 CROWD = 16
 """From this many rows on, steps are planned ahead, and readers get a step's tokens only once the next step runs. Woken
 sooner, they would keep the GIL from the thread that has to start it."""
@@ -61,7 +63,8 @@ class Scheduler:
         prompts = [request for request in requests if request not in rows]
         position = max(len(request.token_ids) for request in requests)
         room = self._backend.max_rows(position) - len(rows)
-        budget = min(room, self._prefill_chunk or (CHUNK_BESIDE_DECODING * len(prompts) if rows else room))
+        beside = max(0, CHUNK_BESIDE_DECODING * len(prompts) - len(rows) % _BLOCK_ROWS)
+        budget = min(room, self._prefill_chunk or (beside if rows else room))
         widest = min(budget, widest_chunk(self._backend, position))
         rows |= _share(prompts, budget) if widest > 1 else dict.fromkeys(prompts[:budget], 1)
         is_steady = len(rows) == len(requests) and (widest <= 1 or all(each.uncached == 1 for each in prompts))

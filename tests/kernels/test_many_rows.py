@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from mpkc.kernels.matmul.division import Division
 from mpkc.kernels.matmul.prefill import FinishMatmul, PrefillMatmulBase
 from mpkc.kernels.program import read_program
 from runtime_loader.artifact.folder import open_artifact
@@ -20,7 +21,7 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "ma
 ONE_LAYER = SMALL | {"num_hidden_layers": 1}
 SHAPES = {
     "small": SMALL,
-    # On 9 SMs, its matmuls have both whole items and cut ones. No size is a whole number of strips or groups.
+    # On 8 SMs, in pairs, its matmuls have both whole items and cut ones. No size is a whole number of strips or groups.
     "cut": ONE_LAYER | {"hidden_size": 1162, "intermediate_size": 1155, "attention_bias": True},
     "many turns": ONE_LAYER | {"intermediate_size": 4300},
 }
@@ -45,8 +46,10 @@ def changes():
 
 
 @pytest.fixture
-def engine(device, shape, changes, written):
-    with device.load(device.build_model(written(shape)[0], sms=9, **CROWD | changes)) as engine:
+def engine(device, shape, changes, written, monkeypatch):
+    if shape == "cut":  # It is too small for cuts to pay.
+        monkeypatch.setattr(Division, "microseconds", lambda division, width: not division.cuts)
+    with device.load(device.build_model(written(shape)[0], sms=8, **CROWD | changes)) as engine:
         yield engine
 
 
@@ -96,7 +99,7 @@ def test_a_batch_whose_operand_takes_many_turns_matches(engine, texts):
 
 @on("emulator")
 @pytest.mark.parametrize("shape", ["cut"])
-def test_the_parts_of_all_tasks_cover_every_item_once_and_evenly(engine):
+def test_the_parts_of_all_tasks_cover_every_item_once_and_pairs_share_their_operands(engine):
     stages = read_program(open_artifact(engine.artifact.folder), "prefill").graph.stages
     for stage in (stage for stage in stages if isinstance(stage, PrefillMatmulBase)):
         for division in map(stage.division, range(1, stage.rows.count + 1, 13)):
@@ -105,7 +108,9 @@ def test_the_parts_of_all_tasks_cover_every_item_once_and_evenly(engine):
             assert sorted(pair for own in each for pair in own) == [
                 (x, n) for x in items for n in range(division.strips)
             ]
-            assert max(map(len, each)) <= len(items) * division.strips / stage.sms + 7
+            assert all(division.item(*division.locate(item)) == item for item in items)
+            operands = [[(division.locate(item)[1], strip) for item, strip in own] for own in each]
+            assert stage.cluster == 2 and operands[::2] == operands[1::2]
 
 
 def test_a_crowd_with_recurrent_state_and_experts_decodes_beside_prompts(device, tmp_path):

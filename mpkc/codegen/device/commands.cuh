@@ -28,18 +28,25 @@ class Megakernel {
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots + kScratchSlots; ++slot) {
         ptx::barrier_init(control().full + slot, kProducerThreads);
-        ptx::barrier_init(control().empty + slot, kWarps);
+        ptx::barrier_init(control().empty + slot, kWarps * (slot < ring_shape(launch).slots ? 1 : Program::kClusterSms));
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
-      control().progress = control().place = control().abandon = control().operand_tasks = 0;
+      control().progress = control().place = control().abandon = 0;
+      control().operand_tasks[0] = control().operand_tasks[1] = 0;
       if constexpr (kBulkCopies) ptx::fence_shared_before_copies();
     }
-    ptx::sync_block();
+    if constexpr (Program::kClusterSms > 1) {
+      ptx::sync_cluster();
+    } else {
+      ptx::sync_block();
+    }
 
     Context c = first_context(launch);
     if (ptx::thread() < kThreads) {
       if constexpr (kMovableRegisters) ptx::grow_registers<kTaskRegisters>();
       run_tasks(c, RingConsumer(ring_shape(launch), operand_ring_shape(launch)));
+      // A block must not exit while the other can still reach into its shared memory.
+      if constexpr (Program::kClusterSms > 1) ptx::sync_cluster();
     } else {
       if constexpr (kMovableRegisters) ptx::shrink_registers<3 * 168 - 2 * kTaskRegisters>();
       const u32 helper = warp() - kWarps;
@@ -80,7 +87,7 @@ class Megakernel {
   }
 
   static MPKC_INLINE RingShape operand_ring_shape(const Launch& launch) {
-    return {kControlBytes, kScratchSlots + lent_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots};
+    return {kControlBytes, kScratchSlots + lent_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots, Program::kClusterSms};
   }
 
   static MPKC_INLINE Context first_context(const Launch& launch) {

@@ -9,6 +9,7 @@
 constexpr u32 kRanks = MPKC_RANKS;
 constexpr bool kIsFunction = MPKC_ARRAYS > 0;
 constexpr bool kBulkCopies = MPKC_BULK_COPIES, kMovableRegisters = MPKC_MOVABLE_REGISTERS;
+constexpr bool kHasClusters = MPKC_CLUSTERS;  // in any entry point
 
 // The start of shared memory.
 struct Control {
@@ -20,7 +21,7 @@ struct Control {
   u32 abandon;           // see watchdog.cuh
   u32 half;              // see halves.cuh
   u32 broadcast;         // see `first_threads_word`
-  u32 operand_tasks;     // how many tasks have opened the operand ring
+  u32 operand_tasks[2];  // for each SM of the cluster: how many of its tasks have opened the operand ring
   u32 armed[kMaxSlots];  // the phase parity of the last copy into each slot
 };
 static_assert(sizeof(Control) <= kControlBytes);

@@ -7,6 +7,7 @@
 #define MPKC_TABLE __device__ const
 #define MPKC_EXPORTED_TABLE __device__
 #define MPKC_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define MPKC_IN_PAIRS __cluster_dims__(2, 1, 1)
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -489,6 +490,34 @@ MPKC_INLINE void start_bulk_copy(void* to, const void* from, u32 bytes, u64* bar
       "cp.async.bulk." MPKC_COPY_TARGET
       ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+// Clusters of two blocks, from sm_90 on. `member` is a block's number modulo 2, and the pointers are to this block's
+// shared memory. Each stands for the same place in the member's.
+
+MPKC_INLINE u32 in_member(const void* pointer, u32 member) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(member));
+  return address;
+}
+
+// For the threads of both blocks that have not exited. It releases and acquires.
+MPKC_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+MPKC_INLINE void barrier_arrive_in(u32 member, u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_member(barrier, member)) : "memory");
+}
+
+MPKC_INLINE void store_relaxed_in(u32 member, u32* to, u32 value) {
+  asm volatile("st.relaxed.cluster.shared::cluster.u32 [%0], %1;" ::"r"(in_member(to, member)), "r"(value) : "memory");
+}
+
+// Into both blocks, and with both their barriers.
+MPKC_INLINE void start_multicast(void* to, const void* from, u32 bytes, u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "h"(u16(3))
       : "memory");
 }
 

@@ -3,7 +3,9 @@
 // slot.
 //
 // A prefill has a second ring for the operands of its matmuls, which cannot be fetched ahead and would hold up the
-// weights behind them. It lies in the scratch, so its producer warp starts only when the task has.
+// weights behind them. It lies in the scratch, so its producer warp starts only when the task has. The two SMs
+// of a cluster run the same operands through theirs. Each producer copies half of a slot into both, once the warps of
+// both have freed it.
 #pragma once
 #include "copies.cuh"
 #include "watchdog.cuh"
@@ -12,6 +14,9 @@ struct RingShape {
   u32 offset, slots, slot_stride;
   u64 copies_in_flight;  // hex digit n is the limit while n slots are taken; 0 for no limits at all
   u32 first_barrier = 0;
+  u32 sms = 1;  // that share its copies
+
+  MPKC_INLINE u32 member() const { return ptx::block() % sms; }
 };
 
 struct RingCursor {
@@ -53,12 +58,29 @@ class SlotReader {
 
   MPKC_INLINE void release(Held held) {
     ptx::sync_warp();
-    if (lane() == 0) ptx::barrier_arrive(control().empty + held.barrier);
+    if (shape_.sms == 1) {
+      if (lane() == 0) ptx::barrier_arrive(control().empty + held.barrier);
+    } else if constexpr (kHasClusters) {
+      // A warp that has given up frees slots that have not landed, and the other SM's producer would not know.
+      if (!abandoned(kRingToo) && lane() < 2) ptx::barrier_arrive_in(lane(), control().empty + held.barrier);
+    }
   }
 
   // Its place in the ring, as one word.
   MPKC_INLINE u32 place() const { return next_.slot << 1 | next_.phase; }
   MPKC_INLINE void go_to(u32 place) { next_ = {place >> 1, place & 1}; }
+
+  // For the operand ring. A barrier has ended the last use of the scratch, and the task's waits. The release passes
+  // both on to the own producer. The other SM's only writes here, so it needs to come after the scratch's use alone.
+  MPKC_INLINE void open() const {
+    if (ptx::thread() > 0) return;
+    u32* tasks = control().operand_tasks + shape_.member();
+    const u32 count = *tasks + 1;
+    ptx::store_shared_release(tasks, count);
+    if constexpr (kHasClusters) {
+      if (shape_.sms > 1) ptx::fence_shared_before_copies(), ptx::store_relaxed_in(1 - shape_.member(), tasks, count);
+    }
+  }
 
  private:
   const RingShape shape_;
@@ -70,11 +92,6 @@ class RingConsumer : public SlotReader {
   SlotReader operands;
 
   MPKC_INLINE RingConsumer(RingShape shape, RingShape of_operands) : SlotReader(shape), operands(of_operands) {}
-
-  // A barrier has ended the last use of the scratch, and the task's waits. The release passes both on.
-  MPKC_INLINE void open_operands() {
-    if (ptx::thread() == 0) ptx::store_shared_release(&control().operand_tasks, control().operand_tasks + 1);
-  }
 };
 
 class RingProducer {
@@ -104,7 +121,12 @@ class RingProducer {
                           u32 slot_stride = kPieceBytes) {
     fill(pieces * bytes, [&](char* to, u64* full) {
       const auto copy_next = [&]() MPKC_INLINE_LAMBDA {
-        start_copy<kPieceBytes>(to, from, bytes, full, reuse);
+        if (shape_.sms == 1) {
+          start_copy<kPieceBytes>(to, from, bytes, full, reuse);
+        } else if constexpr (kHasClusters) {
+          const u32 own = shape_.member() * (bytes / 2);
+          ptx::start_multicast(to + own, from + own, bytes / 2, full);
+        }
         to += slot_stride, from += stride;
       };
       // With a branch between two copies, ptxas sets up all their operands for each.
@@ -130,7 +152,9 @@ class RingProducer {
 
   // For the operand ring: makes all that a task has waited for visible to the copies that follow. Tasks count from 1.
   MPKC_INLINE void wait_for_task(u32 number) {
-    while (int(ptx::load_shared_acquire(&control().operand_tasks) - number) < 0 && keep_waiting()) {
+    for (u32 member = 0; member < shape_.sms; ++member) {
+      while (int(ptx::load_shared_acquire(control().operand_tasks + member) - number) < 0 && keep_waiting()) {
+      }
     }
     order_before_copies();
   }
@@ -142,13 +166,15 @@ class RingProducer {
   }
 
   // A block must not exit while a copy into its shared memory is under way. The watchdog may have ended by now, so this
-  // wait has a bound of its own, which only a copy that never lands can reach.
+  // wait has a bound of its own, which only a copy that never lands can reach, or a slot whose other half was never
+  // started.
   MPKC_INLINE void drain() {
     // The threads of a producer warp may have stopped at different slots, whose barriers then never complete.
     if constexpr (!kBulkCopies) return ptx::wait_for_16_byte_copies();
-    constexpr u32 kNapNs = 100, kMostNaps = 1 << 20;
+    constexpr u32 kNapNs = 100;
+    const u32 most_naps = shape_.sms > 1 ? 1 << 15 : 1 << 20;
 #pragma unroll 1
-    for (u32 slot = 0, naps = 0; slot < shape_.slots && naps < kMostNaps;) {
+    for (u32 slot = 0, naps = 0; slot < shape_.slots && naps < most_naps;) {
       const u32 barrier = shape_.first_barrier + slot;
       if (ptx::barrier_passed_already(control().full + barrier, ptx::load_shared_acquire(control().armed + barrier))) {
         ++slot;

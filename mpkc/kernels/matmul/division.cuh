@@ -1,20 +1,28 @@
-// How the tasks of a prefill's matmul share a step. `Division` in prefill.py is the same rule, and explains it.
+// How the tasks of a prefill's matmul share a step. `Division` in division.py is the same rule, and explains it.
 #pragma once
 #include "functions.cuh"
 #include "storage.cuh"
 
 constexpr u32 kGroupTiles = 16, kGroupLines = kGroupTiles * kTileRows;
 
+// A hex digit for each number of grains of rows, from 1 on: the grains of a block less one, and 8 if it cuts.
+template <u64... kDigits>
+struct Choices {
+  static MPKC_INLINE u32 at(u32 number) {
+    u32 word = 0;
+    return u32(((number / 16 == word++ ? kDigits : 0) | ...) >> number % 16 * 4) & 15;
+  }
+};
+
 // A matmul's sizes. They are values, so that several stages can share their code.
 struct MatmulShape {
   u32 strips, tiles, heads, head_tiles, head_groups;
-  bool cuts;
 
   template <class S>
   static MPKC_INLINE constexpr MatmulShape of() {
     const u32 tiles = ceil_div(S::Epilogue::kVectors, kTileRows) * S::kWays, head_tiles = tiles / S::kHeads;
-    return {ceil_div(S::kColumns, kStripColumns), tiles,   S::kHeads, head_tiles,
-            ceil_div(head_tiles, kGroupTiles),    S::kCuts};
+    return {ceil_div(S::kColumns, kStripColumns), tiles, S::kHeads, head_tiles,
+            round_up(ceil_div(head_tiles, kGroupTiles), S::kCluster)};
   }
 
   MPKC_INLINE constexpr u32 groups() const { return heads * head_groups; }
@@ -23,6 +31,14 @@ struct MatmulShape {
     return head_of(group) * head_tiles + (group - head_of(group) * head_groups) * kGroupTiles;
   }
 };
+
+template <class S>
+constexpr bool kEveryTileIsFull = S::Epilogue::kVectors / S::kHeads * S::kWays % (S::kCluster * kGroupLines) == 0;
+
+template <class S>
+MPKC_INLINE u32 choice_for(u32 rows) {
+  return S::DivisionChoices::at((larger(rows, 1) - 1) / S::kRowGrain);
+}
 
 // Some strips of an item.
 struct Part {
@@ -36,32 +52,38 @@ struct Part {
 // `Rule` is any of the stages.
 template <class Rule>
 struct Division {
-  u32 rows, strips, blocks, block_rows, whole_items, cut_items, task_strips;
+  static constexpr u32 kCluster = Rule::kCluster;
 
-  MPKC_INLINE Division(const MatmulShape& shape, u32 rows)
-      : rows(rows), strips(shape.strips), blocks(ceil_div(rows, Rule::kBlockRows)) {
-    const u32 items = shape.groups() * blocks, rest = items % Rule::kSms;
-    block_rows = round_up(Divisor(larger(blocks, 1)).into(rows + blocks - (rows > 0)), Rule::kRowGrain);
-    task_strips = larger(ceil_div(rest * strips, Rule::kSms), larger(Rule::kFewestStrips, strips / Rule::kMostParts));
-    cut_items = shape.cuts && task_strips + Rule::kCutCost < strips ? rest : 0;
-    whole_items = items - cut_items;
+  u32 rows, strips, block_rows, blocks, whole_items, cut_items, item_parts;
+
+  MPKC_INLINE Division(const MatmulShape& shape, u32 rows, u32 choice)
+      : rows(rows), strips(shape.strips), block_rows((choice % 8 + 1) * Rule::kRowGrain) {
+    blocks = Divisor(block_rows).into(rows + block_rows - 1);
+    cut_items = choice >= 8 ? shape.groups() * blocks % Rule::kSms : 0;
+    whole_items = shape.groups() * blocks - cut_items;
+    item_parts = smaller(Divisor(larger(cut_items, 1)).into(Rule::kSms),
+                         smaller(strips / Rule::kFewestStrips, Rule::kMostParts));
   }
 
-  MPKC_INLINE u32 first_sum(u32 task, u32 cut_item) const { return (task + cut_item) * block_rows * kGroupLines; }
-
   // Items that share their tiles are neighbours, and meet in L2.
+  MPKC_INLINE u32 item(u32 group, u32 block) const {
+    return (group / kCluster * blocks + block) * kCluster + group % kCluster;
+  }
+
+  MPKC_INLINE u32 first_sum(u32 task) const { return task * block_rows * kGroupLines; }
+
   template <class Visit>
   MPKC_INLINE void for_each_part(u32 task, Visit visit) const {
-    const u32 end = smaller((task + 1) * task_strips, cut_items * strips);
+    // Where items are cut, the whole ones fill their turns.
 #pragma unroll 1
-    for (u32 whole = task, at = task * task_strips; whole < whole_items || at < end;) {
-      const bool is_whole = whole < whole_items;
-      const u32 cut = Divisor(strips).into(at), item = is_whole ? whole : whole_items + cut;
-      const u32 first = is_whole ? 0 : at - cut * strips, stop = is_whole ? strips : smaller(strips, first + end - at);
-      const u32 group = Divisor(blocks).into(item), first_row = (item - group * blocks) * block_rows;
-      is_whole ? whole += Rule::kSms : at += stop - first;
-      visit(Part{group, first_row, smaller(block_rows, rows - first_row), first, stop,
-                 is_whole ? ~0u : first_sum(task, cut)});
+    for (u32 turn = task; turn < whole_items + cut_items * item_parts; turn += Rule::kSms) {
+      const bool is_whole = turn < whole_items;
+      const u32 part = is_whole ? 0 : Divisor(cut_items).into(task), item = turn - part * cut_items;
+      const Divisor in_parts(is_whole ? 1 : item_parts);
+      const u32 groups = Divisor(blocks).into(item / kCluster);
+      const u32 first_row = (item / kCluster - groups * blocks) * block_rows;
+      visit(Part{groups * kCluster + item % kCluster, first_row, smaller(block_rows, rows - first_row),
+                 in_parts.into(part * strips), in_parts.into((part + 1) * strips), is_whole ? ~0u : first_sum(task)});
     }
   }
 };

@@ -14,24 +14,25 @@ struct FinishMatmul : Task {
   static MPKC_INLINE void run(RingConsumer&, const Context& c, u32 first, u32 count) {
     const Range rows = rows_of<S>(c, first, count);
     if (rows.first == rows.end) return;
-    const Work work(shape(), c.rows());
+    const Work work(shape(), c.rows(), choice_for<S>(c.rows()));
     if (work.cut_items == 0) return;
     mark(c, Moment::kInputsReady);
-    const u32 first_group = Divisor(work.blocks).into(work.whole_items), groups = shape().groups() - first_group;
+    const u32 first_group = Divisor(work.blocks).into(work.whole_items / S::kCluster) * S::kCluster;
+    const u32 groups = shape().groups() - first_group;
     const u32 end = (rows.end - rows.first) * groups;
 #pragma unroll 1
     for (u32 start = warp(); start < end; start += kAtOnce * kWarps) {
       Lines lines[kAtOnce];
-      u32 most_parts = 0;
 #pragma unroll
       for (u32 k = 0; k < kAtOnce; ++k) {
         const u32 n = smaller(start + k * kWarps, end - 1), row = Divisor(groups).into(n);
         lines[k].start(c.at_row(rows.first + row), work, first_group + n - row * groups);
         if (start + k * kWarps >= end) lines[k].parts = 0;
-        most_parts = larger(most_parts, lines[k].parts);
       }
 #pragma unroll 1
-      for (u32 part = 0; part < most_parts; part += kPartsAtOnce) add_parts(lines, part, work.block_rows * kGroupLines);
+      for (u32 part = 0; part < work.item_parts; part += kPartsAtOnce) {
+        add_parts(lines, part, work.first_sum(work.cut_items));
+      }
 #pragma unroll
       for (u32 k = 0; k < kAtOnce; ++k) {
         if (lines[k].parts > 0) lines[k].finish(c.at_row(lines[k].row));
@@ -52,13 +53,11 @@ struct FinishMatmul : Task {
 
     MPKC_INLINE void start(const Context& c, const Work& work, u32 own_group) {
       row = c.row, group = own_group;
-      const u32 block = Divisor(work.block_rows).into(row), item = group * work.blocks + block;
-      const u32 cut = larger(item, work.whole_items) - work.whole_items;
-      const Divisor task_of(work.task_strips);
-      const u32 first_task = task_of.into(cut * work.strips);
-      parts = item < work.whole_items ? 0 : task_of.into((cut + 1) * work.strips - 1) + 1 - first_task;
+      const u32 block = Divisor(work.block_rows).into(row), item = work.item(group, block);
+      const u32 first_task = larger(item, work.whole_items) - work.whole_items;
+      parts = item < work.whole_items ? 0 : work.item_parts;
       first_part = S::Partials::at(
-          c.at_row(0), work.first_sum(first_task, cut) + (row - block * work.block_rows) * kGroupLines + 4 * lane());
+          c.at_row(0), work.first_sum(first_task) + (row - block * work.block_rows) * kGroupLines + 4 * lane());
 #pragma unroll
       for (u32 n = 0; n < 2 * kOutputs; ++n) epilogues[n / 2][n % 2].start(c, real(n / 2, n % 2));
     }
@@ -81,8 +80,7 @@ struct FinishMatmul : Task {
       return ((shape().first_tile_of(group) + lane() / 4 * 2) / S::kWays + t) * kTileRows + lane() % 4 * 2;
     }
     MPKC_INLINE u32 real(u32 t, u32 e) const {
-      constexpr bool kEveryTileIsFull = kHeadOutputs * S::kWays % kGroupLines == 0;
-      return kEveryTileIsFull ? output(t) + e : smaller(output(t) + e, head_start() + kHeadOutputs - 1);
+      return kEveryTileIsFull<S> ? output(t) + e : smaller(output(t) + e, head_start() + kHeadOutputs - 1);
     }
   };
 

@@ -12,8 +12,8 @@ struct MmaPrefillMatmul : PrefillTile<S> {
   static_assert(S::kBlockRows == kUnitRows);
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
-    const auto sources = MatmulSources::of<S>(c);
-    Division<S>(sources.shape, c.rows()).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    const MatmulSources sources = MatmulSources::of<S>(c);
+    sources.for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); ++strip) {
         sources.template produce_weights<typename S::Encoding, 1>(ring, part, strip);
@@ -23,7 +23,7 @@ struct MmaPrefillMatmul : PrefillTile<S> {
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
-    Division<S>(MatmulShape::of<S>(), c.rows()).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    MatmulSources::of<S>(c).template for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
       mark(c, Moment::kStreamReady);
       Sums sums = {};
 #pragma unroll 1

@@ -1,58 +1,18 @@
 """`epilogue(matrix @ operand)` for a prefill, whose tasks divide the work by the rows that the step has."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
 
 from mpkc.ir.rows import PREFILL_BLOCK_ROWS
 from mpkc.ir.stages import SLOT_BYTES, ItemStage, RowStage, Stage
 from mpkc.ir.storage import Access, Buffer, BufferRef
+from mpkc.kernels.matmul.division import FEWEST_STRIPS, GROUP_TILES, MOST_PARTS, ROW_GRAIN, Choices, Division
 from mpkc.kernels.matmul.tasks import ManyRowMatmulBase, MatmulBase
 from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, TILE_ROWS, ceil_div, round_up
 
-GROUP_TILES = 16
-_ROW_GRAIN = 32
-_CUT_COST = 6
-"""Writing and adding the parts of an item takes as long as this many strips."""
-_FEWEST_STRIPS, _MOST_PARTS = 2, 12
+_ROUND_ROWS = 64
+"""An epilogue reads this many rows at once."""
 _FEWEST_OPERAND_SLOTS = 3
-
-
-class Part(NamedTuple):
-    """Some strips of an item."""
-
-    item: int
-    strips: range
-
-
-@dataclass(frozen=True)
-class Division:
-    """How the tasks share a step. `Division` in division.cuh is the same rule.
-
-    An item is a group of 16 tiles for one block of rows. The tasks take whole items in turn. If the last turn would
-    leave enough of them idle, its items are laid end to end along their columns, and cut into a run for each task.
-    """
-
-    tasks: int
-    strips: int
-    blocks: int
-    block_rows: int
-    whole_items: int
-    cut_items: int
-    task_strips: int
-
-    def parts(self, task: int) -> Iterator[Part]:
-        yield from (Part(item, range(self.strips)) for item in range(task, self.whole_items, self.tasks))
-        start, stop = (min(n * self.task_strips, self.cut_items * self.strips) for n in (task, task + 1))
-        for cut in range(start // self.strips, ceil_div(stop, self.strips)) if start < stop else ():
-            first = cut * self.strips
-            yield Part(self.whole_items + cut, range(max(start - first, 0), min(stop - first, self.strips)))
-
-    @property
-    def partial_sums(self) -> int:
-        """Task t has those of cut item i in place t + i."""
-        places = self.cut_items and ceil_div(self.cut_items * self.strips, self.task_strips) + self.cut_items - 1
-        return places * self.block_rows * GROUP_TILES * TILE_ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +20,21 @@ class _Divided(MatmulBase):
     sms: int
     block_rows: int
     """The most in one item."""
+    cluster: int = 1
+    """How many SMs share each copy of the operand."""
+    division_choices: Choices = Choices()  # noqa: RUF009 (it is frozen)
+    """Empty until `split` has made them."""
     partials: BufferRef | None = None
     """The sums of the items that are cut, if any can be. It runs on through the rows of its buffer."""
 
     @property
     def groups(self) -> int:
-        """The tiles of a group belong to one head, so the last group of a head may have fewer than 16."""
-        return self.heads * ceil_div(self.epilogue.vectors // self.heads, GROUP_TILES * TILE_ROWS // self.ways)
+        """Those of a cluster belong to one head, so the last groups of a head may have fewer than 16 tiles, or none."""
+        return self.heads * round_up(self._head_groups, self.cluster)
+
+    @property
+    def _head_groups(self) -> int:
+        return ceil_div(self.epilogue.vectors // self.heads, GROUP_TILES * TILE_ROWS // self.ways)
 
     def outputs_of(self, group: int) -> range:
         (head, within), size = divmod(group, self.groups // self.heads), self.epilogue.vectors // self.heads
@@ -74,22 +42,43 @@ class _Divided(MatmulBase):
         return range(start, min(start + GROUP_TILES * TILE_ROWS // self.ways, (head + 1) * size))
 
     def division(self, rows: int) -> Division:
-        strips, blocks = ceil_div(self.operand.size, STRIP_COLUMNS), ceil_div(rows, self.block_rows)
-        rest = self.groups * blocks % self.sms
-        task_strips = max(ceil_div(rest * strips, self.sms), _FEWEST_STRIPS, strips // _MOST_PARTS)
-        cut = rest if task_strips + _CUT_COST < strips else 0
-        block_rows = round_up(ceil_div(rows, blocks), _ROW_GRAIN)
-        return Division(self.sms, strips, blocks, block_rows, self.groups * blocks - cut, cut, task_strips)
+        return self._divide(rows, *self.division_choices.each[max(0, rows - 1) // ROW_GRAIN])
 
     def constants(self, movable_registers: bool = True) -> dict[str, object]:
-        rule = {"row_grain": _ROW_GRAIN, "cut_cost": _CUT_COST, "fewest_strips": _FEWEST_STRIPS}
-        rule |= {"most_parts": _MOST_PARTS, "cuts": self.partials is not None, "columns": self.operand.size}
-        return super().constants(movable_registers) | rule
+        rule = {"row_grain": ROW_GRAIN, "fewest_strips": FEWEST_STRIPS, "most_parts": MOST_PARTS}
+        own = {"cuts": self.partials is not None, "columns": self.operand.size}
+        return super().constants(movable_registers) | rule | own
+
+    def _divide(self, rows: int, block_rows: int, cuts: bool) -> Division:
+        strips = ceil_div(self.operand.size, STRIP_COLUMNS)
+        return Division(self.sms, self.cluster, self.groups, strips, rows, block_rows, cuts)
+
+    def _fastest(self, rows: int) -> Division:
+        room = round_up(self.rows.count, _ROUND_ROWS)
+        divisions = (
+            self._divide(rows, block_rows, cuts)
+            for cuts in (False, True)
+            for block_rows in range(min(rows, self.block_rows), 0, -ROW_GRAIN)
+            if (last := (rows - 1) // block_rows * block_rows) + round_up(rows - last, _ROUND_ROWS) <= room
+        )
+        possible = (x for x in divisions if not x.cuts or (x.cut_items and x.item_parts > 1))
+        return min(possible, key=lambda x: x.microseconds(self._width(x.block_rows)))
+
+    def _width(self, rows: int) -> int:
+        """An `mma` task always multiplies a whole block. prefill_matmul.cuh has the widths of a `wgmma`."""
+        return self.block_rows if self.block_rows < PREFILL_BLOCK_ROWS else 64 if rows <= 64 else max(128, rows)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillMatmulBase(ItemStage, _Divided, ManyRowMatmulBase):
-    """A task stores the outputs of its whole items, and leaves its parts of the others to `FinishMatmul`."""
+    """A task stores the outputs of its whole items, and leaves its part of another to `FinishMatmul`."""
+
+    @property
+    def cluster_sms(self) -> int:
+        return self.cluster
+
+    def home_sm(self, first: int) -> int | None:
+        return first if self.cluster > 1 else None
 
     @property
     def section_units(self) -> int:
@@ -97,7 +86,8 @@ class PrefillMatmulBase(ItemStage, _Divided, ManyRowMatmulBase):
 
     @property
     def _most_items(self) -> int:
-        return self.groups * ceil_div(self.rows.count, self.block_rows)
+        """For the yardstick, which knows only the widest blocks."""
+        return self.heads * self._head_groups * ceil_div(self.rows.count, self.block_rows)
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         written = [Access(self.output, ((0, self.epilogue.vectors),), writes=True, scattered=True)]
@@ -105,11 +95,12 @@ class PrefillMatmulBase(ItemStage, _Divided, ManyRowMatmulBase):
         return [*self.operand.all_reads, *self.epilogue.all_reads, *written]
 
     def split(self, sms: int, unsplit_bytes: int, add_buffer: Callable[[Buffer], int]) -> list[Stage]:
-        counts = range(_ROW_GRAIN, self.rows.count + _ROW_GRAIN, _ROW_GRAIN)
-        if not (words := max(self.division(rows).partial_sums for rows in counts)):
-            return [replace(self, tasks=min(self.tasks, self._most_items))]
+        divisions = [self._fastest(rows) for rows in range(ROW_GRAIN, self.rows.count + ROW_GRAIN, ROW_GRAIN)]
+        stage = replace(self, division_choices=Choices(tuple((x.block_rows, x.cuts) for x in divisions)))
+        if not (words := max(division.partial_sums for division in divisions)):
+            return [replace(stage, tasks=min(self.tasks, max(division.items for division in divisions)))]
         buffer = Buffer("partials", ceil_div(words, self.rows.count), self.segment, self.rows)
-        stage = replace(self, partials=BufferRef(add_buffer(buffer), "current" if self.segment % 2 else "first"))
+        stage = replace(stage, partials=BufferRef(add_buffer(buffer), "current" if self.segment % 2 else "first"))
         shared = {x.name: getattr(stage, x.name) for x in fields(_Divided) if x.name not in ("name", "tasks")}
         return [stage, FinishMatmul(name="finish", **shared)]
 

@@ -1,7 +1,8 @@
 // epilogue(matrix @ operand) with wgmma. The weights are its operand A, and its N follows the rows.
 //
 // The ring brings the weights, 8 tiles for each group of four warps, and runs ahead of the task's waits. The operand
-// comes through the operand ring, with as many panels of 32 columns in a slot as fit. Any N gives a sum the same bits.
+// comes through the operand ring, with as many panels of 32 columns in a slot as fit. L2 could not deliver
+// both to every SM fast enough, so the SMs of a cluster share each copy of it. Any N gives a sum the same bits.
 // All stages whose weights have one format share this code, and differ only in their sizes and their epilogues.
 #pragma once
 #include "matmul/prefill_tile.cuh"
@@ -12,7 +13,7 @@ struct PrefillMatmul : Task {
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
     const MatmulSources sources = sources_of(c);
-    Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    sources.for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); strip += Strip::kSlotTurns) {
         sources.produce_weights<Strip, Strip::kSlotTurns>(ring, part, strip);
@@ -22,7 +23,7 @@ struct PrefillMatmul : Task {
 
   static MPKC_INLINE void produce_operands(RingProducer& ring, const Context& c, u32 task) {
     const MatmulSources sources = sources_of(c);
-    Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    sources.for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
       for (u32 strip = part.first_strip; strip < part.end_strip && !ring.stopped(); ++strip) {
         sources.produce_operand<kPrefillRows>(ring, part, strip, slot_panels(part.rows));
@@ -31,9 +32,9 @@ struct PrefillMatmul : Task {
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& c, u32 task, u32) {
-    ring.open_operands();
+    ring.operands.open();
     const MatmulSources sources = sources_of(c);
-    Division<S>(sources.shape, sources.rows).for_each_part(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
+    sources.for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
       mark(c, Moment::kStreamReady);
       Sums sums = {};
       multiply_narrowest<64, 128, 160, 192, 224, 256>(ring, part, sums);

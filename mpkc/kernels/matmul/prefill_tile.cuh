@@ -8,14 +8,19 @@
 // What a producer warp needs to know of a matmul.
 struct MatmulSources {
   MatmulShape shape;
-  u32 rows, panel_bytes;
+  u32 rows, choice, panel_bytes;
   const char *matrix, *operand;
 
   template <class S>
   static MPKC_INLINE MatmulSources of(const Context& task) {
     const Context c = task.of_subset(S::kSubset);
-    return {MatmulShape::of<S>(), c.rows(), S::Operand::kPanelBytes, S::Matrix::at(c),
+    return {MatmulShape::of<S>(), c.rows(), choice_for<S>(c.rows()), S::Operand::kPanelBytes, S::Matrix::at(c),
             reinterpret_cast<const char*>(S::Operand::start(c))};
+  }
+
+  template <class Rule, class Visit>
+  MPKC_INLINE void for_each_part(u32 task, Visit visit) const {
+    Division<Rule>(shape, rows, choice).for_each_part(task, visit);
   }
 
   // Two slots, each with up to kStrips strips of 8 tiles.
@@ -75,7 +80,6 @@ struct PrefillTile : Task {
     }
     constexpr MatmulShape kShape = MatmulShape::of<S>();
     constexpr u32 kOutputs = 2 / S::kWays, kHeadOutputs = Epilogue::kVectors / S::kHeads;
-    constexpr bool kEveryTileIsFull = kHeadOutputs * S::kWays % kGroupLines == 0;
     Element<Epilogue> epilogues[kRoundSums / S::kWays];
 #pragma unroll
     for (u32 finishing = 0; finishing < 2; ++finishing) {
@@ -87,7 +91,7 @@ struct PrefillTile : Task {
         const u32 number = part.first_row + own_row + (8 * j + e);
         const Context row = c.at_row(c.subset == Subset::kAll ? number : smaller(number, c.rows() - 1));
         const u32 output = ((kShape.first_tile_of(part.group) + 2 * pair) / S::kWays + t) * kTileRows + own_lane / 4;
-        const u32 g = kEveryTileIsFull ? output : smaller(output, (kShape.head_of(part.group) + 1) * kHeadOutputs - 1);
+        const u32 g = kEveryTileIsFull<S> ? output : smaller(output, (kShape.head_of(part.group) + 1) * kHeadOutputs - 1);
         if (!finishing) {
           epilogues[n].start(row, g);
           continue;

@@ -8,7 +8,8 @@ import numpy as np
 
 from mpkc.evaluation.formulas import Evaluator
 from mpkc.evaluation.tasks import Memory, Runner, reference
-from mpkc.kernels.matmul.prefill import Division, FinishMatmul, PrefillMatmulBase
+from mpkc.kernels.matmul.division import Division
+from mpkc.kernels.matmul.prefill import FinishMatmul, PrefillMatmulBase
 from mpkc.kernels.matmul.tasks import MatmulBase
 from runtime_loader.weights.layout import ceil_div
 
@@ -49,10 +50,10 @@ def _prefill_matmul(stage: PrefillMatmulBase, task: int, count: int) -> Runner:
     def run(memory: Memory, rows: slice) -> None:
         division = division_of(memory.count_rows(stage.rows))
         for item, strips in division.parts(task):
-            group, block = divmod(item, division.blocks)
-            if (own := _block_rows(division, block, rows)) is None:
-                continue
+            group, block = division.locate(item)
             outputs, head = stage.outputs_of(group), group * stage.heads // stage.groups
+            if (own := _block_rows(division, block, rows)) is None or not outputs:
+                continue
             if strips.start == 0:
                 operands = memory.once((id(stage), head, block), partial(vectors, memory, own, head))
                 sums = memory.multiply(stage.matrix, operands, slice(outputs.start, outputs.stop))
@@ -72,7 +73,12 @@ def _finish_matmul(stage: FinishMatmul, first: int, count: int) -> Runner:
     epilogue = cache(lambda start: Evaluator(stage.epilogue, start, stage.epilogue.vectors - start))
     division_of = cache(stage.division)
 
-    def joined(memory: Memory, division: Division, items: range) -> _Parts:
+    @cache
+    def cut_items(division: Division, block: int) -> list[int]:
+        items = (division.item(group, block) for group in range(stage.groups) if stage.outputs_of(group))
+        return [item for item in items if item >= division.whole_items]
+
+    def joined(memory: Memory, division: Division, items: list[int]) -> _Parts:
         each = [memory.once((stage.partials, item), _Parts) for item in items]
         assert all(parts.strips == division.strips for parts in each), "the parts of an item do not cover it"
         return _Parts(0, np.concatenate([parts.sums for parts in each], axis=1), each[0].first_row)
@@ -80,12 +86,10 @@ def _finish_matmul(stage: FinishMatmul, first: int, count: int) -> Runner:
     def run(memory: Memory, rows: slice) -> None:
         division = division_of(memory.count_rows(stage.rows))
         for block in range(division.blocks):
-            items = range(block, division.whole_items + division.cut_items, division.blocks)
-            items = items[ceil_div(division.whole_items - block, division.blocks) :]
-            if items and (own := _block_rows(division, block, rows)):
+            if (items := cut_items(division, block)) and (own := _block_rows(division, block, rows)):
                 whole = memory.once((id(stage), block), partial(joined, memory, division, items))
                 sums = whole.sums[..., own.start - whole.first_row : own.stop - whole.first_row]
-                start = stage.outputs_of(items[0] // division.blocks).start
+                start = stage.outputs_of(division.locate(items[0])[0]).start
                 memory.write(stage.output, own.start, start, epilogue(start)(memory, own, sums))
 
     return run

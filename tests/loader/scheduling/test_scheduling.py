@@ -65,7 +65,7 @@ def test_eight_prompts_of_32_tokens_get_their_first_tokens_in_one_step():
 
 
 @pytest.mark.parametrize(
-    ("rows", "chunk", "sizes"), [(2048, None, [512, 512, 176]), (2048, 700, [700, 500]), (501, None, [500, 500, 200])]
+    ("rows", "chunk", "sizes"), [(2048, None, [511, 511, 178]), (2048, 700, [700, 500]), (501, None, [500, 500, 200])]
 )
 def test_a_running_request_gets_a_token_in_every_step_of_a_long_prompt(rows, chunk, sizes):
     with fake_engine(FakeBackend(rows=rows), kv_cache_tokens=4096, prefill_chunk=chunk) as engine:
@@ -264,7 +264,7 @@ def test_the_budget_for_prompts_grows_with_their_number():
         at_step(engine.backend, 5, lambda: joined.extend(engine.submit(prompt(900, n), max_new_tokens=1) for n in range(2)))
         ask(engine, [1], 20)
         assert list(map(tokens, joined)) == [expected_answer(prompt(900, n), 1) for n in range(2)]
-        assert [sum(run.rows) for run in engine.backend.runs[1:4]] == [1 + 1024, 1 + 512, 1 + 264]
+        assert [sum(run.rows) for run in engine.backend.runs[1:4]] == [1024, 512, 267]
 
 
 @pytest.mark.parametrize("crowd", [16, 2], ids=["few", "planned ahead"])

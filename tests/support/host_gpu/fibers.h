@@ -43,6 +43,7 @@ struct Block {
   uint32_t shared_bytes;
   Gate whole, first_threads;
   std::vector<Warp> warps;
+  uint32_t unfinished = 0, cluster_arrivals = 0;  // a thread that has exited counts as having arrived twice
 };
 
 struct Thread {
@@ -51,7 +52,7 @@ struct Thread {
   void* stack_pointer = nullptr;
   std::unique_ptr<char[]> stack;
   const Gate* gate = nullptr;
-  uint32_t gate_opened = 0, nanoseconds = 0;
+  uint32_t gate_opened = 0, nanoseconds = 0, cluster_arrivals = 0;
   bool finished = false;
   std::vector<std::function<void()>> started;  // asynchronous instructions
   std::vector<std::vector<std::function<void()>>> committed;
@@ -63,6 +64,7 @@ struct Thread {
 struct Copy {
   Thread* thread;
   std::function<void()> land;
+  const Block* target = thread->block;
 };
 
 struct Store {
@@ -124,6 +126,7 @@ Offers<T> exchange(const char* operation, const T& mine) {
 inline void start_thread() {
   bodies[current->block->rank]();
   current->finished = true;
+  current->block->cluster_arrivals += 2 - current->cluster_arrivals;
   yield();
 }
 
@@ -159,7 +162,7 @@ inline void run_together(uint32_t blocks_of_rank, uint32_t threads, uint32_t sha
   stores.assign(bodies.size(), {});
   for (uint32_t b = 0; b < blocks; ++b) {
     grid[b] = {b / blocks_of_rank, b % blocks_of_rank, std::unique_ptr<char[]>(new char[shared_bytes]), shared_bytes};
-    grid[b].warps.resize(threads / 32);
+    grid[b].warps.resize(threads / 32), grid[b].unfinished = threads;
     std::memset(grid[b].shared.get(), 0xff, shared_bytes);  // NaN, in every format
     for (uint32_t t = 0; t < threads; ++t) {
       all[b * threads + t] = {&grid[b], t};
@@ -167,7 +170,7 @@ inline void run_together(uint32_t blocks_of_rank, uint32_t threads, uint32_t sha
     }
   }
   copies.clear();
-  std::vector<uint32_t> warps(all.size() / 32), unfinished(blocks, threads);
+  std::vector<uint32_t> warps(all.size() / 32);
   for (uint32_t w = 0; w < warps.size(); ++w) warps[w] = w;
   uint32_t slow_block = 0;
   for (size_t left = all.size(), round = 0, rounds_without_tasks = 0; left > 0; ++round) {
@@ -192,9 +195,9 @@ inline void run_together(uint32_t blocks_of_rank, uint32_t threads, uint32_t sha
           if (lags) continue;
           switch_stack(&scheduler, current->stack_pointer);
           left -= current->finished;
-          if (current->finished && --unfinished[block] == 0) {
+          if (current->finished && --grid[block].unfinished == 0) {
             for (const Copy& copy : copies) {
-              if (copy.thread->block == current->block) failure = "a block exits while a copy into it is under way";
+              if (copy.target == current->block) failure = "a block exits while a copy into it is under way";
             }
           }
           if (!failure.empty()) return;

@@ -232,18 +232,50 @@ void barrier_expect(u64* barrier, u32 bytes) {
 }
 
 // The source is read at once and the target spoilt at once: the worst that the copy engine may do.
-void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool) {
-  require_shared(to, bytes);
+static void copy_into(const sim::Block* block, void* to, const void* from, u32 bytes, u64* barrier) {
   require_aligned(from, 16);
   sim::require(bytes > 0 && bytes % 16 == 0, "a copy of a bad size");
   Barrier* state = reinterpret_cast<Barrier*>(barrier);
   std::memset(to, 0xff, bytes);
   const char* source = static_cast<const char*>(from);
-  sim::copies.push_back({sim::current, [=, data = std::vector<char>(source, source + bytes)] {
-                           std::memcpy(to, data.data(), bytes);
-                           state->bytes -= bytes;
-                           state->complete_if_done();
-                         }});
+  const auto land = [=, data = std::vector<char>(source, source + bytes)] {
+    std::memcpy(to, data.data(), bytes);
+    state->bytes -= bytes;
+    state->complete_if_done();
+  };
+  sim::copies.push_back({sim::current, land, block});
+}
+
+void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool) {
+  require_shared(to, bytes);
+  copy_into(sim::current->block, to, from, bytes, barrier);
+}
+
+static sim::Block* member_of_cluster(u32 member) { return sim::current->block - block() % 2 + member; }
+
+template <class T>
+static T* in_member(T* pointer, u32 member) {
+  sim::require(member_of_cluster(member)->unfinished > 0, "a block reaches into one that has exited");
+  return reinterpret_cast<T*>(member_of_cluster(member)->shared.get() + ((char*)pointer - shared_memory()));
+}
+
+// A kernel calls it at its start and at its end.
+void sync_cluster() {
+  const u32 awaited = ++sim::current->cluster_arrivals * sim::current->block->warps.size() * 32;
+  ++sim::current->block->cluster_arrivals;
+  while (member_of_cluster(0)->cluster_arrivals < awaited || member_of_cluster(1)->cluster_arrivals < awaited) {
+    sim::yield();
+  }
+}
+
+void barrier_arrive_in(u32 member, u64* barrier) { barrier_arrive(in_member(barrier, member)); }
+void store_relaxed_in(u32 member, u32* to, u32 value) { *in_member(to, member) = value; }
+
+void start_multicast(void* to, const void* from, u32 bytes, u64* barrier) {
+  require_shared(to, bytes);
+  for (u32 member = 0; member < 2; ++member) {
+    copy_into(member_of_cluster(member), in_member(to, member), from, bytes, in_member(barrier, member));
+  }
 }
 
 void start_16_byte_copy(void* to, const void* from, bool) {

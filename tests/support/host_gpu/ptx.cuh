@@ -8,6 +8,7 @@
 #define MPKC_TABLE const
 #define MPKC_EXPORTED_TABLE
 #define MPKC_KERNEL(threads) void
+#define MPKC_IN_PAIRS
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -104,6 +105,10 @@ void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool);
 void start_16_byte_copy(void* to, const void* from, bool);
 void barrier_arrive_after_copies(u64* barrier);
 void wait_for_16_byte_copies();
+void sync_cluster();
+void barrier_arrive_in(u32 member, u64* barrier);
+void store_relaxed_in(u32 member, u32* to, u32 value);
+void start_multicast(void* to, const void* from, u32 bytes, u64* barrier);
 
 template <int kThreads>
 void sync_first_threads() {
