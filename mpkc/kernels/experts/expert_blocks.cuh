@@ -15,16 +15,18 @@ struct ExpertBlocks {
 
   // After a wait has given up the words may be anything, so none is trusted to be in range.
   static MPKC_INLINE u32 blocks(const Context& c) { return smaller(load_word(count(c)), kMostBlocks); }
-  static MPKC_INLINE u32 expert(const Context& c, u32 number) {
-    return smaller(load_word(block(c, number)) & 0xffff, S::kExperts - 1);
-  }
-
+  static MPKC_INLINE u32 expert_in(u32 header) { return smaller(header & 0xffff, S::kExperts - 1); }
+  static MPKC_INLINE u32 expert(const Context& c, u32 number) { return expert_in(load_word(block(c, number))); }
   static MPKC_INLINE u32 pairs(const Context& c, u32 number) { return load_word(block(c, number)) >> 16; }
 
-  // kMostPairs if there is none.
+  // A block's pair `n`, given its word, or kMostPairs if there is none.
+  static MPKC_INLINE u32 pair_in(const Context& c, u32 header, u32 word, u32 n) {
+    return n < header >> 16 && word < c.rows() * S::kChoices ? word : kMostPairs;
+  }
+
   static MPKC_INLINE u32 pair(const Context& c, u32 number, u32 n) {
-    const u32 header = load_word(block(c, number)), pair = load_word(block(c, number) + 1 + n);
-    return n < header >> 16 && pair < c.rows() * S::kChoices ? pair : kMostPairs;
+    const u32 header = load_word(block(c, number));
+    return pair_in(c, header, load_word(block(c, number) + 1 + n), n);
   }
 
   // A matmul's producer warp and its task each start with one of these, which give the number of blocks. Even a task

@@ -9,6 +9,7 @@ from mpkc.ir.storage import BufferRef
 from mpkc.kernels.experts.tasks import (
     GroupedMatmul,
     GroupedPrefillMatmul,
+    MmaGroupedPrefillMatmul,
     RoutedMatmul,
     SortByExpert,
     TopKRouting,
@@ -40,7 +41,8 @@ def add_expert_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul, name: str, 
         fusion.add(RoutedMatmul, name, matmul, routes=fusion.store(routes), reads_expert_vectors=has_vectors, **fields)
     else:
         fields |= {"blocks": _blocks(fusion, routes), "tasks": min(fusion.sms, fields["epilogue"].vectors)}
-        fusion.add(GroupedMatmul if kind == "batch" else GroupedPrefillMatmul, name, matmul, **fields)
+        for_prefill = GroupedPrefillMatmul if fusion.has_wgmma else MmaGroupedPrefillMatmul
+        fusion.add(GroupedMatmul if kind == "batch" else for_prefill, name, matmul, **fields)
 
 
 def _blocks(fusion: Fusion, routes: Value) -> BufferRef:

@@ -177,16 +177,28 @@ class GroupedMatmul(GroupedMatmulBase, BatchMatmulBase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedPrefillMatmul(GroupedMatmulBase):
-    header = "experts/grouped_prefill_matmul.cuh"
-
+class _GroupedPrefillBase(GroupedMatmulBase):
     @property
     def scratch_bytes(self) -> int:
-        """A strip of a whole block's operands, and a word."""
-        return 2 * block_pairs(self.rows) * STRIP_COLUMNS + 4
+        """A strip of a whole block's operands, and the words of two blocks."""
+        return 2 * block_pairs(self.rows) * STRIP_COLUMNS + 2 * 4 * (1 + block_pairs(self.rows))
 
     def items(self, task: int, blocks: int) -> Iterator[tuple[int, range]]:
         """An item has 16 tiles, and the tasks take them in turn."""
         starts = range(0, self.matrix_units, 16 // self.ways)
         for block, part in (divmod(item, len(starts)) for item in range(task, blocks * len(starts), self.tasks)):
             yield block, range(starts[part], min(starts[part] + starts.step, self.matrix_units))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedPrefillMatmul(_GroupedPrefillBase):
+    header = "experts/grouped_prefill_matmul.cuh"
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaGroupedPrefillMatmul(_GroupedPrefillBase):
+    header = "experts/mma_grouped_prefill_matmul.cuh"
