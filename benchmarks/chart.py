@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterator
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import click
 
+from benchmarks.svg import BASELINE, GRID, MPKC, box, opening, text
+
 WIDTH, LEFT, TOP = 800, 130, 64
 FLOOR_LENGTH, BAR, GROUP = 520, 17, 48
-MPKC, BASELINE = "#1f6fc4", "#9aa4b0"
 
 
 @click.command(help=__doc__)
@@ -22,21 +22,18 @@ def main(rows_path: Path, output: Path) -> None:
 
 def _chart(rows: list[dict[str, Any]]) -> Iterator[str]:
     bottom = TOP + GROUP * len(rows)
-    size = f'width="{WIDTH}" height="{bottom + 30}" viewBox="0 0 {WIDTH} {bottom + 30}"'
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
-    # An image cannot know the colour of the page around it, so it brings its own background.
-    yield '<rect width="100%" height="100%" rx="8" fill="white"/>'
+    yield opening(WIDTH, bottom + 30)
     devices = ", ".join(sorted({row["device"] for row in rows}))
-    yield _text(16, 22, f"Efficiency (floor / time) and ms per token on {devices}", size=15)
+    yield text(16, 22, f"Efficiency (floor / time) and ms per token on {devices}", size=15)
     for x, colour, name in ((LEFT, MPKC, "mpkc"), (LEFT + 80, BASELINE, "torch.compile baseline")):
-        yield _box(x, 42, 12, 12, colour) + _text(x + 17, 48, name)
+        yield box(x, 42, 12, 12, colour) + text(x + 17, 48, name)
     for percent in range(0, 101, 25):
         x = LEFT + FLOOR_LENGTH * percent // 100
-        yield _box(x, TOP, 1, bottom - TOP, "#e3e7ec") + _text(x, bottom + 12, f"{percent}%", "middle")
+        yield box(x, TOP, 1, bottom - TOP, GRID) + text(x, bottom + 12, f"{percent}%", "middle")
     for number, row in enumerate(rows):
         y = TOP + GROUP * number + 6
-        yield _text(LEFT - 10, y + BAR / 2, row["model"], "end", size=13)
-        yield _text(LEFT - 10, y + 3 * BAR / 2, f"{row['context']}+{row['new_tokens']}", "end")
+        yield text(LEFT - 10, y + BAR / 2, row["model"], "end", size=13)
+        yield text(LEFT - 10, y + 3 * BAR / 2, f"{row['context']}+{row['new_tokens']}", "end")
         yield _bar(y, row["floor_ms"], row["ms_per_token"], MPKC)
         if row["baseline_ms"]:
             yield _bar(y + BAR, row["floor_ms"], min(row["baseline_ms"].values()), BASELINE)
@@ -45,16 +42,8 @@ def _chart(rows: list[dict[str, Any]]) -> Iterator[str]:
 
 def _bar(y: float, floor_ms: float, ms: float, colour: str) -> str:
     length = FLOOR_LENGTH * floor_ms / ms
-    label = _text(LEFT + length + 6, y + BAR / 2, f"{floor_ms / ms:.0%}, {ms:.2f} ms")
-    return _box(LEFT, y, length, BAR - 1, colour) + label
-
-
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" fill="{colour}"/>'
-
-
-def _text(x: float, y: float, words: str, anchor: str = "start", size: int = 12) -> str:
-    return f'<text x="{x:g}" y="{y:g}" dy=".35em" text-anchor="{anchor}" font-size="{size}">{escape(words)}</text>'
+    label = text(LEFT + length + 6, y + BAR / 2, f"{floor_ms / ms:.0%}, {ms:.2f} ms")
+    return box(LEFT, y, length, BAR - 1, colour) + label
 
 
 if __name__ == "__main__":

@@ -188,7 +188,7 @@ class Stage(ABC):
 
     @property
     def cluster_sms(self) -> int:
-        """How many neighbouring SMs fill their operand rings together. None can finish its task before all have begun."""
+        """How many neighbouring SMs fill their operand rings together. None ends its task before all have begun."""
         return 1
 
     def streamed_bytes(self, first: int, count: int, position: int) -> int:

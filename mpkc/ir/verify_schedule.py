@@ -81,7 +81,9 @@ def _check_clusters(schedule: Schedule) -> None:
     if (size := schedule.cluster_sms) == 1:
         return
     stages, runs = schedule.graph.stages, [[c for c in own if isinstance(c, Run)] for own in schedule.lists]
-    shared = [[(run.stage, run.first - sm) for run in own if stages[run.stage].streams_operand] for sm, own in enumerate(runs)]
+    shared = [
+        [(run.stage, run.first - sm) for run in own if stages[run.stage].streams_operand] for sm, own in enumerate(runs)
+    ]
     for sm, own in enumerate(runs):
         if any(earlier.stage > later.stage for earlier, later in pairwise(own)):
             raise ScheduleError(f"SM {sm} is in a cluster, and does not follow the order of the stages")

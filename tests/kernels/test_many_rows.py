@@ -1,12 +1,19 @@
 """Steps of more rows than a batch holds, and matmuls too wide for one turn, against transformers."""
 
+import json
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 
+from mpkc.frontend import lower_model
+from mpkc.ir.rows import Rows
 from mpkc.kernels.matmul.division import Division
 from mpkc.kernels.matmul.prefill import FinishMatmul, PrefillMatmulBase
 from mpkc.kernels.program import read_program
+from mpkc.passes import lower_to_stages
+from mpkc.pipeline.target_selection import choose_target
 from runtime_loader.artifact.folder import open_artifact
 from tests.frontend.families import test_qwen3_5
 from tests.support.devices import EARLY_SPLIT, on
@@ -15,6 +22,7 @@ from tests.support.matching import Text, assert_batch_matches, assert_prefill_ma
 from tests.support.tour_of_entries import assert_tour_matches
 from tests.support.toys import COMMON_CONFIG, toy_tokens, write_toy
 
+QWEN3_8B = Path(__file__).parents[2] / "configs/models/qwen3-8b.json"
 CROWD = {"max_batch": 40, "prefill_rows": 512} | EARLY_SPLIT
 WITHOUT_WGMMA = {"wgmma": False}
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 1024}
@@ -111,6 +119,19 @@ def test_the_parts_of_all_tasks_cover_every_item_once_and_pairs_share_their_oper
             assert all(division.item(*division.locate(item)) == item for item in items)
             operands = [[(division.locate(item)[1], strip) for item, strip in own] for own in each]
             assert stage.cluster == 2 and operands[::2] == operands[1::2]
+
+
+def test_steps_of_up_to_256_rows_are_cut_alike_and_longer_ones_keep_most_sms_busy():
+    target, graph = choose_target("h100", None), lower_model(json.loads(QWEN3_8B.read_text())).graph
+    stages = lower_to_stages(replace(graph, rows=Rows("prefill", 2048, 256)), target).stages
+    matmuls = [stage for stage in stages if isinstance(stage, PrefillMatmulBase) and stage.segment == 1]
+    assert len(matmuls) == 4
+    for stage in matmuls:
+        cuts = {tuple(tuple(stage.division(rows).parts(task)) for task in range(132)) for rows in range(17, 257, 17)}
+        assert len(cuts) == 1
+        for division in map(stage.division, range(257, 2049, 53)):
+            work = [sum(len(part.strips) for part in division.parts(task)) for task in range(132)]
+            assert sum(work) / 132 > 0.65 * max(work)
 
 
 def test_a_crowd_with_recurrent_state_and_experts_decodes_beside_prompts(device, tmp_path):

@@ -4,10 +4,11 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import mpkc
-from benchmarks import chart
+from benchmarks import chart, load_chart
 from mpkc.measure.bench import run_benchmark
 from mpkc.measure.workload import Workload
 from runtime_loader.cuda.backend import CudaBackend
@@ -128,6 +129,21 @@ def test_a_long_context_skips_the_prompt(out, monkeypatch):
 )
 def test_a_wrong_call_exits_with_2(out, options, phrases):
     assert_refused(cli("bench", out, "--device", "cpu", "--new-tokens", 2, *options.split()), 2, *phrases)
+
+
+def test_the_load_chart_puts_a_faster_server_higher_and_further_right(tmp_path):
+    for name, speed in (("ours", 200), ("<theirs>", 100)):
+        loads = (
+            {"clients": n, "tokens_per_second": speed * n**0.5, "tokens_per_second_each": speed / n**0.5}
+            for n in (1, 16)
+        )
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, loads)))
+    paths = [str(tmp_path / name) for name in ("ours.jsonl", "<theirs>.jsonl")]
+    load_chart.main([*paths, "--title", "A & B", "-o", str(tmp_path / "chart.svg")], standalone_mode=False)
+    drawn = ElementTree.parse(tmp_path / "chart.svg")
+    assert {"A & B", "ours", "<theirs>", "16"} <= {text.text for text in drawn.findall("{*}text")}
+    ours, theirs = np.reshape([(int(x.get("cx")), -int(x.get("cy"))) for x in drawn.findall("{*}circle")], (2, 2, 2))
+    assert (ours > theirs).all()
 
 
 def test_the_chart_sets_the_floor_against_the_faster_baseline(tmp_path):

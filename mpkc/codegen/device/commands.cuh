@@ -28,7 +28,8 @@ class Megakernel {
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots + kScratchSlots; ++slot) {
         ptx::barrier_init(control().full + slot, kProducerThreads);
-        ptx::barrier_init(control().empty + slot, kWarps * (slot < ring_shape(launch).slots ? 1 : Program::kClusterSms));
+        ptx::barrier_init(control().empty + slot,
+                          kWarps * (slot < ring_shape(launch).slots ? 1 : Program::kClusterSms));
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
       control().progress = control().place = control().abandon = 0;
@@ -87,7 +88,8 @@ class Megakernel {
   }
 
   static MPKC_INLINE RingShape operand_ring_shape(const Launch& launch) {
-    return {kControlBytes, kScratchSlots + lent_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots, Program::kClusterSms};
+    return {kControlBytes,       kScratchSlots + lent_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots,
+            Program::kClusterSms};
   }
 
   static MPKC_INLINE Context first_context(const Launch& launch) {

@@ -178,7 +178,8 @@ struct StripPair<Strip, false> {
   StripPair() = default;
   MPKC_INLINE StripPair(const char* slot, u32 number, int gap) {
     // Otherwise the compiler keeps all eight offsets in registers.
-    const int own = ptx::opaque(number * kStripBytes + lane() / 8 % 2 * gap + lane() / 16 * kBlockBytes + lane() % 8 * 16);
+    const int own =
+        ptx::opaque(number * kStripBytes + lane() / 8 % 2 * gap + lane() / 16 * kBlockBytes + lane() % 8 * 16);
 #pragma unroll
     for (u32 n = 0; n < kStripColumns / 16; ++n) ptx::load_matrices(pair.of[n], slot + own + 2 * n * kBlockBytes);
   }

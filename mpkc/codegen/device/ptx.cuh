@@ -516,8 +516,9 @@ MPKC_INLINE void store_relaxed_in(u32 member, u32* to, u32 value) {
 // Into both blocks, and with both their barriers.
 MPKC_INLINE void start_multicast(void* to, const void* from, u32 bytes, u64* barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "h"(u16(3))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "h"(u16(3))
       : "memory");
 }
 

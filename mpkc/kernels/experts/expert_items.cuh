@@ -1,5 +1,5 @@
-// What the two matmuls of a prefill's rows with their experts share. An item is 16 tiles for one block of pairs, and the
-// tasks take the items in turn. They never wait for each other, so no routing can stall them.
+// What the two matmuls of a prefill's rows with their experts share. An item is 16 tiles for one block of pairs, and
+// the tasks take the items in turn. They never wait for each other, so no routing can stall them.
 //
 // A block's rows lie anywhere in the operand, so they stay out of the ring, and the task gathers them itself.
 #pragma once
@@ -13,7 +13,8 @@ struct ExpertItems : Task {
   using Work = ExpertBlocks<S>;
   using Strip = typename S::Encoding;
   static constexpr u32 kItemTiles = 16, kTiles = S::kMatrixUnits * S::kWays, kParts = ceil_div(kTiles, kItemTiles);
-  static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns), kTileBytes = kTileStrips * Strip::kStripBytes;
+  static constexpr u32 kTileStrips = ceil_div(S::kColumns, kStripColumns),
+                       kTileBytes = kTileStrips * Strip::kStripBytes;
   static_assert(S::kBlockPairs == 16 * kWarps);
 
   struct Scratch {

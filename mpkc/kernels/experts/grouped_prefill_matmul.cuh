@@ -39,7 +39,8 @@ struct GroupedPrefillMatmul : ExpertItems<S> {
       if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
       const StripPair<Strip> tiles(warp() < 4 ? halves[0].data : halves[1].data,
                                    warp() % 4 * 2 * Strip::kSlotTurns + turn, Strip::kSlotTurns * Strip::kStripBytes);
-      if (turn + 1 == Strip::kSlotTurns || strip + 1 == Base::kTileStrips) ring.release(halves[0]), ring.release(halves[1]);
+      if (turn + 1 == Strip::kSlotTurns || strip + 1 == Base::kTileStrips)
+        ring.release(halves[0]), ring.release(halves[1]);
       const char* panels = reinterpret_cast<const char*>(operands.take(strip));
       const TilePair weights = tiles.decode();
       ptx::begin_wide_mmas();

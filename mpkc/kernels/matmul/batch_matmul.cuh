@@ -219,7 +219,8 @@ struct BatchMatmul : Task {
     StripPair<Strip> pairs[kTilePairs];
 #pragma unroll
     for (u32 n = 0; n < kTilePairs; ++n) {
-      pairs[n] = {first.data, 2 * n * kWarps + warp(), int(Strip::kSlotTurns == 1 ? second.data - first.data : kTileBytes)};
+      pairs[n] = {first.data, 2 * n * kWarps + warp(),
+                  int(Strip::kSlotTurns == 1 ? second.data - first.data : kTileBytes)};
     }
     ring.release(first);
     if (takes_two) ring.release(second);
@@ -232,7 +233,7 @@ struct BatchMatmul : Task {
       for (u32 half = 0; half < 2; ++half) {
         if (!columns.has(half)) break;
         const u32(&operand)[16] = columns.fragments[half];
-        float(&even)[4] = sums[half][first_tile / 2 + n], odd[4] = {};  // two chains
+        float (&even)[4] = sums[half][first_tile / 2 + n], odd[4] = {};  // two chains
 #pragma unroll
         for (u32 k = 0; k < 8; ++k) ptx::mma(k % 2 ? odd : even, weights.of[k], operand[2 * k], operand[2 * k + 1]);
 #pragma unroll

@@ -29,7 +29,11 @@ def add_matmul(fusion: Fusion, matmul: Value, op: ops.MatMul) -> None:
     if op.choices:
         add_expert_matmul(fusion, matmul, op, name, fields)
     elif kind == "prefill":
-        fields |= {"tasks": fusion.sms, "sms": fusion.sms, "cluster": 2 if fusion.has_wgmma and fusion.sms % 2 == 0 else 1}
+        fields |= {
+            "tasks": fusion.sms,
+            "sms": fusion.sms,
+            "cluster": 2 if fusion.has_wgmma and fusion.sms % 2 == 0 else 1,
+        }
         fusion.add(PrefillMatmul if fusion.has_wgmma else MmaPrefillMatmul, name, matmul, **fields)
     else:
         fusion.add(Matmul if kind == "single" else BatchMatmul, name, matmul, **fields)

@@ -64,7 +64,8 @@ struct MmaPrefillMatmul : PrefillTile<S> {
       for (u32 n = 0; n < 16; ++n) {
         const u32 k = n / 4, j = n % 4 * 2;
         u32 operand[4];
-        ptx::load_matrices(operand, slot.data + 2 * in_panel(row, column + k % 2 * 16) + (k / 2 * kUnitRows + 8 * j) * kPanelRowBytes);
+        ptx::load_matrices(
+            operand, slot.data + 2 * in_panel(row, column + k % 2 * 16) + (k / 2 * kUnitRows + 8 * j) * kPanelRowBytes);
 #pragma unroll
         for (u32 pair = 0; pair < 2; ++pair) {
           ptx::mma(sums[pair][j], weights[pair].of[4 * half + k], operand[0], operand[1]);

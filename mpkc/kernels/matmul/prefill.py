@@ -12,6 +12,7 @@ from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, TILE_ROWS, ceil_d
 
 _ROUND_ROWS = 64
 """An epilogue reads this many rows at once."""
+_USUAL_ROWS = 64
 _FEWEST_OPERAND_SLOTS = 3
 
 
@@ -53,14 +54,18 @@ class _Divided(MatmulBase):
         strips = ceil_div(self.operand.size, STRIP_COLUMNS)
         return Division(self.sms, self.cluster, self.groups, strips, rows, block_rows, cuts)
 
-    def _fastest(self, rows: int) -> Division:
-        room = round_up(self.rows.count, _ROUND_ROWS)
-        divisions = (
-            self._divide(rows, block_rows, cuts)
-            for cuts in (False, True)
-            for block_rows in range(min(rows, self.block_rows), 0, -ROW_GRAIN)
-            if (last := (rows - 1) // block_rows * block_rows) + round_up(rows - last, _ROUND_ROWS) <= room
+    def _choose(self, rows: int) -> Division:
+        """All steps that fit one block are cut alike, so that a row's bits do not depend on how many others decode."""
+        if rows <= self.block_rows:
+            return self._divide(rows, rows, self._fastest(_USUAL_ROWS, [_USUAL_ROWS]).cuts)
+        sizes, room = range(self.block_rows, 0, -ROW_GRAIN), round_up(self.rows.count, _ROUND_ROWS)
+        last_starts = {size: (rows - 1) // size * size for size in sizes}
+        return self._fastest(
+            rows, [n for n, at in last_starts.items() if at + round_up(rows - at, _ROUND_ROWS) <= room]
         )
+
+    def _fastest(self, rows: int, block_sizes: list[int]) -> Division:
+        divisions = (self._divide(rows, size, cuts) for cuts in (False, True) for size in block_sizes)
         possible = (x for x in divisions if not x.cuts or (x.cut_items and x.item_parts > 1))
         return min(possible, key=lambda x: x.microseconds(self._width(x.block_rows)))
 
@@ -95,7 +100,7 @@ class PrefillMatmulBase(ItemStage, _Divided, ManyRowMatmulBase):
         return [*self.operand.all_reads, *self.epilogue.all_reads, *written]
 
     def split(self, sms: int, unsplit_bytes: int, add_buffer: Callable[[Buffer], int]) -> list[Stage]:
-        divisions = [self._fastest(rows) for rows in range(ROW_GRAIN, self.rows.count + ROW_GRAIN, ROW_GRAIN)]
+        divisions = [self._choose(rows) for rows in range(ROW_GRAIN, self.rows.count + ROW_GRAIN, ROW_GRAIN)]
         stage = replace(self, division_choices=Choices(tuple((x.block_rows, x.cuts) for x in divisions)))
         if not (words := max(division.partial_sums for division in divisions)):
             return [replace(stage, tasks=min(self.tasks, max(division.items for division in divisions)))]

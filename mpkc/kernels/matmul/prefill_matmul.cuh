@@ -137,9 +137,10 @@ struct PrefillMatmul : Task {
     for (u32 strip = 0; strip < strips; ++strip) {
       const u32 turn = strip % Strip::kSlotTurns;
       if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
-      const TilePair weights = StripPair<Strip>(warp() < 4 ? halves[0].data : halves[1].data,
-                                                warp() % 4 * 2 * Strip::kSlotTurns + turn,
-                                                Strip::kSlotTurns * Strip::kStripBytes).decode();
+      const TilePair weights =
+          StripPair<Strip>(warp() < 4 ? halves[0].data : halves[1].data, warp() % 4 * 2 * Strip::kSlotTurns + turn,
+                           Strip::kSlotTurns * Strip::kStripBytes)
+              .decode();
       if (turn + 1 == Strip::kSlotTurns || strip + 1 == strips) ring.release(halves[0]), ring.release(halves[1]);
 
       Held operand;

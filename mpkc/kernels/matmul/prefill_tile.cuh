@@ -14,8 +14,8 @@ struct MatmulSources {
   template <class S>
   static MPKC_INLINE MatmulSources of(const Context& task) {
     const Context c = task.of_subset(S::kSubset);
-    return {MatmulShape::of<S>(), c.rows(), choice_for<S>(c.rows()), S::Operand::kPanelBytes, S::Matrix::at(c),
-            reinterpret_cast<const char*>(S::Operand::start(c))};
+    return {MatmulShape::of<S>(),    c.rows(),         choice_for<S>(c.rows()),
+            S::Operand::kPanelBytes, S::Matrix::at(c), reinterpret_cast<const char*>(S::Operand::start(c))};
   }
 
   template <class Rule, class Visit>
@@ -91,7 +91,8 @@ struct PrefillTile : Task {
         const u32 number = part.first_row + own_row + (8 * j + e);
         const Context row = c.at_row(c.subset == Subset::kAll ? number : smaller(number, c.rows() - 1));
         const u32 output = ((kShape.first_tile_of(part.group) + 2 * pair) / S::kWays + t) * kTileRows + own_lane / 4;
-        const u32 g = kEveryTileIsFull<S> ? output : smaller(output, (kShape.head_of(part.group) + 1) * kHeadOutputs - 1);
+        const u32 g =
+            kEveryTileIsFull<S> ? output : smaller(output, (kShape.head_of(part.group) + 1) * kHeadOutputs - 1);
         if (!finishing) {
           epilogues[n].start(row, g);
           continue;

@@ -11,7 +11,6 @@ from mpkc.evaluation.tasks import Memory, Runner, reference
 from mpkc.kernels.matmul.division import Division
 from mpkc.kernels.matmul.prefill import FinishMatmul, PrefillMatmulBase
 from mpkc.kernels.matmul.tasks import MatmulBase
-from runtime_loader.weights.layout import ceil_div
 
 
 @reference.register

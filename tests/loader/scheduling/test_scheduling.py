@@ -261,7 +261,9 @@ def test_a_crowd_gets_each_step_planned_during_the_one_before():
 def test_the_budget_for_prompts_grows_with_their_number():
     with fake_engine(kv_cache_tokens=8192) as engine:
         joined = []
-        at_step(engine.backend, 5, lambda: joined.extend(engine.submit(prompt(900, n), max_new_tokens=1) for n in range(2)))
+        at_step(
+            engine.backend, 5, lambda: joined.extend(engine.submit(prompt(900, n), max_new_tokens=1) for n in range(2))
+        )
         ask(engine, [1], 20)
         assert list(map(tokens, joined)) == [expected_answer(prompt(900, n), 1) for n in range(2)]
         assert [sum(run.rows) for run in engine.backend.runs[1:4]] == [1024, 512, 267]

@@ -96,8 +96,8 @@ def test_a_crowd_on_the_emulator(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.hub
 def test_a_crowd_on_smollm2(tmp_path):
-    """MPKC_TEST_SMOLLM2_OUT may name an artifact that is built already."""
+    """MPKC_TEST_SMOLLM2_OUT may name an artifact that is built already, with `--max-batch 256`."""
     model = os.environ.get("MPKC_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    out = os.environ.get("MPKC_TEST_SMOLLM2_OUT") or mpkc.build(model, tmp_path / "out")
-    plan = {"count": 64, "longest_prompt": 800, "longest_answer": 100}
-    assert_serves_a_crowd(tmp_path / "log", out, "cuda", model, 2048, **plan)
+    out = os.environ.get("MPKC_TEST_SMOLLM2_OUT") or mpkc.build(model, tmp_path / "out", max_batch=256)
+    plan = {"count": 256, "longest_prompt": 800, "longest_answer": 100}
+    assert_serves_a_crowd(tmp_path / "log", out, "cuda", model, 8192, **plan)
