@@ -15,9 +15,9 @@ def verify_schedule(schedule: Schedule, shared_bytes: int) -> None:
     _check_shared_memory(schedule, shared_bytes)
     _check_arena(schedule)
     _check_lists(schedule)
-    _check_clusters(schedule)
     verify_order(schedule)
     verify_tags(schedule)
+    _check_clusters(schedule)
 
 
 def _check_shared_memory(schedule: Schedule, shared_bytes: int) -> None:

@@ -11,7 +11,7 @@ from mpkc.ir.ops import Window
 from mpkc.ir.rows import Rows
 from mpkc.ir.schedule import Run, Signal
 from mpkc.ir.tasks import Wait
-from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
+from mpkc.ir.verify_schedule import ScheduleError, _check_clusters, verify_schedule
 from mpkc.kernels.attention.prefill import PrefillAttend
 from mpkc.kernels.attention.tasks import Attend, Merge
 from mpkc.kernels.experts.tasks import RoutedMatmul
@@ -146,6 +146,14 @@ def test_every_dropped_or_doubled_task(schedule):
         assert_refused(drop(schedule, sm, n), "deadlock|with nothing to order it|choosing the token|is missing")
         doubled = splice(schedule, sm, n, n, schedule.lists[sm][n])
         assert_refused(doubled, "already written|before the read|choosing the token|is repeated")
+
+
+def test_sms_that_have_left_their_cluster(prefill):
+    first, second, third, fourth = prefill.lists
+    with pytest.raises(ScheduleError, match="SM 1 does not share its operands"):
+        _check_clusters(replace(prefill, lists=(first, third, second, fourth)))
+    with pytest.raises(ScheduleError, match="SM 0 is in a cluster, and does not follow the order"):
+        _check_clusters(replace(prefill, lists=(first[::-1], second, third, fourth)))
 
 
 def test_a_task_past_the_end_of_its_stage(tagged):

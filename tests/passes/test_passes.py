@@ -247,7 +247,7 @@ def test_a_prefill_spreads_any_number_of_rows_evenly():
 def test_a_layer_of_a_prefill_waits_only_where_rows_change_their_sm():
     """A norm follows the sums of the matmul before it on the same SM, and no wait repeats what another has shown."""
     graph = lower_model(json.loads(presets()["qwen3-8b"].read_text())).graph
-    schedule = lower(graph, load_target("h100").with_sms(36), Rows("prefill", 512, 64)).schedule
+    schedule = lower(graph, load_target("h100"), Rows("prefill", 512, 64)).schedule
     layer, stages = split_segments(schedule.lists[0])[1], schedule.graph.stages
     waiting = [stages[after.stage].kind for before, after in pairwise(layer) if isinstance(before, Wait)]
     assert {"Map", "Append"}.isdisjoint(waiting) and {"FinishMatmul", "Attend", "PrefillMatmul"} <= set(waiting)

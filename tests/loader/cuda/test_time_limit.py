@@ -78,7 +78,7 @@ def test_many_short_launches_give_what_one_gives(tmp_path, device, monkeypatch):
         launches = record_launches(engine, monkeypatch)
         engine.backend.pacer.budget_seconds = 0
         paced_choices, paced_logits = run(end_tokens=[choices[2][1].token])
-    assert launches == ["mpkc_prefill"] * 2 + ["mpkc_batch"] * 3 + ["mpkc_single"] * 2
+    assert launches == ["mpkc_prefill"] * 2 + ["mpkc_count", "mpkc_batch"] * 3 + ["mpkc_count", "mpkc_single"] * 2
     assert paced_choices == choices[:3]
     assert_same_bits(paced_logits, logits)
 
