@@ -8,6 +8,7 @@ Each server is named after its file.
 import json
 from collections.abc import Iterator
 from math import ceil
+from operator import itemgetter
 from pathlib import Path
 
 import click
@@ -25,7 +26,8 @@ TOTAL_TICK, EACH_TICK = 1000, 50
 @click.option("--title", required=True)
 @click.option("-o", "--output", type=click.Path(path_type=Path), default="docs/images/load.svg")
 def main(paths: tuple[Path, Path], title: str, output: Path) -> None:
-    servers = {path.stem: [json.loads(line) for line in path.read_bytes().splitlines()] for path in paths}
+    lines = {path.stem: path.read_bytes().splitlines() for path in paths}
+    servers = {name: sorted(map(json.loads, own), key=itemgetter("clients")) for name, own in lines.items()}
     output.write_text("\n".join(_chart(title, servers)) + "\n", encoding="utf-8")
 
 
