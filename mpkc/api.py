@@ -35,6 +35,7 @@ def build(
     config_only: bool = False,
     bundle_weights: bool = False,
     quantize: str | None = None,
+    compress: bool = False,
     kv_cache_dtype: str = "bf16",
     tuning: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -57,6 +58,7 @@ def build(
         config_only=config_only,
         bundle_weights=bundle_weights,
         quantize=quantize,
+        compress=compress,
         kv_cache_dtype=kv_cache_dtype,
         tuning=tuning,
     )

@@ -24,6 +24,7 @@ from runtime_loader.weights.formats import quantized_formats
 @click.option(
     "--quantize", type=click.Choice([*quantized_formats()]), help="Quantize the layers' matrices as they are loaded."
 )
+@click.option("--compress/--no-compress", help="Stream BF16 matrices at 12 bits a weight. The logits keep every bit.")
 @click.option(
     "--kv-cache-dtype",
     type=click.Choice([*CACHE_DTYPES]),

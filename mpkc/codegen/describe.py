@@ -145,6 +145,7 @@ def _pack_steps(schedule: Schedule) -> Iterator[PackStep]:
                 experts=weight.experts,
                 expert_stride=weight.expert_bytes if weight.experts > 1 else 0,
                 shards=part.shards,
+                columns=weight.columns if weight.compressed else 0,
             )
 
 

@@ -96,7 +96,7 @@ class _Emitter:
                 return f"{self._bindings.weight(weight)}::fetch(in.v{n}, c, {start}{index})"
             case f.ReadRow(weight, row, index):
                 table = self._bindings.schedule.graph.weights[weight.weight]
-                shape = f"{table.parts[0].shape[0]}, {table.padded_columns}"
+                shape = f"{table.encoding.device_type}, {table.parts[0].shape[0]}, {table.padded_columns}"
                 return f"{self._bindings.weight(weight)}::fetch_row<{shape}>(in.v{n}, c, {_SCALARS[row]}, {index})"
             case f.ReadTable(values, index, stride):
                 start = self._bindings.number_table(values) + (f" + c.iteration * {stride}" if stride else "")

@@ -10,6 +10,7 @@ from mpkc.ir.state import Layers
 from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import Handoff, Wait
 from runtime_loader.cuda.structs import launch_struct, sequence_struct
+from runtime_loader.weights.formats.bf12 import POOL_DESCRIPTION_BYTES
 from runtime_loader.weights.layout import round_up
 
 COMMAND_BYTES = 16
@@ -135,7 +136,8 @@ class Schedule:
     @cached_property
     def weight_offsets(self) -> list[int]:
         """Each packed weight's first byte, then the size of them all."""
-        return [0, *accumulate(weight.bytes * weight.copies for weight in self.graph.weights)]
+        start = POOL_DESCRIPTION_BYTES * any(weight.compressed for weight in self.graph.weights)
+        return [*accumulate((weight.bytes * weight.copies for weight in self.graph.weights), initial=start)]
 
     def commands_of(self, segment: tuple[Command, ...], iteration: int) -> Iterator[Command]:
         """Those of one SM's segment that it does in an iteration, as `applies` in commands.cuh picks them."""

@@ -11,7 +11,7 @@ from mpkc.ir.index import Integers
 from mpkc.ir.ops import Routing, Weight
 from mpkc.ir.rows import Rows
 from mpkc.ir.state import Layers
-from runtime_loader.weights.layout import TILE_ROWS, Encoding, padded_columns, round_up
+from runtime_loader.weights.layout import BF12, TILE_ROWS, Encoding, padded_columns, round_up
 
 Role = Literal["scratch", "carried", "output", "kept"]
 Version = Literal["first", "current", "next", "last"] | int
@@ -98,6 +98,7 @@ class PackedWeight:
     """The iterations that each have a copy, or only 0 if one serves all."""
     interleaved: bool = False
     """Whether the parts alternate tile by tile, or follow each other row by row."""
+    compressed: bool = False
 
     @property
     def copies(self) -> int:
@@ -113,7 +114,7 @@ class PackedWeight:
 
     @property
     def encoding(self) -> Encoding:
-        return self.parts[0].encoding
+        return BF12 if self.compressed else self.parts[0].encoding
 
     @property
     def experts(self) -> int:

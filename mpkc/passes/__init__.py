@@ -12,6 +12,7 @@ from mpkc.ir.tasks import TaskGraph
 from mpkc.ir.verify_graph import verify_graph
 from mpkc.ir.verify_tasks import verify_tasks
 from mpkc.passes.assign import assign_to_sms
+from mpkc.passes.compression import compress
 from mpkc.passes.dependencies import derive_dependencies
 from mpkc.passes.fusion import fuse
 from mpkc.passes.handoffs import choose_handoffs, merge_events
@@ -32,6 +33,7 @@ PASSES: tuple[Callable[[Any, Target], Any], ...] = (
     follow_plan,
     split_stages,
     split_maps,
+    compress,
     tile,
     derive_dependencies,
     choose_handoffs,

@@ -37,6 +37,7 @@ class Options:
     config_only: bool = False
     bundle_weights: bool = False
     quantize: str | None = None
+    compress: bool = False
     kv_cache_dtype: str = "bf16"
     tuning: TuningArgument | Sequence[TuningArgument] | None = None
 
@@ -68,7 +69,7 @@ class Options:
 class BuildJob:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self._options = options
-        shaping = {"max_batch": options.max_batch, "gpus": options.gpus}
+        shaping = {"max_batch": options.max_batch, "gpus": options.gpus, "compress": bool(options.compress)}
         files = [options.tuning] if isinstance(options.tuning, str | os.PathLike) else options.tuning or ()
         tunings = list(map(read_tuning, files))
         targets = choose_targets(options.target, options.sms, options.gpus, [x.subject.target for x in tunings])

@@ -68,6 +68,7 @@ class Target(_TargetFile):
     name: str
     max_batch: PositiveInt = 8
     gpus: PositiveInt = 1
+    compress: bool = False
     plan: Plan = Plan()
 
     def planned(self, plan: Plan) -> "Target":

@@ -105,6 +105,8 @@ class PackStep(_Record):
     expert_stride: NonNegativeInt
     shards: Shards | None
     """None if every rank holds all of it."""
+    columns: NonNegativeInt = 0
+    """Those of one rank's matrix, if it is compressed."""
 
     @property
     def copies(self) -> int:

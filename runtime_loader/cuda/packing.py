@@ -3,6 +3,7 @@
 Artifacts carry their own pack kernels, so the names of those and the byte layouts of their arguments cannot change.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -12,13 +13,14 @@ import numpy as np
 from runtime_loader.artifact.manifest import Kernel, PackStep
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.rank import Rank
+from runtime_loader.cuda.spills import SpillPool
 from runtime_loader.cuda.staging import RANDOM_COLUMNS_JOB, RANDOM_JOB, STAGING_BYTES, THREADS, Staging
 from runtime_loader.cuda.structs import Struct
 from runtime_loader.errors import MpkcError
 from runtime_loader.support.progress import byte_progress
 from runtime_loader.weights.codes import Codes, Offsets, as_slice
 from runtime_loader.weights.formats import QuantizedFormat, quantized_formats
-from runtime_loader.weights.layout import STRIP_COLUMNS, Encoding, Shard, ceil_div, round_up
+from runtime_loader.weights.layout import BF12, STRIP_COLUMNS, TILE_ROWS, Encoding, Shard, ceil_div, round_up
 from runtime_loader.weights.origins import Origin
 
 PACK_JOB = Struct(
@@ -30,6 +32,7 @@ PACK_JOB = Struct(
     first_row="u64",  # The target's row for the first block.
     tile_stride="u64",  # In bytes, or 0 for the vector layout.
 )
+COMPRESS_JOB = Struct("CompressJob", rows=PACK_JOB, count="u64", matrix_columns="u64", spills="struct Spills*")
 QUANTIZE_JOB = Struct(
     "QuantizeJob",
     source="const void*",  # [row, column], with a row for each block.
@@ -61,9 +64,12 @@ CODES_JOB = Struct(
     first_row="u64",  # The target's row for the first block.
 )
 READ_JOB = Struct("ReadJob", source="const char*", sink="u32*")
-PACK_STRUCTS = [PACK_JOB, QUANTIZE_JOB, CODES_JOB, RANDOM_JOB, RANDOM_COLUMNS_JOB, READ_JOB]
+PACK_STRUCTS = [PACK_JOB, COMPRESS_JOB, QUANTIZE_JOB, CODES_JOB, RANDOM_JOB, RANDOM_COLUMNS_JOB, READ_JOB]
 
 _PADDING = 0xFFFFFFFF
+_MOST_SPILLED = 0.02
+
+logger = logging.getLogger("mpkc")
 
 
 def pack_declarations(encodings: Iterable[Encoding]) -> list[str]:
@@ -96,6 +102,13 @@ def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint |
                 advance(_bytes_of(step))
     for packer in packers:
         packer.staging.close()
+    spills = sum(packer.spills.used for packer in packers if packer.spills)
+    if spills > _MOST_SPILLED * (strips := sum(packer.compressed_strips for packer in packers)):
+        logger.warning(
+            "These weights compress badly: %.0f%% of them take 16 bits, and are slow to read. Their results are still "
+            "exact. A build with --no-compress is likely to be faster.",
+            100 * spills / strips,
+        )
 
 
 def _bytes_of(step: PackStep) -> int:
@@ -117,6 +130,8 @@ class _RankPacker:
     def __init__(self, rank: Rank, steps: Sequence[PackStep], checkpoint: Checkpoint | None) -> None:
         self._rank, self._checkpoint, self.staging = rank, checkpoint, Staging(rank.device)
         self._packers = _quantized_among(step.encoding for step in steps)
+        compresses = any(step.encoding == BF12 for step in steps)
+        self.spills, self.compressed_strips = SpillPool(rank.device, rank.bound["weights"]) if compresses else None, 0
         self._orders: dict[int, np.ndarray] = {}
         largest = max((4 * prod(step.origin.shape) for step in steps), default=0)
         widest = max((4 * step.origin.shape[-1] for step in steps), default=0)
@@ -125,14 +140,24 @@ class _RankPacker:
     def pack_floats(self, step: PackStep, origin: Origin, tensor: np.ndarray | None, offset: int) -> None:
         pieces, columns = _pieces_of(step, self._rank.number)
         for rows in pieces:
-            job = PACK_JOB.pack(
-                **self.staging.put_floats(origin, tensor, rows, columns),
-                target=self._rank.bound["weights"] + offset,
-                columns=columns.at + columns.stop - columns.start,
-                first_row=step.first_row + rows.start - pieces[0].start,
-                tile_stride=step.tile_stride,
-            )
-            self._rank.device.launch("mpkc_pack", len(rows), THREADS, job)
+            fields = self.staging.put_floats(origin, tensor, rows, columns) | {
+                "target": self._rank.bound["weights"] + offset,
+                "columns": columns.at + columns.stop - columns.start,
+                "first_row": step.first_row + rows.start - pieces[0].start,
+                "tile_stride": step.tile_stride,
+            }
+            if step.encoding == BF12:
+                self._compress(fields, len(rows), step.columns)
+            else:
+                self._rank.device.launch("mpkc_pack", len(rows), THREADS, PACK_JOB.pack(**fields))
+
+    def _compress(self, fields: dict[str, int], rows: int, columns: int) -> None:
+        device, weights = self._rank.device, self._rank.bound["weights"]
+        job = COMPRESS_JOB.pack(rows=PACK_JOB.record(fields), count=rows, matrix_columns=columns, spills=weights)
+        strips = ceil_div(fields["first_row"] % TILE_ROWS + rows, TILE_ROWS) * ceil_div(columns, STRIP_COLUMNS)
+        assert self.spills
+        self.spills.fill(lambda: device.launch("mpkc_compress", ceil_div(strips, THREADS), THREADS, job))
+        self.compressed_strips += strips
 
     def pack_codes(self, step: PackStep, origin: Origin, offset: int) -> None:
         """A checkpoint's codes go to the GPU as they are stored. Floats go there too, and are quantized there."""

@@ -98,6 +98,9 @@ SLOTS = Struct("Slots", initial="u32", snapshot="u32", ring_size="u32")
 COUNT_JOB = Struct("CountJob", request="u32*")
 """The argument of `mpkc_count`, which fills the `counts` of a request's sequences."""
 
+SPILLS = Struct("Spills", words="u32*", capacity="u32", used="u32")
+"""The pool of weights/formats/bf12.py. While a kernel packs, `used` also counts the spills that found no room."""
+
 PEER = Struct("Peer", weights="const char*", arena="u32*", counters="u32*", status="Status*")
 """What the other ranks can reach of a rank's memory. The host has cleared it on all ranks before it launches any."""
 POOL = Struct("Pool", address="char*", units="u32")
@@ -135,5 +138,5 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
 
 def kernel_structs(sms: int, ranks: int, states: int, arrays: int) -> list[Struct]:
     """Each after those that it uses."""
-    fixed = [SLOTS, COUNT_JOB, PEER, POOL, ARRAY]
+    fixed = [SLOTS, COUNT_JOB, SPILLS, PEER, POOL, ARRAY]
     return [FAULT_RECORD, status_struct(sms), sequence_struct(states), *fixed, launch_struct(ranks, states, arrays)]

@@ -58,7 +58,7 @@ class Encoding:
         return ceil_div(columns, STRIP_COLUMNS) * self.strip_bytes
 
 
-BF16 = Encoding()
+BF16, BF12 = Encoding(), Encoding("bf12")
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,8 @@ def random_tensor(name: str, shape: tuple[int, ...], mean: float) -> np.ndarray:
     """Seeded weights, the same on the GPU and in the emulator.
 
     Element n is the sum of four bytes of SplitMix64 at the tensor's seed plus n: nearly normal, with a standard
-    deviation of 0.018. The arithmetic is exact up to the rounding to BF16, so every device gets the same bits.
+    deviation of 0.018. What would be 0 is spread around it, so that tiny numbers are as rare as in trained weights.
+    The arithmetic is exact up to the rounding to BF16, so every device gets the same bits.
     """
     import ml_dtypes  # It is slow to import, and loading onto a GPU needs only the seeds.
 
@@ -166,5 +167,6 @@ def random_tensor(name: str, shape: tuple[int, ...], mean: float) -> np.ndarray:
         mixed = (mixed ^ mixed >> 30) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ mixed >> 27) * np.uint64(0x94D049BB133111EB)
         total = sum((mixed >> shift & 255).astype(np.float32) for shift in (32, 40, 48, 56))
-        block[:] = np.float32(mean) + (total - np.float32(510)) / np.float32(8192)
+        near_zero = ((mixed & 0xFFFF).astype(np.float32) - np.float32(32767.5)) / np.float32(65536)
+        block[:] = np.float32(mean) + np.where(total == 510, near_zero, total - np.float32(510)) / np.float32(8192)
     return values.reshape(shape)

@@ -33,6 +33,7 @@ class Megakernel {
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
       control().progress = control().place = control().abandon = 0;
+      control().spills = reinterpret_cast<const Spills*>(launch.own.weights);
       control().operand_tasks[0] = control().operand_tasks[1] = 0;
       if constexpr (kBulkCopies) ptx::fence_shared_before_copies();
     }

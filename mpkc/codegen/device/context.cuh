@@ -16,6 +16,7 @@ struct Control {
   static constexpr u32 kStopped = 1u << 31, kFinished = ~0u;
 
   u64 full[kMaxSlots], empty[kMaxSlots];
+  const Spills* spills;  // of compressed weights
   u32 progress;          // steps that have ended, and kStopped once no other will start
   u32 place;             // the iteration above the low 16 bits, and the command's number in them; at last kFinished
   u32 abandon;           // see watchdog.cuh

@@ -28,6 +28,12 @@ MPKC_INLINE float read_source(const Job& job, u64 at) {
                                    : ptx::as_float(u32(halves[at]) << 16);
 }
 
+// BF16 keeps its bits, those of a NaN too.
+template <class Job>
+MPKC_INLINE u32 read_bf16(const Job& job, u64 at) {
+  return job.source_type == 0 ? static_cast<const u16*>(job.source)[at] : ptx::to_bf16x2(read_source(job, at), 0);
+}
+
 MPKC_INLINE u32 multiply_bf16x2(u32 a, u32 b) {
   constexpr u32 kMinusZeros = 0x80008000;  // adding them changes no number
   return ptx::multiply_add_bf16x2(a, b, kMinusZeros);

@@ -55,6 +55,9 @@ MPKC_INLINE u32 to_bf16x2(float low, float high) {
   return pair;
 }
 
+// Hex digit n of `choice` numbers the byte of the two words that becomes byte n.
+MPKC_INLINE u32 pick_bytes(u32 first, u32 second, u32 choice) { return __byte_perm(first, second, choice); }
+
 MPKC_INLINE u16 to_f16(float value) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));

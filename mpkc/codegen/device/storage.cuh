@@ -101,14 +101,14 @@ struct Weight {
   }
 
   // Weights never change during a launch, so those of another rank can be read without any hand-off.
-  template <u32 kRowsPerRank, u32 kPaddedColumns, int kCount>
+  template <class Strip, u32 kRowsPerRank, u32 kPaddedColumns, int kCount>
   static MPKC_INLINE void fetch_row(Words<kCount>& to, const Context& c, u32 row, u32 column) {
     const u32 rank = row / kRowsPerRank;
     if (kRanks > 1) row %= kRowsPerRank;
-    const u16* tile =
-        reinterpret_cast<const u16*>(at(c, c.peer(rank))) + u64(row / kTileRows) * (kTileRows * kPaddedColumns);
+    const Peer& holder = c.peer(rank);
+    const char* tile = at(c, holder) + u64(row / kTileRows) * (kPaddedColumns / kStripColumns * Strip::kStripBytes);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) to.word[n] = u32(tile[blocked(row % kTileRows, column + n)]) << 16;
+    for (int n = 0; n < kCount; ++n) to.word[n] = Strip::element(holder.weights, tile, row % kTileRows, column + n) << 16;
   }
 };
 

@@ -41,7 +41,8 @@ MPKC_INLINE u16 random_bf16(u64 counter, float mean) {
   hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;
   hash = (hash ^ hash >> 27) * 0x94d049bb133111eb;
   const int bytes = int(hash >> 56) + int(hash >> 48 & 255) + int(hash >> 40 & 255) + int(hash >> 32 & 255);
-  return u16(ptx::to_bf16x2(mean + float(bytes - 510) / 8192, 0));
+  const float steps = bytes == 510 ? (float(u32(hash) & 0xffff) - 32767.5f) / 65536 : float(bytes - 510);
+  return u16(ptx::to_bf16x2(mean + steps / 8192, 0));
 }
 
 MPKC_KERNEL(kThreads) mpkc_random(const RandomJob job) {

@@ -15,7 +15,7 @@ static Argument argument_of(void (*)(Argument));
 
 // Weak, because not every artifact has them.
 [[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch), mpkc_pack(PackJob),
-    mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob);
+    mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob), mpkc_compress(CompressJob);
 
 const Kernel kKernels[] = {KERNEL(mpkc_single),
                            KERNEL(mpkc_batch),
@@ -23,7 +23,7 @@ const Kernel kKernels[] = {KERNEL(mpkc_single),
                            KERNEL(mpkc_pack),
                            KERNEL(mpkc_random),
                            KERNEL(mpkc_read),
-                           KERNEL(mpkc_count),
+                           KERNEL(mpkc_count), KERNEL(mpkc_compress),
                            KERNEL(mpkc_quantize),
                            KERNEL(mpkc_pack_codes),
                            KERNEL(mpkc_random_columns),

@@ -45,6 +45,12 @@ inline u32 high_half_twice(u32 word) { return (word >> 16) * 0x10001; }
 inline void add_relaxed(u32* to, u32 amount) { *to += amount; }
 inline void set_bits_relaxed(u32* to, u32 bits) { *to |= bits; }
 
+inline u32 pick_bytes(u32 first, u32 second, u32 choice) {
+  u32 word = 0;
+  for (u32 n = 0; n < 4; ++n) word |= ((first | u64(second) << 32) >> (choice >> 4 * n & 7) * 8 & 255) << 8 * n;
+  return word;
+}
+
 inline u32 smaller_halves(u32 a, u32 b) { return (u16(a) < u16(b) ? u16(a) : u16(b)) | ((a < b ? a : b) & 0xffff0000); }
 
 u32 thread();

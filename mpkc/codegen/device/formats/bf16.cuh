@@ -15,4 +15,9 @@ struct Bf16 {
   }
 
   MPKC_INLINE const Blocks& decode() const { return blocks; }
+
+  // One weight of a tile in global memory.
+  static MPKC_INLINE u32 element(const char*, const char* tile, u32 row, u32 column) {
+    return reinterpret_cast<const u16*>(tile)[blocked(row, column)];
+  }
 };
