@@ -54,7 +54,9 @@ def _chart(title: str, servers: dict[str, list[Load]]) -> Iterator[str]:
         corners = " ".join(f"{x},{y}" for x, y in points)
         yield f'<polyline points="{corners}" fill="none" stroke="{colour}" stroke-width="2.5"/>'
         for (x, y), load in zip(points, own, strict=True):
-            label = text(x + (-8 if number else 8), y + (12 if number else -12), f"{load['clients']:g}", "middle")
+            rivals = (other["tokens_per_second_each"] for other in loads if other["clients"] == load["clients"])
+            side = 1 if load["tokens_per_second_each"] == max(rivals) else -1
+            label = text(x + 8 * side, y - 12 * side, f"{load['clients']:g}", "middle")
             yield f'<circle cx="{x}" cy="{y}" r="4.5" fill="{colour}"/>{label}'
     yield "</svg>"
 

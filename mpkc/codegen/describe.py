@@ -17,6 +17,7 @@ from mpkc.ir.storage import BufferRef
 from mpkc.targets.target import Target
 from mpkc.version import VERSION
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes, State, StatePart
+from runtime_loader.weights.layout import BF12, BF16, STRIP_COLUMNS, TILE_ROWS, Encoding
 
 
 def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Target, cubin: nvrtc.Cubin) -> Kernel:
@@ -41,8 +42,8 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
         pack_steps=tuple(_pack_steps(schedule)),
         page_tokens=PAGE_TOKENS,
         states=tuple(_states(graph)),
-        weight_bytes_per_step=_weight_bytes(original, of_experts=False) + _weight_bytes(original, of_experts=True),
-        expert_bytes_per_step=_weight_bytes(original, of_experts=True),
+        weight_bytes_per_step=sum(_weight_bytes(original, target, of_experts) for of_experts in (False, True)),
+        expert_bytes_per_step=_weight_bytes(original, target, of_experts=True),
         cache_bytes_per_token=_cache_bytes_per_token(original),
         recurrent_bytes_per_sequence=sum(
             state.layer_bytes * len(state.layers)
@@ -55,18 +56,20 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
     )
 
 
-def _weight_bytes(graph: Graph, of_experts: bool) -> int:
+def _weight_bytes(graph: Graph, target: Target, of_experts: bool) -> int:
     return sum(
-        _fewest_bytes(weight) * max(1, value.op.choices) * value.iterations
+        _fewest_bytes(weight, BF12 if target.compress else BF16) * max(1, value.op.choices) * value.iterations
         for value in graph.values
         if isinstance(value.op, ops.MatMul) and bool(value.op.choices) == of_experts
         for weight in value.op.weights
     )
 
 
-def _fewest_bytes(weight: ops.Weight) -> int:
+def _fewest_bytes(weight: ops.Weight, of_floats: Encoding) -> int:
     rows, columns = weight.shape
-    return weight.scheme.fewest_bytes(rows, columns) if weight.scheme else 2 * rows * columns
+    if weight.scheme:
+        return weight.scheme.fewest_bytes(rows, columns)
+    return rows * columns * of_floats.strip_bytes // (TILE_ROWS * STRIP_COLUMNS)
 
 
 def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:

@@ -14,7 +14,9 @@ from runtime_loader.weights.layout import BF12, BF16
 def compress(graph: StageGraph, target: Target) -> StageGraph:
     if not target.compress:
         return graph
-    numbers = {stage.matrix.weight for stage in graph.stages if isinstance(stage, MatmulBase) and stage.encoding == BF16}
+    numbers = {
+        stage.matrix.weight for stage in graph.stages if isinstance(stage, MatmulBase) and stage.encoding == BF16
+    }
 
     def compressed(stage: Stage) -> Stage:
         return replace(stage, encoding=BF12) if isinstance(stage, MatmulBase) and stage.encoding == BF16 else stage

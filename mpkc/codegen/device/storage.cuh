@@ -108,7 +108,8 @@ struct Weight {
     const Peer& holder = c.peer(rank);
     const char* tile = at(c, holder) + u64(row / kTileRows) * (kPaddedColumns / kStripColumns * Strip::kStripBytes);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) to.word[n] = Strip::element(holder.weights, tile, row % kTileRows, column + n) << 16;
+    for (int n = 0; n < kCount; ++n)
+      to.word[n] = Strip::element(holder.weights, tile, row % kTileRows, column + n) << 16;
   }
 };
 

@@ -17,14 +17,7 @@ static Argument argument_of(void (*)(Argument));
 [[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch), mpkc_pack(PackJob),
     mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob), mpkc_compress(CompressJob);
 
-const Kernel kKernels[] = {KERNEL(mpkc_single),
-                           KERNEL(mpkc_batch),
-                           KERNEL(mpkc_prefill),
-                           KERNEL(mpkc_pack),
-                           KERNEL(mpkc_random),
-                           KERNEL(mpkc_read),
-                           KERNEL(mpkc_count), KERNEL(mpkc_compress),
-                           KERNEL(mpkc_quantize),
-                           KERNEL(mpkc_pack_codes),
-                           KERNEL(mpkc_random_columns),
-                           {}};
+const Kernel kKernels[] = {KERNEL(mpkc_single),     KERNEL(mpkc_batch),          KERNEL(mpkc_prefill),
+                           KERNEL(mpkc_pack),       KERNEL(mpkc_random),         KERNEL(mpkc_read),
+                           KERNEL(mpkc_count),      KERNEL(mpkc_compress),       KERNEL(mpkc_quantize),
+                           KERNEL(mpkc_pack_codes), KERNEL(mpkc_random_columns), {}};
