@@ -81,10 +81,12 @@ class Scheduler:
             self._deliver()
             self._dismiss_ended()
             has_newcomer = self._has_room and bool(self._queue.waiting)
-            if may_plan and (has_newcomer or not is_presumed):
-                for request, span in () if is_presumed else plan.items():
-                    request.presume(span)
+            if may_plan and not is_presumed:
                 is_presumed = True
+                for request, span in plan.items():
+                    request.presume(span)
+                self._plan_ahead()
+            elif may_plan and has_newcomer:
                 self._plan_ahead()
             return has_newcomer or is_needed_elsewhere()
 

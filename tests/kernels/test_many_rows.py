@@ -14,7 +14,9 @@ from mpkc.kernels.matmul.prefill import FinishMatmul, PrefillMatmulBase
 from mpkc.kernels.program import read_program
 from mpkc.passes import lower_to_stages
 from mpkc.pipeline.target_selection import choose_target
+from runtime_loader import Sampling
 from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.scheduling import scheduler
 from tests.frontend.families import test_qwen3_5
 from tests.support.devices import EARLY_SPLIT, on
 from tests.support.launches import logits_of
@@ -119,6 +121,25 @@ def test_the_parts_of_all_tasks_cover_every_item_once_and_pairs_share_their_oper
             assert all(division.item(*division.locate(item)) == item for item in items)
             operands = [[(division.locate(item)[1], strip) for item, strip in own] for own in each]
             assert stage.cluster == 2 and operands[::2] == operands[1::2]
+
+
+@on("host", "gpu")
+@pytest.mark.parametrize("shape", ["small"])
+def test_steps_that_are_encoded_before_their_tokens_are_known_choose_the_same_tokens(engine, monkeypatch):
+    samplings = [Sampling(), Sampling(presence_penalty=2, repetition_penalty=50), Sampling(temperature=1, seed=1)]
+    prompts, expect, expected = [toy_tokens(3, 301, n) for n in range(3)], engine.backend.expect, []
+    monkeypatch.setattr(engine.backend, "expect", lambda spans: (expected.append(spans), expect(spans)))
+
+    def answers(crowd):
+        monkeypatch.setattr(scheduler, "CROWD", crowd)
+        with engine.exclusive(0):
+            generations = [
+                engine.submit(prompt, max_new_tokens=5, sampling=sampling, ignore_eos=True)
+                for prompt, sampling in zip(prompts, samplings, strict=True)
+            ]
+        return [[choice.token for choice in generation] for generation in generations]
+
+    assert answers(crowd=16) == answers(crowd=2) and len(expected) == 4
 
 
 def test_steps_of_up_to_256_rows_are_cut_alike_and_longer_ones_keep_most_sms_busy():
