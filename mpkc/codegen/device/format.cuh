@@ -6,6 +6,7 @@
 //   kHasCodes           false if a strip is BF16 blocks, which the tensor cores can load as they are
 //   load(slot, number)  copies that strip of a slot into registers
 //   decode()            gives its Blocks, so that every matmul takes every format
+//   element(...)        one weight in global memory, in the formats that an embedding may have
 // A quantized format also has a packer, whose `quantize` and `pack` are the bodies of two kernels in weights.cuh.
 #pragma once
 #include "functions.cuh"
