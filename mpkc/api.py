@@ -36,6 +36,8 @@ def build(
     bundle_weights: bool = False,
     quantize: str | None = None,
     compress: bool = False,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
     kv_cache_dtype: str = "bf16",
     tuning: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -59,6 +61,8 @@ def build(
         bundle_weights=bundle_weights,
         quantize=quantize,
         compress=compress,
+        draft=draft,
+        draft_tokens=draft_tokens,
         kv_cache_dtype=kv_cache_dtype,
         tuning=tuning,
     )
@@ -77,14 +81,20 @@ def load(
     max_batch: int | None = None,
     prefill_chunk: int | None = None,
     prefix_reuse: bool = True,
+    speculate: str = "auto",
 ) -> Engine:
     """Loads the artifact in `out`. "auto" takes the GPU, or the emulator on a machine that has none."""
     _check_device(device, "devices", devices)
     options = SchedulingOptions(
-        kv_cache_tokens=kv_cache_tokens, max_batch=max_batch, prefill_chunk=prefill_chunk, prefix_reuse=prefix_reuse
+        kv_cache_tokens=kv_cache_tokens,
+        max_batch=max_batch,
+        prefill_chunk=prefill_chunk,
+        prefix_reuse=prefix_reuse,
+        speculate=speculate,
     )
     artifact = open_artifact(out)
     artifact.require("generate")
+    options.check(artifact.manifest)
     if _takes_gpu(device, names_gpus=devices is not None):
         return load_on_gpu(artifact, weights, devices, options)
 

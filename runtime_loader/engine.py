@@ -30,6 +30,7 @@ class Engine:
         self.artifact, self.weights, self.backend = artifact, weights, backend
         self._worker = Worker(backend, artifact.manifest, options)
         self.max_batch, self._prefill_chunk = self._worker.max_batch, options.prefill_chunk
+        self.speculate = options.speculate if artifact.manifest.kernel.drafter else "never"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -140,7 +141,7 @@ class Engine:
         cache.require_room(tokens)
         with self._worker.lend():
             cache.provide(tokens, sequences, ahead)
-            yield Loan(self.backend, cache, self._prefill_chunk)
+            yield Loan(self.backend, cache, self._prefill_chunk, self.artifact.manifest.kernel.drafter)
 
     def reserve_for_serving(self) -> None:
         """Fixes the pools: at `kv_cache_tokens`, else at a full batch of full contexts or 90% of free memory."""

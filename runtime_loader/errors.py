@@ -1,7 +1,8 @@
 """The failures that a user can act on. Each message names the cause and the cure, in the words of whoever asked."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 Spelling = Callable[[str, str | None], str]
 """Writes an option, given its Python keyword and the `repr` of its value, if the message names one."""
@@ -33,6 +34,15 @@ class MpkcError(Exception):
 
     def spelled(self, spelling: Spelling) -> str:
         return _OPTION.sub(lambda match: spelling(match[1], match[2]), self.message)
+
+
+@contextmanager
+def about_the_drafter() -> Iterator[None]:
+    """A drafter's files have the same names as the model's, so an error must say whose it means."""
+    try:
+        yield
+    except MpkcError as error:
+        raise type(error)(f"The drafter: {error.message}") from None
 
 
 class UsageError(MpkcError):

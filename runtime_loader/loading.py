@@ -30,13 +30,18 @@ def load(
     max_batch: int | None = None,
     prefill_chunk: int | None = None,
     prefix_reuse: bool = True,
+    speculate: str = "auto",
 ) -> Engine:
     """Loads the artifact in `out` on the GPU.
 
     `weights` is a folder, a Hub id or "random"; `devices` has a GPU for each rank.
     """
     options = SchedulingOptions(
-        kv_cache_tokens=kv_cache_tokens, max_batch=max_batch, prefill_chunk=prefill_chunk, prefix_reuse=prefix_reuse
+        kv_cache_tokens=kv_cache_tokens,
+        max_batch=max_batch,
+        prefill_chunk=prefill_chunk,
+        prefix_reuse=prefix_reuse,
+        speculate=speculate,
     )
     return load_on_gpu(open_artifact(out), weights, devices, options)
 
@@ -55,6 +60,7 @@ def load_on_gpu(
     artifact: Artifact, weights: WeightsArgument, devices: Sequence[int] | None, options: SchedulingOptions
 ) -> Engine:
     artifact.require("generate")
+    options.check(artifact.manifest)
     if devices is not None and len(set(devices)) < len(devices):
         # Ranks wait for each other, so those on one GPU must not queue behind each other. The default is 8 queues.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

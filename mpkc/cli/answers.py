@@ -78,7 +78,11 @@ class Answer:
             "prompt_token_ids": self.prompt_ids,
             "token_ids": [choice.token for choice in self.choices],
             "finish_reason": self.finish_reason,
+            "steps": min(self._generation.steps, len(self.choices)),  # It may have run on past a stop string.
         }
+        if self._generation.drafted_tokens:
+            description["drafted_tokens"] = self._generation.drafted_tokens
+            description["accepted_tokens"] = self._generation.accepted_tokens
         if self.choices[0].logprob is None:
             return description
         logprobs = [{"logprob": choice.logprob, "top_logprobs": choice.top_logprobs} for choice in self.choices]

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mpkc import api
-from mpkc.cli.options import loading_options, numbers, without_fallback
+from mpkc.cli.options import loading_options, numbers, speculate_option, without_fallback
 from mpkc.measure.bench import Benchmark, run_benchmark
 from mpkc.measure.workload import Workload
 from runtime_loader.artifact.folder import open_artifact
@@ -27,6 +27,7 @@ from runtime_loader.scheduling.sampling import Sampling
 @click.option("--temperature", type=float, default=0.0, show_default=True)
 @click.option("--top-p", type=float, default=1.0, show_default=True)
 @click.option("--repeats", type=click.IntRange(min=1), default=5, show_default=True, help="The median run is reported.")
+@speculate_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 def bench(
     contexts: tuple[int, ...],
@@ -74,3 +75,10 @@ def _print_table(benchmark: Benchmark) -> None:
             cell(result.joules_per_token, ".3f"),
         )
     Console().print(table)
+    for result in (result for result in benchmark.results if result.ms_per_round):
+        floor = f" (floor {result.round_floor_ms:.4f})" if result.round_floor_ms else ""
+        click.echo(
+            f"{result.context}+{result.new_tokens}, batch {result.batch}: {result.steps:g} steps, "
+            f"{result.accepted_tokens:g} accepted tokens, {result.ms_per_round:.4f} ms{floor} a round of "
+            f"{result.drafts} drafts"
+        )

@@ -26,6 +26,14 @@ from runtime_loader.weights.formats import quantized_formats
 )
 @click.option("--compress/--no-compress", help="Stream BF16 matrices at 12 bits a weight. The logits keep every bit.")
 @click.option(
+    "--draft",
+    metavar="ngram|mtp|MODEL",
+    help="Guess tokens ahead: by lookup, or with an MTP head, a smaller model, DFlash or EAGLE-3.",
+)
+@click.option(
+    "--draft-tokens", type=int, metavar="K", help="The drafts of a round, up to 15.  [default: by the drafter]"
+)
+@click.option(
     "--kv-cache-dtype",
     type=click.Choice([*CACHE_DTYPES]),
     default="bf16",

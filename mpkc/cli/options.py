@@ -12,6 +12,7 @@ import click
 from mpkc.api import DEVICES
 from mpkc.cli.prompt_files import decode_text
 from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.scheduling.speculation_policy import MODES
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -61,6 +62,14 @@ def scheduling_options(command: Command) -> Command:
             help="Do not share KV pages among requests that begin alike.",
         ),
         click.option("--kv-cache-tokens", type=int, help="The size of the KV pool.  [default: chosen and printed]"),
+        speculate_option,
+    )
+
+
+def speculate_option(command: Command) -> Command:
+    meaning = "When the artifact's drafter runs. auto drafts only while that saves time."
+    return click.option("--speculate", type=click.Choice(MODES), default="auto", show_default=True, help=meaning)(
+        command
     )
 
 

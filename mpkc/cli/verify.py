@@ -30,7 +30,7 @@ _SAMPLE = (
 def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
     """Check the hashes and prove the schedule of OUT, then compare its logits with transformers."""
     from mpkc.ir.verify_schedule import verify_schedule
-    from mpkc.kernels.program import read_schedule
+    from mpkc.kernels.program import program_names, read_schedule
     from mpkc.pipeline.stored_graph import in_current_format
 
     for option in ("weights", "tokens"):
@@ -42,8 +42,9 @@ def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
     artifact.check_files(hash_weights=True)
     click.echo(f"Hashes: all {len(artifact.manifest.files)} files agree with the manifest")
     for view in in_current_format(artifact).for_each_target():
-        for entry in view.manifest.kernel.entry_points:
-            verify_schedule(read_schedule(view, entry.kind), entry.shared_bytes)
+        shared_bytes = {entry.name: entry.shared_bytes for entry in view.manifest.kernel.all_entry_points}
+        for schedule in (read_schedule(view, name) for name in program_names(view)):
+            verify_schedule(schedule, shared_bytes[schedule.entry_point])
     click.echo("Schedule: no deadlock, no race, every output written once")
     if reason := "--no-logits" if no_logits else _why_not_logits(artifact, loading["weights"]):
         click.echo(f"Logits: not compared ({reason})")

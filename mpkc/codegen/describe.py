@@ -9,13 +9,14 @@ from mpkc.codegen.source import entry_point_name
 from mpkc.cost import predict_step_seconds
 from mpkc.ir import ops
 from mpkc.ir.cache_entry import CacheEntry
-from mpkc.ir.graph import Graph
+from mpkc.ir.graph import Drafter, Graph
 from mpkc.ir.schedule import Schedule
 from mpkc.ir.stages import THREADS, Stage, StageGraph
 from mpkc.ir.state import PAGE_TOKENS
 from mpkc.ir.storage import BufferRef
 from mpkc.targets.target import Target
 from mpkc.version import VERSION
+from runtime_loader.artifact import manifest
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes, State, StatePart
 from runtime_loader.weights.layout import BF12, BF16, STRIP_COLUMNS, TILE_ROWS, Encoding
 
@@ -23,6 +24,11 @@ from runtime_loader.weights.layout import BF12, BF16, STRIP_COLUMNS, TILE_ROWS, 
 def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Target, cubin: nvrtc.Cubin) -> Kernel:
     """`original` is the graph before any pass. A model's first schedule is the one for a single row."""
     schedule, graph = schedules[0], schedules[0].graph
+    entries = {
+        name: _entry_point([each for each in schedules if each.kernel == name], cubin)
+        for name in dict.fromkeys(each.kernel for each in schedules)
+    }
+    catch_up = entries.pop("catch_up", None)
     return Kernel(
         compiler=VERSION,
         nvrtc=nvrtc.identity(),
@@ -37,12 +43,12 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
             driver_cuda=(nvrtc.version()[0], 0),
         ),
         capabilities=_capabilities(graph),
-        entry_points=tuple(_entry_point(each, cubin) for each in schedules),
+        entry_points=tuple(entries.values()),
         buffers={"weights": schedule.weight_offsets[-1]},
         pack_steps=tuple(_pack_steps(schedule)),
         page_tokens=PAGE_TOKENS,
         states=tuple(_states(graph)),
-        weight_bytes_per_step=sum(_weight_bytes(original, target, of_experts) for of_experts in (False, True)),
+        weight_bytes_per_step=_all_weight_bytes(original, target),
         expert_bytes_per_step=_weight_bytes(original, target, of_experts=True),
         cache_bytes_per_token=_cache_bytes_per_token(original),
         recurrent_bytes_per_sequence=sum(
@@ -53,7 +59,22 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
         ),
         predicted_step_seconds=predict_step_seconds(graph, target),
         arrays=graph.arrays,
+        drafter=_drafter(original.drafter, catch_up, target) if original.drafter else None,
     )
+
+
+def _drafter(drafter: Drafter, catch_up: EntryPoint | None, target: Target) -> manifest.Drafter:
+    follow = drafter.follow if drafter.rules.follows else None
+    return manifest.Drafter(
+        **dict(drafter.rules),
+        catch_up=catch_up,
+        weight_bytes_per_step=_all_weight_bytes(drafter.draft, target),
+        weight_bytes_to_follow=_all_weight_bytes(follow, target) if follow else 0,
+    )
+
+
+def _all_weight_bytes(graph: Graph, target: Target) -> int:
+    return sum(_weight_bytes(graph, target, of_experts) for of_experts in (False, True))
 
 
 def _weight_bytes(graph: Graph, target: Target, of_experts: bool) -> int:
@@ -85,9 +106,9 @@ def _cache_bytes_per_token(graph: Graph) -> dict[int, int]:
     return dict(by_window)
 
 
-def _entry_point(schedule: Schedule, cubin: nvrtc.Cubin) -> EntryPoint:
+def _entry_point(programs: Sequence[Schedule], cubin: nvrtc.Cubin) -> EntryPoint:
+    schedule, buffers = programs[0], [OwnBuffers.of(each) for each in programs]
     registers, stack_bytes = cubin.resources(entry_point_name(schedule))
-    buffers = OwnBuffers.of(schedule)
     return EntryPoint(
         name=entry_point_name(schedule),
         kind=schedule.graph.rows.kind,
@@ -97,9 +118,9 @@ def _entry_point(schedule: Schedule, cubin: nvrtc.Cubin) -> EntryPoint:
         shared_bytes=schedule.shared_bytes,
         registers=registers,
         stack_bytes=stack_bytes,
-        buffers=buffers.sizes,
-        cleared=buffers.cleared_by_host,
-        stages=tuple((stage.segment, stage.name) for stage in schedule.graph.stages),
+        buffers={name: sum(each.sizes[name] for each in buffers) for name in buffers[0].sizes},
+        cleared=tuple(sorted({name for each in buffers for name in each.cleared_by_host})),
+        stages=tuple((stage.segment, stage.name) for each in programs for stage in each.graph.stages),
         routes=tuple(_routes(schedule, x, x.chosen_experts) for x in schedule.graph.stages if x.chosen_experts),
     )
 
@@ -128,6 +149,7 @@ def _states(graph: StageGraph) -> Iterator[State]:
                 StatePart(shape=part.declared.shape, encoding=part.declared.encoding, layers=part.declared.layers)
                 for part in parts
             ),
+            of_drafter=parts[0].of_drafter,
         )
 
 

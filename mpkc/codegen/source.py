@@ -30,6 +30,8 @@ _GEOMETRY = {
     "kPageTokens": PAGE_TOKENS,
 }
 
+_DRAFTER_RULES = "follows", "span_rows", "lead", "blank"
+
 
 @runtime_checkable
 class _HasDeviceType(Protocol):
@@ -38,12 +40,14 @@ class _HasDeviceType(Protocol):
 
 
 def entry_point_name(schedule: Schedule) -> str:
-    return f"mpkc_{schedule.graph.rows.kind}"
+    return schedule.entry_point
 
 
 def generate_source(schedules: Sequence[Schedule]) -> str:
     number_tables: dict[tuple[float, ...], str] = {}
-    entries, graph = [_entry_point(schedule, number_tables) for schedule in schedules], schedules[0].graph
+    kernels, graph, drafting = dict[str, list[object]](), schedules[0].graph, schedules[0].linkage.drafting
+    for schedule in schedules:
+        kernels.setdefault(entry_point_name(schedule), []).append(_program(schedule, number_tables))
     structs = kernel_structs(len(schedules[0].lists), graph.ranks, graph.states, len(graph.arrays))
     encodings = [weight.encoding for weight in graph.weights]
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
@@ -54,17 +58,19 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
             "BULK_COPIES": schedules[0].features.bulk_copies,
             "CLUSTERS": any(schedule.cluster_sms > 1 for schedule in schedules),
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
+            "DRAFTER": drafting is not None,
+            **{f"DRAFTER_{name.upper()}": getattr(drafting, name, 0) for name in _DRAFTER_RULES},
         },
         structs=[struct.declaration for struct in structs] + pack_declarations(encodings),
         headers=sorted({stage.header for schedule in schedules for stage in schedule.graph.stages})
         + sorted({encoding.header for encoding in encodings}),
         geometry=" && ".join(f"{name} == {value}" for name, value in _GEOMETRY.items()),
         number_tables=[(name, ", ".join(map(float_literal, values))) for values, name in number_tables.items()],
-        entries=entries,
+        kernels=kernels,
     )
 
 
-def _entry_point(schedule: Schedule, number_tables: dict[tuple[float, ...], str]) -> dict[str, object]:
+def _program(schedule: Schedule, number_tables: dict[tuple[float, ...], str]) -> dict[str, object]:
     bodies = groupby(enumerate(schedule.graph.stages), key=lambda pair: pair[1].layers)
     keys = [stage.shared_code or number for number, stage in enumerate(schedule.graph.stages)]
     stages = [
@@ -78,14 +84,15 @@ def _entry_point(schedule: Schedule, number_tables: dict[tuple[float, ...], str]
         for stage, key in zip(schedule.graph.stages, keys, strict=True)
     ]
     return {
-        "name": entry_point_name(schedule),
+        "name": schedule.name,
         "kind": schedule.graph.rows.kind,
+        "role": schedule.name if schedule.name != schedule.kernel else "model",
         "schedule": schedule,
         "stages": stages,
         "has_operand_ring": any(stage.streams_operand for stage in schedule.graph.stages),
         "bodies": [(layers_type(layers), [n for n, _ in numbered]) for layers, numbered in bodies if layers],
         "buffers": OwnBuffers.of(schedule),
-        "symbol": tables.symbol(schedule.graph.rows.kind),
+        "symbol": tables.symbol(schedule.name),
         "lists": [", ".join(f"{{{a},{b},{c},{d}}}" for a, b, c, d in row) for row in tables.encode(schedule).tolist()],
     }
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from math import prod
@@ -9,6 +10,7 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
+from mpkc.emulator.drafting import Drafting
 from mpkc.emulator.machine import Machine
 from mpkc.emulator.memory import RankMemory, Resident, StepTable
 from mpkc.emulator.weights import convert
@@ -16,7 +18,6 @@ from mpkc.ir.storage import BufferRef
 from mpkc.kernels.program import read_program, read_tables
 from mpkc.kernels.sampling.reference import choose, score
 from runtime_loader.artifact.folder import Artifact
-from runtime_loader.artifact.manifest import EntryPoint
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.faults import explain
 from runtime_loader.errors import MpkcError
@@ -34,7 +35,7 @@ class Emulator:
         self._kernel, model = artifact.manifest.kernel, artifact.manifest.model
         self._vocab_size = model.vocab_size if model else 0
         self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
-        self._machine = cache(lambda kind: Machine(read_program(artifact, kind), read_tables(artifact, kind)))
+        self._machine = cache(lambda name: Machine(read_program(artifact, name), read_tables(artifact, name)))
         self._graph = self._machine(self._kernel.entry_points[0].kind).schedule.graph
         self._residents = [Resident() for _ in range(self._graph.ranks)]
         numbers = sum(
@@ -77,14 +78,18 @@ class Emulator:
         logits: bool = False,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> Generator[list[Outcome], None, None]:
+        if spans[0].round_drafts:
+            yield from self._run_rounds(spans, steps, logits, interrupted)
+            return
+        if spans[0].catches_up:
+            self._run_step("catch_up", spans)
+            yield [span.outcome([]) for span in spans]
+            return
         entry = None
         for _ in range(steps):
             if entry is None or entry.kind == "prefill":  # The others keep a launch as its rows get fewer.
                 entry = self._kernel.entry_point_for(sum(span.rows for span in spans))
-            memory = self._run_step(entry, spans)
-            found = ([memory.logits[row] for row in rows] for rows in memory.table.outputs)
-            outcomes = [self._outcome(span, own, logits) for span, own in zip(spans, found, strict=True)]
-            yield outcomes
+            yield (outcomes := self._step_outcomes(entry.kind, spans, logits))
             if any(map(Span.is_ended_by, spans, outcomes)) or interrupted():
                 return
             spans = [span.after([outcome]) for span, outcome in zip(spans, outcomes, strict=True)]
@@ -100,16 +105,41 @@ class Emulator:
         (entry,), tables = self._kernel.entry_points, [range(pages)] * len(self._kernel.states)
         spans, each = (1, rows) if entry.kind == "prefill" else (rows, 1)
         span = Span(token_ids=range(first_position + each), start=first_position, rows=each, outputs=0, tables=tables)
-        memory = self._run_step(entry, [span] * spans, inputs)
+        memory = self._run_step(entry.kind, [span] * spans, inputs)
         refs = {x.name: BufferRef(n, "first") for n, x in enumerate(self._graph.buffers) if x.role == "output"}
         return [memory.copy_of(refs[array.name], 0)[0] for array in self._kernel.arrays[len(inputs) :]]
 
     def close(self) -> None:
         self._residents = []
 
-    def _run_step(self, entry: EntryPoint, spans: Sequence[Span], arrays: Sequence[Floats] = ()) -> RankMemory:
+    def _run_rounds(
+        self, spans: Sequence[Span], positions: int, logits: bool, interrupted: Callable[[], bool]
+    ) -> Generator[list[Outcome], None, None]:
+        assert self._kernel.drafter
+        drafter, stops = (
+            Drafting(self._kernel.drafter, self._vocab_size, self._run_step),
+            [x.start + positions for x in spans],
+        )
+        while True:
+            drafts = drafter.draft(spans)
+            verified = [span.verifying(own.tokens) for span, own in zip(spans, drafts, strict=True)]
+            outcomes = self._step_outcomes("batch", verified, logits)
+            yield [
+                x._replace(draft_logits=own.logits if logits else None) for x, own in zip(outcomes, drafts, strict=True)
+            ]
+            ended = any(map(Span.is_ended_by, spans, outcomes))
+            spans = [span.after([outcome]) for span, outcome in zip(spans, outcomes, strict=True)]
+            if ended or any(span.start >= stop for span, stop in zip(spans, stops, strict=True)) or interrupted():
+                return
+
+    def _step_outcomes(self, program: str, spans: Sequence[Span], logits: bool) -> list[Outcome]:
+        memory = self._run_step(program, spans)
+        found = ([memory.logits[row] for row in rows] for rows in memory.table.outputs)
+        return [self._outcome(span, own, logits) for span, own in zip(spans, found, strict=True)]
+
+    def _run_step(self, program: str, spans: Sequence[Span], arrays: Sequence[Floats] = ()) -> RankMemory:
         """Gives rank 0, which has the results."""
-        machine, table = self._machine(entry.kind), StepTable(spans)
+        machine, table = self._machine(program), StepTable(spans)
         ranks = [RankMemory(machine.schedule, x, table, self.exact, rank) for rank, x in enumerate(self._residents)]
         leader, graph = ranks[0], machine.schedule.graph
         for memory in ranks:
@@ -117,7 +147,9 @@ class Emulator:
         try:
             with np.errstate(all="ignore"):
                 if waits := machine.run_step(ranks):
-                    raise explain(waits, entry, spans[0].start)
+                    entry = next(x for x in self._kernel.all_entry_points if x.name == machine.schedule.entry_point)
+                    first_stage = machine.schedule.linkage.first_stage
+                    raise explain([replace(x, stage=first_stage + x.stage) for x in waits], entry, spans[0].start)
         finally:
             ranks.clear()  # The cycle would keep all activations until the next full collection.
         self._routes = [

@@ -79,6 +79,7 @@ class RankMemory(Memory):
         """Whether the running task numbers only the step's output rows."""
         self.logits: dict[int, Floats] = {}
         """By the row of the step."""
+        self.token_offsets: Floats | None = None
         self._copies: dict[int, tuple[Floats, NDArray[np.int32]]] = {}
         self._located: dict[tuple[int, Version, int], tuple[Floats, NDArray[np.int32], int]] = {}
 
@@ -137,6 +138,7 @@ class RankMemory(Memory):
     def table_rows(self, ref: WeightRef, indices: Integers) -> Floats:
         """Each row comes from the rank that holds it."""
         tables = [peer._weight(ref, self.iteration)[0] for peer in self.peers]
+        indices = np.minimum(indices, sum(map(len, tables)) - 1)  # A drafter may have fewer tokens.
         return np.stack([tables[rank][row] for rank, row in zip(*divmod(indices, len(tables[0])), strict=True)])
 
     def multiply(self, ref: WeightRef, operands: Floats, outputs: slice, expert: int = 0) -> Floats:
@@ -151,9 +153,9 @@ class RankMemory(Memory):
         pages, tokens = divmod(positions, PAGE_TOKENS)
         return np.asarray(self._pool(part)[:, :, *within][np.array(self._pages(part, row))[pages], tokens])
 
-    def store_entries(self, part: StatePart, first_row: int, within: Within, entries: Floats) -> None:
+    def store_entries(self, part: StatePart, first_row: int, within: Within, entries: Floats, ahead: int = 0) -> None:
         for row, entry in enumerate(entries, first_row):
-            page, token = divmod(self.table.scalars["position"][row], PAGE_TOKENS)
+            page, token = divmod(self.table.scalars["position"][row] + ahead, PAGE_TOKENS)
             self._pool(part)[self._pages(part, row)[page], token][within] = entry
 
     def load_state(self, part: StatePart, row: int) -> Floats:
@@ -182,6 +184,7 @@ class RankMemory(Memory):
         assert isinstance(slots, Slots)
         return slots
 
-    def report_logits(self, rows: slice, logits: Floats) -> None:
+    def report_logits(self, rows: slice, logits: Floats, offsets: Floats | None = None) -> None:
+        self.token_offsets = offsets
         numbers = np.arange(len(self.table.owners))[self._step_rows(rows)]
         self.logits.update(zip(numbers.tolist(), logits.copy(), strict=True))

@@ -96,8 +96,10 @@ class Memory(ABC):
         """What a paged or windowed state holds for some positions of the row's sequence."""
 
     @abstractmethod
-    def store_entries(self, part: StatePart, first_row: int, within: Within, entries: np.ndarray) -> None:
-        """Stores each row's entry at its position."""
+    def store_entries(
+        self, part: StatePart, first_row: int, within: Within, entries: np.ndarray, ahead: int = 0
+    ) -> None:
+        """Stores each row's entry at its position, or that far `ahead` of it."""
 
     @abstractmethod
     def load_state(self, part: StatePart, row: int) -> np.ndarray:
@@ -108,8 +110,8 @@ class Memory(ABC):
         """Takes a recurrent state as it is after a row, and keeps it if a later step may start from there."""
 
     @abstractmethod
-    def report_logits(self, rows: slice, logits: np.ndarray) -> None:
-        """Hands over the logits from which the rows' tokens are chosen."""
+    def report_logits(self, rows: slice, logits: np.ndarray, offsets: np.ndarray | None = None) -> None:
+        """Hands over the logits from which the rows' tokens are chosen, and the offsets of `ops.Sample`."""
 
 
 Runner = Callable[[Memory, slice], None]

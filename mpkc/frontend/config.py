@@ -98,6 +98,15 @@ class ConfigReader:
         self._record(lookup, values)
         return list(map(float, values))
 
+    def integers(self, lookup: Lookup, *, minimum: int, limit: int) -> list[int]:
+        values = lookup.resolve(self._config)
+        if not isinstance(values, list) or not all(
+            type(value) is int and minimum <= value <= limit for value in values
+        ):
+            raise _invalid(lookup, values, f"a list of integers from {minimum} to {limit}")
+        self._record(lookup, values)
+        return values
+
     def is_set(self, lookup: Lookup) -> bool:
         self._record(lookup, value := lookup.resolve(self._config))
         return value is not None

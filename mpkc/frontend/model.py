@@ -13,7 +13,7 @@ from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.names import Prefixes
 from mpkc.frontend.quantization import SECTION, as_the_checkpoint_is_quantized, quantized_at_load
 from mpkc.frontend.rope import ORIGINAL_LENGTH
-from mpkc.ir.graph import Graph
+from mpkc.ir.graph import Graph, Value
 from runtime_loader.artifact.settings import Lookup, Setting, scoped, show
 from runtime_loader.errors import UsageError, option
 
@@ -39,6 +39,15 @@ class Model:
     short_context: int | None = None
     """The length past which a sequence has other keys at all its positions."""
     prefixes: Prefixes = field(default_factory=Prefixes)
+    prediction_layer: "PredictionLayer | None" = None
+    """If the family's checkpoints may have an MTP head."""
+
+
+@dataclass(frozen=True)
+class PredictionLayer:
+    config: ConfigReader
+    norm: Callable[[Value, str], Value]
+    layer: Callable[[Value], Value]
 
 
 REGISTERED: dict[str, Callable[[ConfigReader], Model]] = {}

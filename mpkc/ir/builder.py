@@ -203,9 +203,12 @@ def _loop(initial: Value, bodies: Mapping[Callable[[Value], Value], Loop]) -> Va
     return Value(ops.Final(), tuple(ends), initial.shape, None)
 
 
-def decoder(logits: Value) -> Graph:
-    """A graph that runs in the token loop: each step samples the next step's `token()` from `logits`."""
-    return Graph({"next_token": make_value(ops.Sample(), (logits,), (1,))})
+def decoder(logits: Value, offsets: Value | None = None, tokens: int = 0) -> Graph:
+    """A graph that runs in the token loop: each step samples the next step's `token()` from `logits`.
+
+    `ops.Sample` explains the other arguments.
+    """
+    return Graph({"next_token": make_value(ops.Sample(tokens), (logits, offsets) if offsets else (logits,), (1,))})
 
 
 def function(**outputs: Value) -> Graph:

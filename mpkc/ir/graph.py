@@ -13,8 +13,9 @@ import numpy as np
 
 from mpkc.ir import ops
 from mpkc.ir.rows import SINGLE, Rows
-from mpkc.ir.state import Layers
-from runtime_loader.artifact.manifest import Array, DType
+from mpkc.ir.state import Layers, StatePart
+from mpkc.ir.storage import PackedWeight
+from runtime_loader.artifact.manifest import Array, Drafting, DType
 from runtime_loader.errors import UsageError
 from runtime_loader.weights.origins import Origin
 
@@ -124,6 +125,30 @@ def elementwise(function: str, *operands: Value | float) -> Value:
     return make_value(ops.Elementwise(function), inputs, shape)
 
 
+@dataclass(frozen=True)
+class Drafter:
+    """What a model's graph may have beside it, to guess at its next tokens."""
+
+    rules: Drafting
+    draft: Graph
+    follow: Graph | None = None
+    """Gives the drafter's state for positions whose tokens are known."""
+    taps: Layers = ()
+    """The model keeps the input of these layers for it. Their number stands for the output of the last."""
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.draft, self.follow] if self.follow else [self.draft]
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The weights and the state that other graphs of the cubin have placed. A graph adds its own after them."""
+
+    weights: tuple[PackedWeight, ...] = ()
+    state_parts: tuple[StatePart, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     outputs: dict[str, Value]
@@ -134,10 +159,12 @@ class Graph:
     """Those that a call takes first, in this order, whether the outputs need them or not."""
     output_types: dict[str, DType] = field(default_factory=dict)
     """FP32 for the others."""
+    drafter: Drafter | None = None
+    resident: Resident = Resident()
 
     @property
     def has_token_loop(self) -> bool:
-        return any(isinstance(value.op, ops.Sample) for value in self.outputs.values())
+        return any(isinstance(value.op, ops.Sample | ops.EndStep) for value in self.outputs.values())
 
     @property
     def has_state(self) -> bool:
@@ -223,15 +250,7 @@ class Graph:
         return {name: each.shape for origin in self.origins for name, each in origin.tensors({}).items()}
 
     def with_weights(self, change: Callable[[ops.Weight], ops.Weight]) -> Graph:
-        def rule(original: Value, value: Value) -> Value:
-            match value.op:
-                case ops.MatMul(weights) as op:
-                    return replace(value, op=replace(op, weights=tuple(map(change, weights))))
-                case ops.Parameter(weight) | ops.Gather(weight):
-                    return replace(value, op=type(value.op)(change(weight)))
-            return value
-
-        return self.rewrite(rule)
+        return self.rewrite(lambda original, value: replace(value, op=ops.with_weights(value.op, change)))
 
     def substitute(self, replacements: dict[Value, Value]) -> Graph:
         """A replacement is built over earlier values, which may be replaced in turn. What is untouched stays itself."""
@@ -251,7 +270,9 @@ class Graph:
         """Equal for graphs that are the same but for the identity of their values."""
         numbers = self.numbers
         values = ((v.op, tuple(numbers[x] for x in v.inputs), v.shape, v.loop and v.layers) for v in self.values)
-        return *values, *((name, numbers[value]) for name, value in self.outputs.items()), self.rows, self.arrays
+        outputs = ((name, numbers[value]) for name, value in self.outputs.items())
+        drafter = (x.rules, x.taps, *(graph.structure for graph in x.graphs)) if (x := self.drafter) else ()
+        return *values, *outputs, self.rows, self.arrays, *drafter
 
     def rewrite(self, rule: Callable[[Value, Value], Value]) -> Graph:
         """Rebuilds the graph in order. `rule` gets each original value and its copy over the rewritten inputs."""

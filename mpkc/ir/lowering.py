@@ -29,6 +29,9 @@ class Fusion(Protocol):
     def store(self, value: Value) -> BufferRef:
         """Where a value is, after adding a stage that stores it if need be."""
 
+    def pass_on(self, value: Value) -> None:
+        """Says that a value is the same as its input, which is stored."""
+
     def store_for_prompts(self, value: Value) -> BufferRef:
         """The same for a reader that passes over a prefill's decoding rows."""
 

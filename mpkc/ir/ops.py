@@ -1,11 +1,12 @@
 """The operations of the op graph. Every shape describes one row; a step applies the graph to each of its rows."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from mpkc.ir.cache_entry import CacheEntry
-from mpkc.ir.state import PAGE_TOKENS, Declaration, StatePart, layers_type
+from mpkc.ir.state import PAGE_TOKENS, Declaration, Layers, StatePart, layers_type
 from runtime_loader.artifact.manifest import CacheEncoding, DType, StateKind
 from runtime_loader.weights.containers import Scheme
 from runtime_loader.weights.layout import BF16, STRIP_COLUMNS, Encoding, Shards
@@ -49,6 +50,7 @@ class Weight:
     experts: int = 1
     """How many matrices of this shape there are to choose from. `{e}` in the names counts them."""
     recipe: Recipe | None = None
+    is_integer: bool = False
 
     @property
     def origin(self) -> Origin:
@@ -56,7 +58,11 @@ class Weight:
         if self.shards:
             shape[self.shards.axis] = self.shards.extent
         views = self.views or (View(self.name, tuple(shape)),)
-        return Origin(self.name, tuple(shape), views, self.random_mean, self.scheme, recipe=self.recipe)
+        return Origin(self.name, tuple(shape), views, self.random_mean, self.scheme, 0, self.recipe, self.is_integer)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Weight":
+        origin = self.origin.renamed(rename)
+        return replace(self, name=origin.name, views=origin.views if self.views else (), recipe=origin.recipe)
 
     @property
     def encoding(self) -> Encoding:
@@ -241,6 +247,8 @@ class CacheWrite(StatefulOp):
     latent: int = 0
     """Unless it is 0, the keys are its only input, and a value is this many of its key's first elements."""
     encoding: CacheEncoding = "bfloat16"
+    name: str = ""
+    """By which a `CacheFill` finds it."""
 
     def entry(self, value: "Value") -> CacheEntry:
         return CacheEntry(value.shape[-1], self.latent, self.encoding)
@@ -253,8 +261,23 @@ class CacheWrite(StatefulOp):
         for window in sorted({attention.window.size_at(layer) for layer in value.layers}):
             layers = tuple(layer for layer in value.layers if attention.window.size_at(layer) == window)
             kind: StateKind = "windowed" if window else "paged"
-            declarations.append(Declaration(kind, shape, self.encoding, page_bytes, layers, window))
+            declarations.append(Declaration(kind, shape, self.encoding, page_bytes, layers, window, self.name))
         return declarations
+
+
+@dataclass(frozen=True)
+class CacheFill(StatefulOp):
+    """Stores keys and values in one layer of the named cache of another graph, whose attention has `query_heads`."""
+
+    name: str
+    layer: int
+    layers: Layers
+    """All that the cache has."""
+    query_heads: int
+
+    def declare_state(self, value: "Value", graph: "Graph") -> list[Declaration]:
+        page_bytes = PAGE_TOKENS * value.shape[0] * CacheEntry(value.shape[1]).bytes
+        return [Declaration("paged", (2, *value.shape), "bfloat16", page_bytes, self.layers, name=self.name)]
 
 
 @dataclass(frozen=True)
@@ -302,11 +325,21 @@ class Attention:
     window: Window = Window()
     cap: float = 0.0
     """Unless it is 0, a scaled score s becomes `cap * tanh(s / cap)`."""
+    sees_span: bool = False
+    """Whether a row also sees the later rows of its span. Such a graph has no prefill."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Chooses the next token from logits."""
+    """Chooses the next token from logits. A second input, a `Parameter`, may have an offset for each logit."""
+
+    tokens: int = 0
+    """With offsets, logit n is for the token n + offset, of this many."""
+
+
+@dataclass(frozen=True)
+class EndStep(TaskOp):
+    """The output of a graph in the token loop that samples nothing. Its inputs matter for the state they leave."""
 
 
 @dataclass(frozen=True)
@@ -352,6 +385,7 @@ Op = (
     | Dot
     | Route
     | CacheWrite
+    | CacheFill
     | SharedCache
     | CacheRead
     | Attention
@@ -371,3 +405,12 @@ def weights_of(op: Op) -> tuple[Weight, ...]:
         case Parameter(weight) | Gather(weight):
             return (weight,)
     return ()
+
+
+def with_weights(op: Op, change: Callable[[Weight], Weight]) -> Op:
+    match op:
+        case MatMul(weights):
+            return replace(op, weights=tuple(map(change, weights)))
+        case Parameter(weight) | Gather(weight):
+            return type(op)(change(weight))
+    return op

@@ -1,4 +1,4 @@
-"""The rows of a step. One graph is lowered once for each of these, and each becomes an entry point of the cubin."""
+"""The rows of a step. One graph is lowered once for each of these, and each becomes a program of the cubin."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,6 +14,11 @@ Subset = Literal["all", "outputs", "decoding"]
 """The rows of a prefill that a stage runs on. The decoding ones are the spans of one row with which a step starts."""
 
 
+Role = Literal["model", "verify", "follow", "draft", "catch_up"]
+"""What a program is for. `verify` is the model's batch in a kernel that also has the next two, the drafter's part of a
+round. `catch_up` is the drafter's prefill."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """A launch may use fewer than `count`; the tasks of the others then do nothing but signal."""
@@ -26,6 +31,22 @@ class Rows:
     shares: int = 0
     """A prefill divides the rows that a step has into this many even shares. Its tasks name those, and not rows."""
     subset: Subset = "all"
+    role: Role = "model"
+    rewinds: bool = False
+    """Whether a row may have a lower position than in the step before, as after drafts are rejected."""
+
+    @property
+    def is_drafters(self) -> bool:
+        return self.role not in ("model", "verify")
+
+    @property
+    def is_in_rounds(self) -> bool:
+        return self.role in ("verify", "follow", "draft")
+
+    @property
+    def name(self) -> str:
+        """Of its program."""
+        return self.role if self.is_drafters else self.kind
 
     def shared_by(self, sms: int) -> "Rows":
         return replace(self, shares=min(sms, self.count)) if self.kind == "prefill" else self

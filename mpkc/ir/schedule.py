@@ -9,6 +9,7 @@ from mpkc.ir.stages import SLOT_BYTES, StageGraph
 from mpkc.ir.state import Layers
 from mpkc.ir.storage import BufferRef
 from mpkc.ir.tasks import Handoff, Wait
+from runtime_loader.artifact.manifest import Drafting
 from runtime_loader.cuda.structs import launch_struct, sequence_struct
 from runtime_loader.weights.formats.bf12 import POOL_DESCRIPTION_BYTES
 from runtime_loader.weights.layout import round_up
@@ -92,12 +93,39 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Linkage:
+    """A program's place in a cubin that has a drafter, after the other programs of its kernel."""
+
+    drafting: Drafting | None = None
+    arena_start: int = 0
+    counters_start: int = 0
+    """Both in words."""
+    first_stage: int = 0
+    first_command: int = 0
+    other_commands: int = 0
+
+
+@dataclass(frozen=True)
 class Schedule:
     graph: StageGraph
     events: tuple[Event, ...]
     lists: tuple[tuple[Command, ...], ...]
     memory: MemoryLayout
     features: Features
+    linkage: Linkage = Linkage()
+
+    @property
+    def name(self) -> str:
+        return self.graph.rows.name
+
+    @property
+    def kernel(self) -> str:
+        """The name of the program after which its kernel is called."""
+        return self.graph.rows.kind if self.graph.rows.is_in_rounds else self.name
+
+    @property
+    def entry_point(self) -> str:
+        return f"mpkc_{self.kernel}"
 
     @property
     def list_length(self) -> int:
@@ -120,7 +148,8 @@ class Schedule:
 
     @property
     def shared_bytes(self) -> int:
-        fixed = CONTROL_BYTES + self.memory.scratch_bytes + self.table_bytes + self.list_length * COMMAND_BYTES
+        lists = (self.list_length + self.linkage.other_commands) * COMMAND_BYTES
+        fixed = CONTROL_BYTES + self.memory.scratch_bytes + self.table_bytes + lists
         return self.memory.ring_slots * self.memory.slot_bytes + round_up(fixed, 128)
 
     @cached_property

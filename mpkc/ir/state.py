@@ -23,6 +23,8 @@ class Declaration:
     """The size of a page or a slot in one layer."""
     layers: Layers
     window: int = 0
+    name: str = ""
+    """Declarations with the same name are one state, also in different graphs of one cubin."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class StatePart:
     """The bytes that a page or a slot takes in the parts before it."""
     shared_layer: int | None = None
     """Set for a reader in other layers, all of which use this layer's state."""
+    of_drafter: bool = False
 
     def layer_at(self, iteration: int) -> int:
         return iteration if self.shared_layer is None else self.shared_layer

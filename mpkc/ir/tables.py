@@ -25,15 +25,14 @@ from numpy.typing import NDArray
 
 from mpkc.ir.schedule import Command, EndSegment, Run, Schedule, Signal
 from mpkc.ir.tasks import Instance, Wait
-from runtime_loader.artifact.manifest import EntryKind
 from runtime_loader.errors import MpkcError
 
 Tables = NDArray[np.int32]
 """[SM, command, word]"""
 
 
-def symbol(kind: EntryKind) -> str:
-    return f"mpkc_{kind}_commands"
+def symbol(program: str) -> str:
+    return f"mpkc_{program}_commands"
 
 
 class Opcode(IntEnum):

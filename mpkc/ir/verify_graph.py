@@ -52,12 +52,12 @@ class _Structure:
 
     def problem(self, value: Value) -> str | None:
         graph, op, users, vocabulary = self._graph, value.op, self._graph.users[value], self._vocabulary
-        has_token_loop = vocabulary > 0
+        has_token_loop = graph.has_token_loop
         if not has_token_loop and (problem := self._function_problem(value)):
             return problem
         if isinstance(op, ops.Input) and has_token_loop:
             return "cannot feed a token loop"
-        if isinstance(op, ops.Sample) and (users or len(graph.outputs) > 1):
+        if isinstance(op, ops.Sample | ops.EndStep) and (users or len(graph.outputs) > 1):
             return "must be the graph's only output"
         is_token = bool(value.inputs) and value.inputs[0].op == ops.Step("token")
         if isinstance(op, ops.Gather) and is_token and op.table.origin.shape[0] < vocabulary:

@@ -187,6 +187,10 @@ class _Player:
         self._signals: dict[tuple[int, int, int], tuple[int, Integers]] = {}
         self._state = _StateLog(len(positions), self._sms)
         self._commands_done = 0
+        self._last_tasks = np.zeros((len(positions), self._sms), np.int64)
+        """For each step and SM: the time of its last task before the one that ends the step."""
+        self._known_at_ends = np.zeros((len(positions), self._sms, self._sms), np.int64)
+        """For each step and SM: what each SM knows of it, on every rank, as it ends that step."""
 
     def play(self) -> None:
         running = {sm: self._play_list(sm) for sm in range(self._sms)}
@@ -243,6 +247,7 @@ class _Player:
             np.maximum(clocks.producer, clocks.last_step, out=clocks.producer)
         if stage.ends_step:
             clocks.last_step = clocks.tasks.copy()
+            self._known_at_ends[step, :, sm], self._last_tasks[step, sm] = clocks.tasks.min(axis=0), now - 1
         for state_access in state_accesses:
             self._state.note(state_access, stage.rows.subset, task, sm, clocks, step, iteration)
         for access, cells in self._accesses[run, variant]:
@@ -278,8 +283,21 @@ class _Player:
             )
         return self._memories[key], step * (max(self._iterations) + 1) + version
 
+    def _check_steps_end_together(self) -> None:
+        """Another program may take the next step, and read whatever this one has put into state.
+
+        The few tasks between a step's two last events write no state, and are left out by counting from the first.
+        """
+        if not self._graph.rows.is_in_rounds or len(self._graph.stages) == 1:
+            return
+        first_of_end = len(self._graph.stages) - 2
+        late = [sum(isinstance(x, Run) and x.stage == first_of_end for x in own) for own in self._schedule.lists]
+        if (self._known_at_ends.min(axis=2) < self._last_tasks - late).any():
+            raise ScheduleError("an SM may end a step while another still has tasks of it to do")
+
     def _check_complete(self) -> None:
         self._state.check()
+        self._check_steps_end_together()
         units = [0] * len(self._graph.stages)
         for run in (command for commands in self._schedule.lists for command in commands if isinstance(command, Run)):
             units[run.stage] += run.count

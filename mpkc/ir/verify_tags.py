@@ -2,8 +2,8 @@
 
 The arena is zero at launch. The first step has a tag of its own, as it may have other rows than the rest, which take
 turns between two tags. A word that was last written two steps ago would therefore pass for new. That cannot happen if
-a tagged word, once written, is written in every later step. A row's position rises by one in each step, so it is enough
-that the words written for it never shrink from one position to the next.
+a tagged word, once written, is written in every later step. A row's position rises in each step, so it is enough that
+the words written for it never shrink from one position to the next. Where rows rewind, they must not grow either.
 """
 
 from collections.abc import Iterator
@@ -32,8 +32,10 @@ def verify_tags(schedule: Schedule) -> None:
             for position, variants in history:
                 read, written = _tagged_words(schedule, runs, variants)
                 for ref, words in written_before.items():
-                    if (words & ~written[ref]).any():
+                    if (words ^ written[ref] if graph.rows.rewinds else words & ~written[ref]).any():
                         raise ScheduleError(f"words of {ref} keep an old tag from position {position} on")
+                if graph.rows.rewinds and position and written.keys() - written_before.keys():
+                    raise ScheduleError(f"words that are written from position {position} on may keep an old tag")
                 for ref in written.keys() & read.keys():
                     if (read[ref] & ~written[ref]).any():
                         raise ScheduleError(f"at position {position}, words of {ref} are read and never written")

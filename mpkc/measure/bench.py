@@ -8,6 +8,7 @@ from statistics import fmean, median
 import numpy as np
 
 from mpkc.measure.hardware import energy_meter, read_bandwidth
+from mpkc.measure.rounds import time_requests, time_round
 from mpkc.measure.workload import Workload
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.engine import Engine
@@ -27,11 +28,18 @@ class Result:
     first_token_ms: float | None
     """The time from the start of the prompt to its first token, or None if the prompt was not run."""
     ms_per_token: float
-    """The time of a step, which gives each row of the batch a token."""
+    """The time of a step, which gives each row of the batch a token. With a drafter, that of whole requests."""
     bytes_per_token: float
     floor_ms: float | None
     efficiency: float | None
     joules_per_token: float | None
+    steps: float
+    """How many passes through the model gave a sequence its new tokens."""
+    accepted_tokens: float = 0
+    drafts: int = 0
+    """Of each sequence in a round. If 0, there is no figure for rounds."""
+    ms_per_round: float | None = None
+    round_floor_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -71,9 +79,29 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
                 floor_ms=bandwidth and step_bytes / bandwidth * 1e3,
                 efficiency=bandwidth and step_bytes / bandwidth / per_token,
                 joules_per_token=joules,
+                steps=workload.new_tokens,
             )
         )
+        if engine.speculate != "never":
+            results[-1] = _with_drafter(results[-1], engine, workload, repeats, bandwidth)
     return Benchmark(manifest.model.name, backend.name, manifest.kernel.nvrtc, bandwidth, results)
+
+
+def _with_drafter(plain: Result, engine: Engine, workload: Workload, repeats: int, bandwidth: float | None) -> Result:
+    """The floor stays that of plain steps, so good drafts take the efficiency past 1."""
+    requests, timed = time_requests(engine, workload, repeats), time_round(engine, workload, repeats)
+    ms_per_token = requests.seconds_per_token * 1e3
+    return replace(
+        plain,
+        ms_per_token=ms_per_token,
+        efficiency=plain.floor_ms and plain.floor_ms / ms_per_token,
+        joules_per_token=None,
+        steps=requests.steps,
+        accepted_tokens=requests.accepted_tokens,
+        drafts=timed.drafts if timed else 0,
+        ms_per_round=timed.seconds * 1e3 if timed else None,
+        round_floor_ms=timed.bytes / bandwidth * 1e3 if timed and bandwidth else None,
+    )
 
 
 def _experts_over_one_rows(loan: Loan, engine: Engine, workload: Workload, spans: list[Span]) -> float:

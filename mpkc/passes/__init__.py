@@ -59,8 +59,7 @@ def lower(graph: Graph, target: Target, rows: Rows | None = None) -> Lowered:
     verify_graph(graph)
     latest: dict[type, Any] = {}
     ir: Any = replace(graph, rows=rows or graph.rows)
-    # A plan is made for the graph's own rows. The other entry points share its weights, and so its steps.
-    target = target.planned(target.plan if ir.rows == graph.rows else Plan(steps=target.plan.steps))
+    target = planned_for(ir.rows, graph, target)
     for run in PASSES:
         ir = run(ir, target)
         latest[type(ir)] = ir
@@ -68,6 +67,13 @@ def lower(graph: Graph, target: Target, rows: Rows | None = None) -> Lowered:
     verify_graph(lowered.graph)
     verify_tasks(lowered.tasks)
     return lowered
+
+
+def planned_for(rows: Rows, graph: Graph, target: Target) -> Target:
+    """A plan is made for the model's own rows. Its other entry points share its weights, and so its steps."""
+    if rows.is_drafters:
+        return target.planned(Plan())
+    return target.planned(target.plan if rows == graph.rows else Plan(steps=target.plan.steps))
 
 
 def lower_to_stages(graph: Graph, target: Target) -> StageGraph:

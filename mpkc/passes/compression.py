@@ -21,5 +21,7 @@ def compress(graph: StageGraph, target: Target) -> StageGraph:
     def compressed(stage: Stage) -> Stage:
         return replace(stage, encoding=BF12) if isinstance(stage, MatmulBase) and stage.encoding == BF16 else stage
 
-    weights = tuple(replace(weight, compressed=n in numbers) for n, weight in enumerate(graph.weights))
+    weights = tuple(
+        replace(weight, compressed=weight.compressed or n in numbers) for n, weight in enumerate(graph.weights)
+    )
     return replace(graph, stages=tuple(map(compressed, graph.stages)), weights=weights)

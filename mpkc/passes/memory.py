@@ -1,10 +1,11 @@
 """Where things lie: states in their pools, buffers in the arena, and the ring in shared memory."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mpkc.ir import ops
 from mpkc.ir.graph import Graph, Value
-from mpkc.ir.schedule import MAX_RING_SLOTS, Placement, Schedule
+from mpkc.ir.schedule import MAX_RING_SLOTS, MemoryLayout, Placement, Schedule
 from mpkc.ir.stages import SLOT_BYTES
 from mpkc.ir.state import Declaration, Layers, StatePart
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
@@ -17,13 +18,21 @@ _MAX_ARENA_WORDS = 2**32
 
 def place_states(graph: Graph, target: Target) -> Graph:
     """Gives each op's state its place in a pool. It comes before any rewrite, so that all entry points agree."""
-    last_parts: dict[tuple[str, int], StatePart] = {}
+    placed, of_drafter = list(graph.resident.state_parts), graph.rows.is_drafters
+    # A drafter's later graphs declare the state of its first again, in the same order.
+    unnamed = (part for part in graph.resident.state_parts if part.of_drafter and not part.declared.name)
 
     def place(declared: Declaration) -> StatePart:
-        last = last_parts.get(pool := (declared.kind, declared.window))
-        part = StatePart(declared, last.state, last.end) if last else StatePart(declared, len(last_parts), 0)
-        last_parts[pool] = part
-        return part
+        named = (part for part in placed if part.declared.name == declared.name)
+        if part := next(named if declared.name else unnamed, None):
+            if part.declared != declared:
+                raise MpkcError(f"invalid graph: a drafter has the state {part} in two shapes")
+            return part
+        pool = declared.kind, declared.window, of_drafter
+        last = next((x for x in placed[::-1] if (x.declared.kind, x.declared.window, x.of_drafter) == pool), None)
+        state, offset = (last.state, last.end) if last else (len({part.state for part in placed}), 0)
+        placed.append(StatePart(declared, state, offset, of_drafter=of_drafter))
+        return placed[-1]
 
     def rule(original: Value, value: Value) -> Value:
         if not isinstance(op := value.op, ops.StatefulOp):
@@ -35,7 +44,7 @@ def place_states(graph: Graph, target: Target) -> Graph:
 
 def lay_out_memory(schedule: Schedule, target: Target) -> Schedule:
     """Returns the smaller of two layouts that the verifier proves."""
-    schedule = _size_ring(schedule, target)
+    (schedule,) = size_ring([schedule], target)
     try:
         placed = _place_buffers(schedule, reuse=True)
         verify_schedule(placed, target.shared_bytes)
@@ -68,15 +77,14 @@ def _place_buffers(schedule: Schedule, reuse: bool) -> Schedule:
     return replace(schedule, memory=replace(schedule.memory, placements=tuple(placements), arena_words=words))
 
 
-def _size_ring(schedule: Schedule, target: Target) -> Schedule:
-    """The ring gets all the shared memory that the tasks leave over."""
-    stages = schedule.graph.stages
+def size_ring(schedules: Sequence[Schedule], target: Target) -> list[Schedule]:
+    """The programs of one kernel share a ring. It gets all the shared memory that their tasks leave over."""
+    stages = [stage for schedule in schedules for stage in schedule.graph.stages]
     widest = max(stages, key=lambda stage: stage.scratch_bytes)
-    slot_bytes = max(stage.slot_bytes for stage in stages)
-    memory = replace(schedule.memory, scratch_bytes=round_up(max(1, widest.scratch_bytes), 128), slot_bytes=slot_bytes)
-    beside_ring = replace(schedule, memory=memory).shared_bytes
+    scratch_bytes, slot_bytes = round_up(max(1, widest.scratch_bytes), 128), max(x.slot_bytes for x in stages)
+    beside_ring = replace(schedules[0], memory=MemoryLayout(scratch_bytes=scratch_bytes)).shared_bytes
     # The operand ring's slots take barriers too.
-    most = MAX_RING_SLOTS - memory.scratch_bytes // SLOT_BYTES * any(stage.streams_operand for stage in stages)
+    most = MAX_RING_SLOTS - scratch_bytes // SLOT_BYTES * any(stage.streams_operand for stage in stages)
     slots = min(most, target.plan.ring_slots or most, (target.shared_bytes - beside_ring) // slot_bytes)
     fewest = max(stage.fewest_ring_slots for stage in stages)
     slots = max(slots, min(fewest, (target.shared_bytes - beside_ring) // slot_bytes))
@@ -86,4 +94,8 @@ def _size_ring(schedule: Schedule, target: Target) -> Schedule:
             f"--target {target.name} has {target.shared_bytes:,}: its input is too wide for this GPU"
         )
     limits = (*target.copies_in_flight, *target.copies_in_flight[-1:] * slots)[:slots]
-    return replace(schedule, memory=replace(memory, ring_slots=slots, copies_in_flight=limits))
+    ring = MemoryLayout((), 0, scratch_bytes, slots, slot_bytes, limits)
+    return [
+        replace(x, memory=replace(ring, placements=x.memory.placements, arena_words=x.memory.arena_words))
+        for x in schedules
+    ]

@@ -1,6 +1,8 @@
 """Refuses a model that is too large for its GPUs, before the slow part of a build."""
 
-from mpkc.ir.graph import Graph
+from dataclasses import replace
+
+from mpkc.ir.graph import Graph, Resident
 from mpkc.passes import lower_to_stages
 from mpkc.targets.plan import Plan
 from mpkc.targets.target import MAX_GPUS, Target
@@ -22,7 +24,11 @@ def check_memory(graph: Graph, target: Target) -> None:
 
 
 def _weight_bytes(graph: Graph, target: Target) -> int:
-    return sum(weight.bytes * weight.copies for weight in lower_to_stages(graph, target).weights)
+    weights = lower_to_stages(graph, target).weights
+    if graph.drafter:
+        draft = replace(graph.drafter.draft, resident=Resident(weights))
+        weights = lower_to_stages(draft, target.planned(Plan())).weights
+    return sum(weight.bytes * weight.copies for weight in weights)
 
 
 def _cure(graph: Graph, target: Target, room: int) -> str:

@@ -1,5 +1,6 @@
 """One `mpkc build`: reads the model, settles the options, and then gives the key or writes the artifact."""
 
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -8,18 +9,30 @@ from numbers import Integral
 from pathlib import Path
 
 from mpkc.frontend import Model, lower_model
+from mpkc.frontend.drafters import is_only_a_drafter
 from mpkc.frontend.kv_cache import with_cache_dtype
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
-from mpkc.pipeline.model_source import open_model, read_text_files
+from mpkc.pipeline.drafter_source import MAX_DRAFTS, Drafted, find_drafter
+from mpkc.pipeline.model_source import name_of, open_model, read_text_files
 from mpkc.pipeline.output import write_artifact
 from mpkc.pipeline.target_selection import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
 from mpkc.targets.target import MAX_GPUS, TargetArgument, presets
 from runtime_loader.artifact.folder import describe_file
-from runtime_loader.artifact.manifest import BUNDLE_FOLDER, CACHE_DTYPES, MAX_BATCH, Kernel, Manifest, ModelInfo
+from runtime_loader.artifact.manifest import (
+    BUNDLE_FOLDER,
+    CACHE_DTYPES,
+    DRAFTER_BUNDLE_FOLDER,
+    MAX_BATCH,
+    DrafterInfo,
+    Kernel,
+    Manifest,
+    ModelInfo,
+)
 from runtime_loader.checkpoint import Source
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json
+from runtime_loader.text.files import MODEL_CONFIG
 from runtime_loader.weights.binding import check_origins, check_ties, narrowed_to
 from runtime_loader.weights.formats import quantized_formats
 
@@ -38,11 +51,13 @@ class Options:
     bundle_weights: bool = False
     quantize: str | None = None
     compress: bool = False
+    draft: str | os.PathLike[str] | None = None
+    draft_tokens: int | None = None
     kv_cache_dtype: str = "bf16"
     tuning: TuningArgument | Sequence[TuningArgument] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("gpus", "sms", "max_seq_len", "max_batch"):
+        for name in ("gpus", "sms", "max_seq_len", "max_batch", "draft_tokens"):
             if isinstance(value := getattr(self, name), Integral):
                 object.__setattr__(self, name, int(value))  # NumPy's integers would reach the manifest.
             elif value is not None or name in ("gpus", "max_batch"):
@@ -62,6 +77,12 @@ class Options:
             raise UsageError(f"{option('gpus')} must be from 1 to {MAX_GPUS}, not {self.gpus}.")
         if not 1 <= self.max_batch <= MAX_BATCH:
             raise UsageError(f"{option('max_batch')} must be from 1 to {MAX_BATCH}, not {self.max_batch}.")
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise UsageError(f"{option('draft')} must be ngram, mtp, a folder or a Hub id, not {self.draft!r}.")
+        if self.draft_tokens is not None and self.draft is None:
+            raise UsageError(f"{option('draft_tokens')} needs {option('draft')}. Add that, or drop it.")
+        if self.draft_tokens is not None and not 1 <= self.draft_tokens <= MAX_DRAFTS:
+            raise UsageError(f"{option('draft_tokens')} must be from 1 to {MAX_DRAFTS}, not {self.draft_tokens}.")
         if self.max_seq_len is not None and self.max_seq_len < 2:
             raise UsageError(f"{option('max_seq_len')} must be at least 2, not {self.max_seq_len}.")
 
@@ -74,20 +95,24 @@ class BuildJob:
         tunings = list(map(read_tuning, files))
         targets = choose_targets(options.target, options.sms, options.gpus, [x.subject.target for x in tunings])
         self._checkpoint = open_model(model, options.revision, options.config_only)
-        if self._checkpoint is None:
-            name = os.fspath(model).lower()
-            self._model = lower_model(parse_json(presets()[name].read_bytes(), f"preset {name}"), options.quantize)
-            self._text_files = {}
-        else:
-            source = self._checkpoint.source
-            name = source.location if source.kind == "hub" else Path(source.location).name
-            tensors = () if options.config_only else self._checkpoint
-            self._model = lower_model(self._checkpoint.config(), options.quantize, tensors)
-            if not options.config_only:
-                self._checkpoint = narrowed_to(self._checkpoint, self._model.graph.origins, self._model.tied)
-                check_origins(self._model.graph.origins, self._checkpoint.tensor_infos(), self._model.tied)
-            self._text_files = read_text_files(self._checkpoint)
-        self._model = replace(self._model, graph=with_cache_dtype(self._model.graph, options.kv_cache_dtype))
+        whole = self._checkpoint
+        name = name_of(whole.source) if whole else os.fspath(model).lower()
+        config = whole.config() if whole else parse_json(presets()[name].read_bytes(), f"preset {name}")
+        if is_only_a_drafter(config):
+            raise MpkcError(
+                f"{name!r} is a drafter. Build the model that it was made for, and give it as {option('draft')}."
+            )
+        self._model = lower_model(config, options.quantize, whole if whole and not options.config_only else ())
+        if whole and not options.config_only:
+            self._checkpoint = narrowed_to(whole, self._model.graph.origins, self._model.tied)
+            check_origins(self._model.graph.origins, self._checkpoint.tensor_infos(), self._model.tied)
+        self._text_files = read_text_files(whole) if whole else {}
+        graph, self._drafter = with_cache_dtype(self._model.graph, options.kv_cache_dtype), None
+        if options.draft is not None:
+            drafted = Drafted(self._model, config, whole)
+            self._drafter = find_drafter(options.draft, options.draft_tokens, drafted, options.config_only)
+            graph = replace(graph, drafter=self._drafter.drafter)
+        self._model = replace(self._model, graph=graph)
         self._targets = with_plans([x.model_copy(update=shaping) for x in targets], self._model.graph, tunings)
         self._info = ModelInfo(
             name=name,
@@ -102,17 +127,18 @@ class BuildJob:
     def key(self) -> str:
         """Changes whenever any byte of the artifact would."""
         parts: list[str | bytes] = [kernel_key(self._model.graph, target) for target in self._targets]
-        parts += [repr(self._info), repr(self._source)]
+        parts += [repr(self._info), repr(self._source), *([repr(self._drafter_info)] if self._drafter_info else [])]
         parts += [part for item in sorted(self._text_files.items()) for part in item]
         if self._options.bundle_weights:
             # A commit stands for the weights of a Hub model, which saves downloading them.
-            files = {} if self._source else self._weight_files()
-            parts += ["bundled", *(f"{name} {describe_file(path).sha256}" for name, path in sorted(files.items()))]
+            files = ({} if self._source else self._weight_files()) | self._drafter_files()
+            parts += ["bundled", *(f"{name} {_sha256(contents)}" for name, contents in sorted(files.items()))]
         return digest(*parts)
 
     def write(self, out: Path, cache_dir: Path | None) -> None:
-        if self._source and self._source.kind == "folder" and Path(self._source.location).is_relative_to(out):
-            raise MpkcError(f"Replacing {str(out)!r} would delete the model inside it. Write to another folder.")
+        for source in (self._source, self._drafter_info and self._drafter_info.source):
+            if source and source.kind == "folder" and Path(source.location).is_relative_to(out):
+                raise MpkcError(f"Replacing {str(out)!r} would delete the model inside it. Write to another folder.")
         if cache_dir is not None and cache_dir.is_relative_to(out):
             raise UsageError(
                 f"{option('cache_dir')} {str(cache_dir)!r} is inside {option('out')}, which each build replaces. "
@@ -129,6 +155,7 @@ class BuildJob:
             check_ties(self._model.tied, self._checkpoint, self._model.graph.origins)
             bundle: dict[str, bytes | Path] = {**self._weight_files(), **self._text_files}
             files |= {f"{BUNDLE_FOLDER}/{name}": contents for name, contents in bundle.items()}
+            files |= self._drafter_files()
         manifest = Manifest(
             key=self.key(),
             files={},
@@ -136,6 +163,7 @@ class BuildJob:
             other_kernels=tuple(kernels[1:]),
             model=self._info,
             source=self._source,
+            drafter=self._drafter_info,
         )
         write_artifact(out, manifest, files)
 
@@ -148,7 +176,25 @@ class BuildJob:
 
     def _weight_files(self) -> dict[str, Path]:
         assert self._checkpoint is not None
-        return self._checkpoint.weight_files()
+        inside = self._drafter.checkpoint if self._drafter and not self._drafter.info else None
+        return self._checkpoint.weight_files() | (inside.weight_files() if inside else {})
+
+    @property
+    def _drafter_info(self) -> DrafterInfo | None:
+        info = self._drafter.info if self._drafter else None
+        return info.model_copy(update={"source": None}) if info and self._options.bundle_weights else info
+
+    def _drafter_files(self) -> dict[str, bytes | Path]:
+        """Those of a drafter's own checkpoint, by their names in a bundle."""
+        if not (self._drafter and self._drafter.info and (checkpoint := self._drafter.checkpoint)):
+            return {}
+        config = json.dumps(checkpoint.config()).encode()
+        files: dict[str, bytes | Path] = {MODEL_CONFIG: config, **checkpoint.weight_files()}
+        return {f"{DRAFTER_BUNDLE_FOLDER}/{name}": contents for name, contents in files.items()}
+
+
+def _sha256(contents: bytes | Path) -> str:
+    return describe_file(contents).sha256 if isinstance(contents, Path) else digest(contents)
 
 
 def _max_seq_len(model: Model, wanted: int | None) -> int:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from mpkc.targets.target import presets
-from runtime_loader.checkpoint import Checkpoint, open_checkpoint
+from runtime_loader.checkpoint import Checkpoint, Source, open_checkpoint
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json, refuse_lfs_pointer, repeated_keys
 from runtime_loader.text import collect_text_files, end_token_ids
@@ -38,6 +38,10 @@ def open_model(model: str | os.PathLike[str], revision: str | None, config_only:
     refuse_foreign_quantization(checkpoint)
     _warn_of_what_is_ignored(checkpoint)
     return checkpoint
+
+
+def name_of(source: Source) -> str:
+    return source.location if source.kind == "hub" else Path(source.location).name
 
 
 def _warn_of_what_is_ignored(checkpoint: Checkpoint) -> None:

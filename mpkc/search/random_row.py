@@ -145,7 +145,9 @@ class _OneRow(Memory):
     def load_entries(self, part: StatePart, row: int, positions: Integers, within: Within) -> np.ndarray:
         return self._row.pool(part, self.iteration)[:, *within].take(positions, axis=0)
 
-    def store_entries(self, part: StatePart, first_row: int, within: Within, entries: np.ndarray) -> None:
+    def store_entries(
+        self, part: StatePart, first_row: int, within: Within, entries: np.ndarray, ahead: int = 0
+    ) -> None:
         self._row.pool(part, self.iteration)[-1:, *within] = entries
 
     def load_state(self, part: StatePart, row: int) -> np.ndarray:
@@ -154,5 +156,5 @@ class _OneRow(Memory):
     def store_state(self, part: StatePart, row: int, within: Within, values: np.ndarray) -> None:
         self._row.pool(part, self.iteration)[within] = values
 
-    def report_logits(self, rows: slice, logits: np.ndarray) -> None:
+    def report_logits(self, rows: slice, logits: np.ndarray, offsets: np.ndarray | None = None) -> None:
         self.sampled = {"next_token": logits[0]}

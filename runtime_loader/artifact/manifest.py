@@ -19,6 +19,7 @@ CUBIN_FILE = "kernel.cubin"
 PROGRAM_FILE = "program.json"
 GRAPH_FILE = "given.json"
 BUNDLE_FOLDER = "weights"
+DRAFTER_BUNDLE_FOLDER = "weights/drafter"
 IR_FILES = {"graph": "ir/graph.txt", "tasks": "ir/tasks.txt", "schedule": "ir/schedule.txt", "source": "ir/kernel.cu"}
 
 MAX_BATCH = 256
@@ -148,10 +149,49 @@ class State(_Record):
     unit_bytes: PositiveInt
     """The size on each rank of a page or a slot, over all parts and layers."""
     parts: tuple[StatePart, ...]
+    of_drafter: bool = False
+    """A drafter's state may hold fewer of a sequence's positions than the model's."""
 
     @property
     def is_fp8(self) -> bool:
         return any(part.encoding == "float8_e4m3" for part in self.parts)
+
+
+class Drafting(_Record):
+    """How a drafter takes part in a round. docs/speculation.md has the order of a round's steps."""
+
+    kind: str
+    """For people."""
+    tokens: PositiveInt
+    """The most drafts of one sequence in a round."""
+    span_rows: NonNegativeInt = 0
+    """If 0, one step on the anchor and a row for each draft gives them all. Otherwise each draft takes a step, with
+    this many rows that end at the newest token."""
+    lead: NonNegativeInt = 0
+    """A row at position p drafts the token at p + lead."""
+    follows: bool = False
+    """Whether a round starts with a step that takes the model's hidden states into the drafter's state."""
+    blank: NonNegativeInt = 0
+    """The token of a row that stands for a draft to come."""
+    vocab_size: NonNegativeInt = 0
+    """The size of its logits."""
+    max_positions: PositiveInt | None = None
+
+    @property
+    def shift(self) -> int:
+        """A row at position p has the token at p + shift."""
+        return max(0, self.lead - 1)
+
+    def steps(self, drafts: int) -> int:
+        """How many steps give that many drafts."""
+        return drafts if self.span_rows else 1
+
+
+class Drafter(Drafting):
+    catch_up: EntryPoint | None = None
+    """The prefill that brings its state up to a sequence's, unless it has no state."""
+    weight_bytes_per_step: NonNegativeInt = 0
+    weight_bytes_to_follow: NonNegativeInt = 0
 
 
 class Kernel(_Record):
@@ -180,11 +220,19 @@ class Kernel(_Record):
     predicted_step_seconds: float
     arrays: tuple[Array, ...]
     """In the order of the kernel's parameters."""
+    drafter: Drafter | None = None
+
+    @property
+    def all_entry_points(self) -> tuple[EntryPoint, ...]:
+        """The drafter's too."""
+        return (
+            (*self.entry_points, self.drafter.catch_up) if self.drafter and self.drafter.catch_up else self.entry_points
+        )
 
     @property
     def device_bytes(self) -> int:
         """All but the KV pool."""
-        return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.entry_points)
+        return sum(self.buffers.values()) + sum(sum(entry.buffers.values()) for entry in self.all_entry_points)
 
     @property
     def has_fp8_cache(self) -> bool:
@@ -200,8 +248,9 @@ class Kernel(_Record):
     def entry_point(self, kind: EntryKind) -> EntryPoint:
         return next(entry for entry in self.entry_points if entry.kind == kind)
 
-    def origins(self) -> list[Origin]:
-        return [origin for step in self.pack_steps for origin, _ in step.placements()]
+    def origins(self, of_drafter: bool = False) -> list[Origin]:
+        steps = (step for step in self.pack_steps if step.origin.is_drafters == of_drafter)
+        return [origin for step in steps for origin, _ in step.placements()]
 
     def cache_bytes(self, tokens: float) -> float:
         """What a row has to read at the least, when it attends to that many tokens."""
@@ -220,6 +269,15 @@ class ModelInfo(_Record):
     """A sequence that is longer than this has other keys at all its positions, so its cache is then computed again."""
 
 
+class DrafterInfo(_Record):
+    """Of a drafter that has a checkpoint of its own."""
+
+    name: str
+    settings: tuple[Setting, ...]
+    tied: dict[str, str]
+    source: Source | None
+
+
 class Manifest(_Record):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
@@ -232,6 +290,7 @@ class Manifest(_Record):
     """None for a function."""
     source: Source | None
     """Where the weights were when it was built."""
+    drafter: DrafterInfo | None = None
 
     @property
     def bundles_weights(self) -> bool:

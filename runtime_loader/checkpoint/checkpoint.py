@@ -135,6 +135,7 @@ def _numpy_types() -> dict[str, type[np.generic]]:
         "F32": np.float32,
         "F8_E4M3": ml_dtypes.float8_e4m3fn,
         "I32": np.int32,
+        "I64": np.int64,
         "U8": np.uint8,
     }
 

@@ -20,11 +20,11 @@ from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.faults import FaultRecord, explain
 from runtime_loader.cuda.packing import pack_weights
 from runtime_loader.cuda.rank import Rank, launch_argument
-from runtime_loader.cuda.request import PENDING, Request, decode_result, encode_request, result_words
+from runtime_loader.cuda.request import PENDING, Request, count_accepted, decode_result, encode_request, result_words
 from runtime_loader.cuda.staging import STAGING_BYTES
 from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
 from runtime_loader.errors import MpkcError
-from runtime_loader.scheduling.backend import Choice, Outcome, Span, count_decoding
+from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span, count_decoding
 from runtime_loader.support.progress import format_bytes
 
 _POLL_SECONDS = 20e-6
@@ -53,7 +53,7 @@ class CudaBackend:
             self._check_memory()
             for device, other in permutations(self.gpus, 2):
                 device.reach(other.index)
-            self.load_module(artifact.read(CUBIN_FILE), self._kernel.entry_points)
+            self.load_module(artifact.read(CUBIN_FILE), self._kernel.all_entry_points)
         except BaseException:
             self.close()
             raise
@@ -104,7 +104,7 @@ class CudaBackend:
                     done.append(outcomes)
                     yield outcomes
             steps -= len(done)
-            if not steps or any(map(Span.is_ended_by, spans, done[-1])) or interrupted():
+            if not steps or spans[0].round_drafts or any(map(Span.is_ended_by, spans, done[-1])) or interrupted():
                 return
             spans = [span.after(own) for span, own in zip(spans, zip(*done, strict=True), strict=True)]
 
@@ -112,12 +112,12 @@ class CudaBackend:
         self._expected = spans, self._encode(spans, 1, self._entry_point(spans))
 
     def last_routes(self) -> NDArray[np.int64]:
-        (kind, rows), chosen = self._last_launch, []
-        for routes in self._kernel.entry_point(kind).routes:
+        (entry, rows), chosen = self._last_launch, []
+        for routes in entry.routes:
             words = np.empty(
                 (routes.iterations, routes.iteration_stride // routes.row_stride, routes.row_stride), np.float32
             )
-            self._leader.device.download(words, self._leader.own_buffers[kind]["arena"] + 4 * routes.offset)
+            self._leader.device.download(words, self._leader.own_buffers[entry.name]["arena"] + 4 * routes.offset)
             layers = routes.layers or range(routes.iterations)
             chosen += [((routes.segment, n), np.rint(words[n, :rows, : routes.choices])) for n in layers]
         return np.array([experts for _, experts in sorted(chosen, key=lambda pair: pair[0])], np.int64)
@@ -156,27 +156,37 @@ class CudaBackend:
         request = self._request_for(spans, steps, entry)
         outputs = request.fields["outputs"]
         results = self._pending_results(steps, outputs, words)
-        copies = np.empty((steps, outputs, self._vocab_size if logits else 0), np.float32)
+        copies = self._room_for_logits(spans, steps, outputs) if logits else {}
         held: list[list[Outcome]] = []
         with ExitStack() as stack:
             fields = request.fields | {"steps": steps, "result_words": words}
             fields["decoding"] = count_decoding(spans) if entry.spans > 1 else 0
-            if copies.size:
-                fields["logits"] = self._leader.device.allocate(copies.nbytes)
-                stack.callback(self._leader.device.free, fields["logits"])
+            for name, copy in copies.items():
+                fields[name] = self._leader.device.allocate(copy.nbytes)
+                stack.callback(self._leader.device.free, fields[name])
             units = range(request.fields["rows"]) if is_prefill else held
             with self.pacer.timed(kind, positions, units), self._launched(entry, request, positions, fields):
-                for outcomes in self._outcomes(spans, request, results, copies if logits else None, interrupted):
+                for outcomes in self._outcomes(spans, request, results, copies, interrupted):
                     held.append(outcomes)
                     # Logits come once the kernel has ended, and only its end shows that a step without outputs has.
                     if outputs and not logits:
                         yield outcomes
-            if copies.size:
-                self._leader.device.download(copies, fields["logits"])
+            for name, copy in copies.items():
+                self._leader.device.download(copy, fields[name])
         yield from () if outputs and not logits else held
 
+    def _room_for_logits(self, spans: Sequence[Span], steps: int, outputs: int) -> dict[str, Floats]:
+        """By the fields of `Launch` that point to them."""
+        shapes: dict[str, tuple[int, ...]] = {"logits": (steps, outputs, self._vocab_size)}
+        if (drafts := spans[0].round_drafts) and (drafter := self._kernel.drafter) and drafter.vocab_size:
+            rows = len(spans), drafter.span_rows or 1 + drafts
+            shapes["draft_logits"] = steps, drafter.steps(drafts), *rows, drafter.vocab_size
+        return {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
+
     def _entry_point(self, spans: Sequence[Span]) -> EntryPoint:
-        return self._kernel.entry_point_for(sum(span.rows for span in spans))
+        if spans[0].catches_up and self._kernel.drafter and self._kernel.drafter.catch_up:
+            return self._kernel.drafter.catch_up
+        return self._kernel.entry_point_for(sum(span.rows + span.round_drafts for span in spans))
 
     def _request_for(self, spans: Sequence[Span], steps: int, entry: EntryPoint) -> Request:
         expected, self._expected = self._expected, None
@@ -204,12 +214,12 @@ class CudaBackend:
         spans: Sequence[Span],
         request: Request,
         results: np.ndarray,
-        logits: np.ndarray | None,
+        copies: dict[str, Floats],
         interrupted: Callable[[], bool],
     ) -> Iterator[list[Outcome]]:
         """Each step's, once all its rows have their results, until the kernel has ended."""
         rows, awaited, stopping = request.result_rows, request.fields["outputs"], False
-        positions = [span.start for span in spans]
+        positions, logits = [span.start for span in spans], copies.get("logits")
         for number, step in enumerate(results):
             while True:
                 if interrupted() and not stopping and number + 1 < len(results):
@@ -221,18 +231,26 @@ class CudaBackend:
                 time.sleep(_POLL_SECONDS)
             if PENDING in step[:awaited, 0] and not self._is_whole_anyway(number):
                 return
-            words, outcomes = step.tolist(), []
+            words, outcomes = step.tolist(), list[Outcome]()
             for span, own, position in zip(spans, rows, positions, strict=True):
                 own_logits = None if logits is None else logits[number, own.start : own.stop]
-                if number or span.rows == span.outputs == 1:
+                if span.round_drafts:
+                    outcome = self._round_outcome(span, position, words[own.start : own.stop])
+                    draft_logits = _draft_logits(copies, number, len(outcomes))
+                    outcomes.append(outcome._replace(logits=own_logits, draft_logits=draft_logits))
+                elif number or span.rows == span.outputs == 1:
                     outcomes.append(span.row_outcome(position, self._result(words[own[0]], span, position), own_logits))
                 else:
                     found = [self._result(words[row], span, span.stop - own.stop + row) for row in own]
                     outcomes.append(span.outcome(found, own_logits))
             yield outcomes
             positions = [position + outcome.fed for position, outcome in zip(positions, outcomes, strict=True)]
-            if number == 0:
+            if number == 0 and not spans[0].round_drafts:
                 rows, awaited = [range(n, n + 1) for n in range(len(spans))], len(spans)
+
+    def _round_outcome(self, span: Span, position: int, rows: list[list[int]]) -> Outcome:
+        accepted = count_accepted(rows)
+        return span.round_outcome(position, [self._result(x, span, position) for x in rows[: accepted + 1]], accepted)
 
     def _result(self, words: list[int], span: Span, position: int) -> Choice | None:
         return decode_result(words, span, self._vocab_size)
@@ -252,7 +270,7 @@ class CudaBackend:
         # A rank writes to the others from its start, so all are cleared before any is launched.
         for rank in self.ranks:
             rank.prepare(entry, request)
-        self._last_launch: tuple[EntryKind, int] = entry.kind, fields["rows"]
+        self._last_launch: tuple[EntryPoint, int] = entry, fields["rows"]
         try:
             for rank in self.ranks:
                 argument = self._argument(rank, entry, fields | {"patience_us": self.patience_us}, self.ranks)
@@ -270,3 +288,11 @@ class CudaBackend:
             raise
         if records := self._faults():
             raise explain(records, entry, positions[0])
+
+
+def _draft_logits(copies: dict[str, Floats], round_number: int, span: int) -> Floats | None:
+    """A view, as they are downloaded later: the last row of each drafting step, or all but the anchor's of the one."""
+    if "draft_logits" not in copies:
+        return None
+    own = copies["draft_logits"][round_number, :, span]
+    return own[:, -1] if len(own) > 1 or own.shape[1] == 1 else own[0, 1:]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from runtime_loader.artifact.manifest import EntryKind, EntryPoint, Kernel
+from runtime_loader.artifact.manifest import EntryPoint, Kernel
 from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.faults import FaultRecord
 from runtime_loader.cuda.request import Request
@@ -12,6 +12,7 @@ from runtime_loader.cuda.structs import ARRAY, COUNT_JOB, PEER, launch_struct, s
 from runtime_loader.functions.launches import Pointer
 
 _COUNT_THREADS = 256
+_OPTIONAL_FIELDS = "logits", "draft_logits", "decoding", "drafts", "result_words", "first_position"
 
 
 class Rank:
@@ -19,7 +20,7 @@ class Rank:
         self.number, self.device, self._kernel = number, device, kernel
         self.bound = {"trace": 0, "request": 0, "results": 0}
         """The addresses that all entry points share."""
-        self.own_buffers: dict[EntryKind, dict[str, int]] = {}
+        self.own_buffers: dict[str, dict[str, int]] = {}
         self.pools = [(0, 0)] * len(kernel.states)
         """For each state: its address, and its number of pages or slots."""
         self._status = np.zeros(1, status_struct(kernel.requires.sms).dtype)
@@ -31,10 +32,10 @@ class Rank:
 
     def allocate(self) -> None:
         self.bound |= self._zeros(self._kernel.buffers | {"status": self._status.nbytes})
-        self.own_buffers = {entry.kind: self._zeros(entry.buffers) for entry in self._kernel.entry_points}
+        self.own_buffers = {entry.name: self._zeros(entry.buffers) for entry in self._kernel.all_entry_points}
 
     def peer(self, entry: EntryPoint) -> tuple[int, ...]:
-        return PEER.record(self.bound | self.own_buffers[entry.kind])
+        return PEER.record(self.bound | self.own_buffers[entry.name])
 
     def drop_pools(self) -> None:
         for number, (address, _) in enumerate(self.pools):
@@ -62,7 +63,7 @@ class Rank:
     def clear_buffers(self, entry: EntryPoint) -> None:
         for name in entry.cleared:
             if entry.buffers[name]:
-                self.device.clear(self.own_buffers[entry.kind][name], entry.buffers[name])
+                self.device.clear(self.own_buffers[entry.name][name], entry.buffers[name])
 
     def forget_request(self) -> None:
         """The next request gets new memory, and this one stays as it is."""
@@ -109,5 +110,5 @@ def launch_argument(
         "arrays": [ARRAY.record(vars(array)) for array in arrays] or [(0, 0, 0)],
         "peers": [peer.peer(entry) for peer in peers],
     }
-    values = {"logits": 0, "decoding": 0, "result_words": 0, "first_position": 0} | dict(fields) | rank.bound | own
+    values = dict.fromkeys(_OPTIONAL_FIELDS, 0) | dict(fields) | rank.bound | own
     return launch_struct(len(peers), len(rank.pools), len(arrays)).pack(**values)

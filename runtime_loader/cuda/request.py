@@ -15,6 +15,8 @@ from runtime_loader.weights.layout import round_up
 PENDING = -1
 """A result's first word until the kernel writes it."""
 _NOT_FINITE = -2
+_ACCEPTS = 1 << 30
+"""In a round, beside the token of a row that accepts the draft after it."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Request:
     fields: dict[str, int]
     """Those of `Launch` that follow from it."""
     result_rows: list[range]
-    """For each span: where its output rows have their results in the first step. Afterwards span n has row n."""
+    """For each span: where its output rows have their results in the first step. Later rounds keep those, and in later
+    steps span n has row n."""
     last_tokens: Sequence[tuple[int, int]] = ()
     """Each word that holds the last known token of a span, and that span's number."""
     count_words: int = 0
@@ -64,13 +67,16 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
     struct_words, first_token_word = struct.dtype.itemsize // 4, struct.offset("first_token") // 4
     words, sequences, result_rows = Words(len(spans) * struct_words), [], []
     row_spans, output_rows, last_tokens, penalized = bytearray(), list[int](), [], []
-    for number, span in enumerate(spans):
-        known, kept = span.known, range(span.start, span.stop + steps)
+    for number, given in enumerate(spans):
+        known, kept, span = given.known, range(given.start, given.stop + steps), given
+        room = [0] * (given.reach(steps) + 1 - known) if given.round_drafts else []
+        if given.round_drafts:
+            kept, span = range(known), given.verifying(room[: given.round_drafts])
         if needs_counts(span):
             penalized.append(number)
             words.add([known - span.generated])
             kept = range(known)
-        position_0 = words.add([*span.token_ids[kept.start : kept.stop], *span.drafts]) - kept.start
+        position_0 = words.add([*span.token_ids[kept.start : kept.stop], *(room or span.drafts)]) - kept.start
         if known <= kept.stop:
             last_tokens.append((position_0 + known - 1, number))
         if known == span.start + 1:
@@ -93,6 +99,7 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
         result_rows.append(range(stop - span.outputs, stop))
     launch = {
         "spans": len(spans),
+        "drafts": spans[0].round_drafts,
         "rows": len(row_spans),
         "outputs": len(output_rows if picks_outputs else row_spans),
         "row_spans": words.add_aligned(np.frombuffer(row_spans.ljust(round_up(len(row_spans), 4)), np.uint32)),
@@ -133,10 +140,16 @@ def result_words(spans: Sequence[Span]) -> int:
     return max((2 + 2 * span.sampling.logprobs for span in spans if span.sampling.logprobs is not None), default=1)
 
 
+def count_accepted(rows: Sequence[list[int]]) -> int:
+    """The drafts that a span's results in one round accept."""
+    return next(n for n, words in enumerate(rows) if words[0] < _ACCEPTS)
+
+
 def decode_result(words: list[int], span: Span, vocab_size: int) -> Choice | None:
     """None stands for logits that are not finite."""
-    if (token := words[0]) == _NOT_FINITE:
+    if words[0] == _NOT_FINITE:
         return None
+    token = words[0] & ~_ACCEPTS
     if span.sampling.logprobs is None:
         return Choice(token)
     end = 2 + 2 * min(span.sampling.logprobs, vocab_size)

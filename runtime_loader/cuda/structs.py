@@ -72,7 +72,8 @@ def sequence_struct(states: int) -> Struct:
         first_token="u32",
         known="u32",  # How many tokens of the sequence are known.
         # The known tokens from `start` on, as far as the launch can reach, and then the drafts. With penalties it has
-        # all known tokens, and the length of the prompt before the one at position 0.
+        # all known tokens, and the length of the prompt before the one at position 0. For rounds it has all known
+        # tokens too, and room in which the kernel writes its drafts and its choices.
         tokens="u32",
         tables=("u32", max(1, states)),  # For each state, a list of pages or a `Slots`.
         end_tokens="u32",
@@ -118,6 +119,7 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
         request="u32*",
         results="u32*",  # [step, output row, word] in mapped host memory. A function has one word: whether it gave up.
         logits="float*",  # [step, output row, vocabulary], or null. Like the results, only rank 0 has them.
+        draft_logits="float*",  # [drafting step, row, the drafter's vocabulary], or null.
         trace="u32*",  # Only a profiling build writes it.
         spans="u32",
         rows="u32",  # Of the first step.
@@ -125,7 +127,8 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
         decoding="u32",  # How many of a prefill's first spans have one row, and take the tasks of a batch.
         row_spans="u32",  # The offset in the request of a byte for each row: the number of its span.
         output_rows="u32",  # The offset in the request of each output's row.
-        steps="u32",
+        steps="u32",  # Rounds end once a sequence has moved on by this many positions.
+        drafts="u32",  # Unless 0, each step is a round, in which the drafter gives each sequence this many.
         result_words="u32",
         patience_us="u32",
         first_position="u32",  # Of a function, whose request is the same for all calls.

@@ -26,6 +26,10 @@ class Stats:
     cached_tokens_total: int
     """The prompt tokens that were found in the KV cache."""
     generated_tokens_total: int
+    steps_total: int = 0
+    """The passes through the model that have chosen tokens, counted once for each request in them."""
+    drafted_tokens_total: int = 0
+    accepted_tokens_total: int = 0
 
 
 @dataclass
@@ -34,6 +38,9 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class RequestQueue:
@@ -67,7 +74,7 @@ class RequestQueue:
             if request.state.salt != request.salt:
                 if gently:
                     return False
-                request.state.release()
+                request.release_state()
                 request.state, request.was_preempted = self._cache.sequence(request.salt), True
             if not request.is_decoding:  # Others may have computed more of its prefix by now.
                 self._credit_reuse(request, request.state.reuse(request.token_ids))
@@ -142,7 +149,17 @@ class RequestQueue:
             prompt_tokens_total=self.totals.prompt_tokens,
             cached_tokens_total=self.totals.cached_tokens,
             generated_tokens_total=self.totals.generated_tokens,
+            steps_total=self.totals.steps,
+            drafted_tokens_total=self.totals.drafted_tokens,
+            accepted_tokens_total=self.totals.accepted_tokens,
         )
+
+    def credit_step(self, request: Request, tokens: int, drafts: int) -> None:
+        self.totals.generated_tokens += tokens
+        for counts in (self.totals, request.generation) if tokens else ():
+            counts.steps += 1
+            counts.drafted_tokens += drafts
+            counts.accepted_tokens += tokens - 1
 
     def _start(self, request: Request) -> bool:
         state = self._cache.sequence(request.salt)
@@ -190,5 +207,6 @@ class RequestQueue:
     def _demand(self, batch: Sequence[Request], sequences: int) -> tuple[Size, int]:
         pages_for = self._cache.pages_for
         longest = max(pages_for(each.max_positions) for each in batch)
-        together = sum(pages_for(min(each.max_positions, len(each.token_ids) + _EXPECTED_OUTPUT)) for each in batch)
+        expected = (min(each.max_positions, len(each.token_ids) + _EXPECTED_OUTPUT) for each in batch)
+        together = sum(pages_for(positions + self._cache.most_drafts) for positions in expected)
         return Size(max(longest, together), sequences), longest

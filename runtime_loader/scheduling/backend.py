@@ -23,7 +23,8 @@ class Slots:
     """Holds the state after `Span.start` tokens. At position 0 it is not read."""
     ring: Sequence[int]
     """`ring[n % len(ring)]` gets the state after n tokens, for each n at which a step may end: so it needs a slot more
-    than there are drafts. A span of one row may work in place; for any other, `initial` must not be in the ring."""
+    than there are drafts. A span of one row may work in place; for any other, `initial` must not be in the ring.
+    Later rounds start from a slot of the ring, which therefore has yet one more."""
     snapshot: int | None = None
     """Gets the state after the last whole page that each step fills, whether the step's drafts are accepted or not."""
 
@@ -57,6 +58,12 @@ class Outcome(NamedTuple):
     """[output row, vocabulary], if they were asked for."""
     failed_at: int | None = None
     """The position of an output row whose logits hold NaN or +infinity, or nothing finite. Nothing follows it."""
+    draft_logits: Floats | None = None
+    """[draft, the drafter's vocabulary] of a round, if logits were asked for."""
+
+    def cut(self, rows: int) -> "Outcome":
+        """A round's, if no more than that many rows may stay."""
+        return self if self.fed < rows else self._replace(fed=rows, choices=self.choices[:rows], failed_at=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +82,13 @@ class Span:
     """How many rows, the last ones, get logits. The last known token's row and the drafts' must be among them."""
     drafts: Sequence[int] = ()
     """Guesses at the next tokens. Each is accepted if all before it were, and the row before it samples the same."""
+    round_drafts: int = 0
+    """Unless it is 0, every step is a round, in which the artifact's drafter adds this many drafts. It is the same for
+    all spans. Each has one row, for its last known token, and the drafter's state lacks the position before that."""
+    catches_up: bool = False
+    """Whether its rows go through the drafter and not the model. It then has no outputs, and is alone in its step."""
     tables: Sequence[Table]
-    """One for each of the manifest's states."""
+    """One for each of the manifest's states. Those that the run does not use may be empty."""
     generated: int = 0
     """How many at the end of `token_ids` are output rather than prompt. Only penalties care."""
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
@@ -88,6 +100,14 @@ class Span:
     @property
     def stop(self) -> int:
         return self.start + self.rows
+
+    def reach(self, steps: int) -> int:
+        """The end of the positions that a run may write."""
+        return self.stop + steps - 1 + self.round_drafts
+
+    def verifying(self, drafts: Sequence[int]) -> "Span":
+        """The span that the model takes in the first round, given the drafts."""
+        return replace(self, rows=1 + len(drafts), outputs=1 + len(drafts), drafts=drafts, round_drafts=0)
 
     @property
     def fed_tokens(self) -> list[int]:
@@ -115,6 +135,17 @@ class Span:
         if result is None:
             return Outcome(0, logits=logits, failed_at=position)
         return Outcome(1, (), (result,), logits) if position + 1 < self.known else Outcome(1, (result,), (), logits)
+
+    def round_outcome(self, position: int, results: Sequence[Choice | None], accepted: int) -> Outcome:
+        """The same for a round whose anchor is at `position`. `accepted` drafts are equal to the rows' choices."""
+        choices: list[Choice] = []
+        for result in results[: accepted + 1]:
+            if result is None:
+                return Outcome(len(choices), tuple(choices), failed_at=position + len(choices))
+            choices.append(result)
+            if result.token in self.end_tokens:
+                break
+        return Outcome(len(choices), tuple(choices))
 
     def is_ended_by(self, outcome: Outcome) -> bool:
         return outcome.failed_at is not None or any(choice.token in self.end_tokens for choice in outcome.choices)
@@ -171,6 +202,9 @@ class Backend(Protocol):
         It ends after `steps`, after a step that ends any span, or soon after `interrupted()` turns true. It asks that
         while it waits for a step. At least one step runs, and every step that ran is yielded. Closing the generator
         also stops it, but loses the steps that were not yielded yet, and with them the spans' recurrent state.
+
+        Rounds end once any span has moved on by `steps` positions or more, and may end sooner. The drafter's state then
+        holds the positions before the last round's anchor.
         """
 
     def expect(self, spans: Sequence[Span]) -> None:

@@ -39,6 +39,8 @@ class KvCache:
     ) -> None:
         self._backend, self._states, self.page_tokens = backend, manifest.kernel.states, manifest.kernel.page_tokens
         self._fixed_tokens, self._prefix_reuse = tokens, reuse
+        drafter = manifest.kernel.drafter
+        self.most_drafts, self._round_rows = (drafter.tokens, manifest.kernel.rows("batch")) if drafter else (0, 0)
         self._context_pages = self.pages_for(manifest.model.max_seq_len) if manifest.model else 0
         self._largest = Size(max_batch * self._context_pages, max_batch)
         self._capacity, widest = (backend.state_capacity(), backend.max_rows(0)) if manifest.model else (0, 0)
@@ -53,13 +55,17 @@ class KvCache:
     @property
     def main_pool(self) -> Pool | None:
         """The pool that the statistics count: the first paged one, else windowed, else recurrent."""
-        return min(self.pools, key=lambda pool: ("paged", "windowed", "recurrent").index(pool.kind), default=None)
+        pools = (pool for pool, state in zip(self.pools, self._states, strict=True) if not state.of_drafter)
+        return min(pools, key=lambda pool: ("paged", "windowed", "recurrent").index(pool.kind), default=None)
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_tokens)
 
-    def sequence(self, salt: bytes = b"", length: int = 0) -> SequenceState:
-        return SequenceState(self.pools, self.page_tokens, self._prefix_reuse, salt, length)
+    def sequence(self, salt: bytes = b"", length: int = 0, of_drafter: bool = False) -> SequenceState:
+        pools = [
+            x if state.of_drafter == of_drafter else None for x, state in zip(self.pools, self._states, strict=True)
+        ]
+        return SequenceState(pools, self.page_tokens, self._prefix_reuse, salt, length)
 
     def require_room(self, tokens: int) -> None:
         if self._fixed_tokens is not None and tokens > self._fixed_tokens:
@@ -129,7 +135,8 @@ class KvCache:
 
         def units(state: State) -> int:
             if state.kind == "recurrent":  # A sequence keeps its last snapshot while a run writes the next.
-                return sequences * (WORKING_SLOTS + 2 * self._prefix_reuse) + idle
+                of_rounds = min(self._round_rows, sequences * (1 + self.most_drafts))
+                return sequences * (WORKING_SLOTS + 2 * self._prefix_reuse) + idle + of_rounds
             # Beyond its window, a sequence has a page at each end of its chunk. A paged state's window has no end.
             window = lookback(state, self.page_tokens)
             return min(size.pages, sequences * (window + 2) + idle * window + max(self._pages_ahead, pages_ahead))

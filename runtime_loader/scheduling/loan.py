@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from runtime_loader.artifact.manifest import Drafter
 from runtime_loader.errors import NonFiniteLogits
 from runtime_loader.scheduling.backend import Backend, Outcome, Span
 from runtime_loader.scheduling.kv_cache import KvCache
+from runtime_loader.scheduling.rounds import DrafterState
 from runtime_loader.scheduling.scheduler import MAX_STEPS, widest_chunk
 from runtime_loader.scheduling.sequence import SequenceState, positions_that_fit
 
@@ -14,12 +16,17 @@ from runtime_loader.scheduling.sequence import SequenceState, positions_that_fit
 class Loan:
     """It is valid only inside `exclusive`. All pages and slots are free at its start, and are taken back at its end."""
 
-    def __init__(self, backend: Backend, cache: KvCache, prefill_chunk: int | None) -> None:
-        self.backend, self._cache, self._prefill_chunk = backend, cache, prefill_chunk
+    def __init__(self, backend: Backend, cache: KvCache, prefill_chunk: int | None, drafter: Drafter | None) -> None:
+        self.backend, self._cache, self._prefill_chunk, self._drafter = backend, cache, prefill_chunk, drafter
 
     def sequence(self, length: int = 0) -> SequenceState:
         """A new sequence. Its first `length` positions count as computed, whatever its pages and slots hold."""
         return self._cache.sequence(length=length)
+
+    def drafter(self, state: SequenceState, token_ids: Sequence[int], length: int = 0) -> DrafterState:
+        """The drafter's state for such a sequence."""
+        assert self._drafter
+        return DrafterState(self._drafter, self._cache, state, token_ids, length)
 
     def run(self, spans: Sequence[Span], steps: int = 1, *, logits: bool = False) -> Iterator[list[Outcome]]:
         """As `Backend.run`, but logits that are not finite raise an error."""

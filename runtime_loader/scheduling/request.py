@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from runtime_loader.scheduling.backend import Choice, Outcome, Span
+from runtime_loader.scheduling.rounds import DrafterState
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.scheduling.sequence import SequenceState
 
@@ -19,8 +20,8 @@ FinishReason = Literal["stop", "length", "cancelled"]
 class Generation:
     """A blocking iterator of a request's choices, the end token included. Any thread may use it.
 
-    Choices queue up without bound, so a reader that stalls holds up nobody. `poll`, `done`, `cancel`, `finish_reason`
-    and `cached_tokens` are public; the other methods are the scheduler's.
+    Choices queue up without bound, so a reader that stalls holds up nobody. `poll`, `done`, `cancel`, `finish_reason`,
+    `cached_tokens`, `steps`, `drafted_tokens` and `accepted_tokens` are public; the other methods are the scheduler's.
     """
 
     def __init__(self, notify: Callable[[], None] | None, on_cancel: Callable[[], None]) -> None:
@@ -28,6 +29,9 @@ class Generation:
         """Why it ended. It is None while the request runs, and if it failed."""
         self.cached_tokens = 0
         """How much of the prompt was found in the KV cache."""
+        self.steps = 0
+        """The passes through the model that have chosen tokens."""
+        self.drafted_tokens = self.accepted_tokens = 0
         self._notify, self._on_cancel = notify, on_cancel
         self._changed = threading.Condition()
         self._choices: deque[Choice] = deque()
@@ -127,7 +131,10 @@ class Request:
     was_preempted: bool = False
     state: SequenceState = field(init=False)
     """The request's pages and slots, while it is among the running ones."""
+    drafter: DrafterState | None = None
+    """The same of its drafter, from its first round on."""
     _is_presumed: bool = False
+    _last_anchor: int | None = None
     _fed_in_run: int = 0
     _chosen_in_run: list[int] = field(default_factory=list)
     _undelivered: list[Choice] = field(default_factory=list)
@@ -165,10 +172,11 @@ class Request:
         stop = self.max_positions
         return (stop if self.salt else min(stop, self.short_context or stop)) - self.state.length
 
-    def span(self, rows: int, steps: int) -> Span:
-        return self.state.span(
-            self.token_ids, rows, steps, generated=self.generated, sampling=self.sampling, end_tokens=self.end_tokens
-        )
+    def span(self, rows: int, steps: int, round_drafts: int = 0) -> Span:
+        fields = {"generated": self.generated, "sampling": self.sampling, "end_tokens": self.end_tokens}
+        if self.drafter and round_drafts:
+            return self.drafter.span(self.token_ids, round_drafts, steps, **fields)
+        return self.state.span(self.token_ids, rows, steps, **fields)
 
     def presume(self, span: Span) -> None:
         """Ends a run of one step early. `record` replaces the token that stands in for its choice.
@@ -179,6 +187,11 @@ class Request:
             self._fed_in_run, self._chosen_in_run = span.rows, [0] * span.outputs
             self.end_run()
             self._is_presumed = True
+
+    def note_round(self, outcome: Outcome) -> Outcome:
+        """Gives what `record` is to take. The limit of its length may lie inside a round."""
+        self._last_anchor = self.state.length + self._fed_in_run
+        return outcome.cut(self.steps_on_its_state - self._fed_in_run)
 
     def record(self, outcome: Outcome) -> None:
         self._undelivered += outcome.choices
@@ -195,8 +208,14 @@ class Request:
 
     def stop_running(self) -> None:
         self.is_running = False
-        self.state.release()
+        self.release_state()
         self.deliver()
+
+    def release_state(self) -> None:
+        self.state.release()
+        if self.drafter:
+            self.drafter.own.release()
+        self.drafter = None
 
     def end_run(self) -> None:
         if self._is_presumed:
@@ -206,6 +225,9 @@ class Request:
         self.token_ids += self._chosen_in_run
         fed, self._fed_in_run, self._chosen_in_run = self._fed_in_run, 0, []
         self.state.advance(self.token_ids, fed)
+        if self.drafter and self._last_anchor is not None:
+            self.drafter.advance(self.token_ids, self._last_anchor)
+        self._last_anchor = None
         if has_ended_prompt:  # A chat's next turn parts from it here if the template drops the answer's reasoning.
             self.state.bookmark()
 

@@ -12,6 +12,7 @@ from runtime_loader.scheduling.admission import RequestQueue
 from runtime_loader.scheduling.backend import Backend, Span
 from runtime_loader.scheduling.request import FinishReason, Request
 from runtime_loader.scheduling.sequence import positions_that_fit
+from runtime_loader.scheduling.speculator import Speculator
 
 MAX_STEPS = 4096
 CHUNK_BESIDE_DECODING = 512
@@ -34,8 +35,10 @@ def widest_chunk(backend: Backend, position: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, queue: RequestQueue, prefill_chunk: int | None) -> None:
-        self._backend, self._queue, self._prefill_chunk = backend, queue, prefill_chunk
+    def __init__(
+        self, backend: Backend, queue: RequestQueue, prefill_chunk: int | None, speculator: Speculator | None = None
+    ) -> None:
+        self._backend, self._queue, self._prefill_chunk, self._speculator = backend, queue, prefill_chunk, speculator
         self._to_deliver: list[Request] = []
         self._calm_steps, self._has_room = 0, True
         self._next: Plan = {}
@@ -48,14 +51,20 @@ class Scheduler:
         if not self._queue.running:
             return
         rows, is_steady = self._share_step(self._queue.running)
-        steps = _steps_for(self._queue.running) if is_steady else 1
-        plan = {request: request.span(count, steps) for request, count in rows.items()}
+        speculator = self._speculator if is_steady and self._speculator and self._speculator.suits(rows) else None
+        drafts, steps = speculator.start(self._queue.running) if speculator else (0, 0)
+        steps = steps or (_steps_for(self._queue.running) if is_steady else 1)
+        if self._speculator and (prompts := [request.uncached for request in rows if not request.is_decoding]):
+            steps = min(steps, max(prompts))  # Rounds can start once the prompts have ended.
+        plan = {request: request.span(count, steps, drafts) for request, count in rows.items()}
         try:
             while plan:
-                self._run(plan, steps, is_needed_elsewhere)
+                self._run(plan, steps, is_needed_elsewhere, speculator)
                 plan, self._next = self._next, {}
         finally:
             self._dismiss_ended()
+            if speculator:
+                speculator.end()
 
     def _share_step(self, requests: list[Request]) -> tuple[dict[Request, int], bool]:
         """Each request's rows, and whether the same rows could go on for many steps."""
@@ -71,7 +80,9 @@ class Scheduler:
         self._calm_steps = self._calm_steps + 1 if is_steady else 0
         return rows, is_steady and (len(rows) < CROWD or self._calm_steps > CALM_STEPS)
 
-    def _run(self, plan: Plan, steps: int, is_needed_elsewhere: Callable[[], bool]) -> None:
+    def _run(
+        self, plan: Plan, steps: int, is_needed_elsewhere: Callable[[], bool], speculator: Speculator | None
+    ) -> None:
         failures: dict[Request, BaseException] = {}
         may_plan, is_presumed = steps == 1 and len(plan) >= CROWD, False
         self._next = {}
@@ -88,15 +99,18 @@ class Scheduler:
                 self._plan_ahead()
             elif may_plan and has_newcomer:
                 self._plan_ahead()
-            return has_newcomer or is_needed_elsewhere()
+            return has_newcomer or is_needed_elsewhere() or bool(speculator and speculator.wants_a_change)
 
         with closing(self._backend.run(list(plan.values()), steps, interrupted=while_it_runs)) as run:
             for outcomes in run:
                 may_plan = False
                 self._dismiss_ended()
-                for request, outcome in zip(plan, outcomes, strict=True):
+                if speculator:
+                    speculator.note(outcomes)
+                for (request, span), outcome in zip(plan.items(), outcomes, strict=True):
                     if request.is_running:  # Otherwise it had ended by the time that its planned row ran.
-                        self._queue.totals.generated_tokens += len(outcome.choices)
+                        outcome = request.note_round(outcome) if span.round_drafts else outcome
+                        self._queue.credit_step(request, len(outcome.choices), span.round_drafts)
                         request.record(outcome)
                         if outcome.failed_at is not None:
                             failures[request] = NonFiniteLogits.at(outcome.failed_at)

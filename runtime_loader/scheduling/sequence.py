@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from runtime_loader.scheduling.backend import Slots, Span
+from runtime_loader.scheduling.backend import Slots, Span, Table
 from runtime_loader.scheduling.pool import Key, Pool
 from runtime_loader.weights.layout import ceil_div
 
 WORKING_SLOTS = 2
 """A span of several rows reads a recurrent state from one slot and writes it to another."""
+
+
+def working_slots(round_drafts: int) -> int:
+    """In rounds, a ring has a slot for each row and one to read."""
+    return WORKING_SLOTS + (round_drafts and round_drafts + 1)
 
 
 class _PageTable:
@@ -27,16 +32,20 @@ class _PageTable:
         """The position up to which it holds pages between runs: all known tokens, or a window's worth."""
         return min(known, (self._window_start(length) + self.pool.lookback + 1) * self.pool.page_tokens)
 
-    def shortfall(self, stop: int) -> int:
+    def shortfall(self, stop: int, round_drafts: int = 0) -> int:
         """How many more pages it needs for `stop` positions. Negative if it has more than that."""
         return ceil_div(stop, self.pool.page_tokens) - len(self._pages)
 
-    def extend(self, stop: int) -> None:
+    def extend(self, stop: int, round_drafts: int = 0) -> None:
         if (count := self.shortfall(stop)) > 0:
             self._pages += self.pool.take(count)
 
-    def table(self, span: Span, may_publish: bool) -> list[int]:
+    @property
+    def pages(self) -> list[int]:
         return self._pages.copy()
+
+    def table(self, span: Span, may_publish: bool) -> list[int]:
+        return self.pages
 
     def advance(self, start: int, length: int, known: int, keys: Sequence[Key]) -> None:
         for place in range(start // self.pool.page_tokens, len(keys)):
@@ -77,21 +86,21 @@ class _SlotTable:
     def horizon(self, length: int, known: int) -> int:
         return known
 
-    def shortfall(self, stop: int) -> int:
-        return max(0, WORKING_SLOTS - len(self._working))
+    def shortfall(self, stop: int, round_drafts: int = 0) -> int:
+        return max(0, working_slots(round_drafts) - len(self._working))
 
-    def extend(self, stop: int) -> None:
-        self._working += self.pool.take(self.shortfall(stop))
+    def extend(self, stop: int, round_drafts: int = 0) -> None:
+        self._working += self.pool.take(self.shortfall(stop, round_drafts))
 
     def table(self, span: Span, may_publish: bool) -> Slots:
         """A snapshot only saves later work, so a run goes without one if no slot is left."""
-        ring_stop = len(span.drafts) + WORKING_SLOTS
-        self._working += self.pool.take(ring_stop - len(self._working))
+        ring_stop = len(span.drafts) + working_slots(span.round_drafts)
+        self._working += self.pool.take(max(0, ring_stop - len(self._working)))
         if may_publish and not self._next_snapshot and self.pool.available:
             self._next_snapshot = self.pool.take(1)
         initial = (self._snapshot if self._is_at_snapshot else self._working)[0]
-        ring = self._working[:1] if span.rows == 1 else self._working[1:ring_stop]
-        self._slots, self._first_stop = Slots(initial, ring, *self._next_snapshot), span.stop
+        ring = self._working[:1] if span.rows == 1 and not span.round_drafts else self._working[1:ring_stop]
+        self._slots, self._span = Slots(initial, ring, *self._next_snapshot), span
         return self._slots
 
     def advance(self, start: int, length: int, known: int, keys: Sequence[Key]) -> None:
@@ -99,8 +108,8 @@ class _SlotTable:
         self.pool.release(self._working[WORKING_SLOTS:])
         del self._working[WORKING_SLOTS:]
         # If rejected drafts filled a page that the sequence has not filled since, the new snapshot holds those drafts.
-        size = self.pool.page_tokens
-        if self._next_snapshot and len(keys) > start // size and len(keys) >= self._first_stop // size:
+        size, furthest = self.pool.page_tokens, max(self._span.stop, length + self._span.round_drafts)
+        if self._next_snapshot and len(keys) > start // size and len(keys) >= furthest // size:
             self.pool.release(self._snapshot)
             self._snapshot = [self.pool.publish(keys[-1], self._next_snapshot.pop())]
         self.pool.release(self._next_snapshot)
@@ -118,12 +127,13 @@ class _SlotTable:
 class SequenceState:
     """A run goes: `span`, then the backend, then `advance`. Between calls, `token_ids` may only grow."""
 
-    def __init__(self, pools: Sequence[Pool], page_tokens: int, shares: bool, salt: bytes, length: int) -> None:
-        """If it `shares` prefixes, it does so with the sequences that have the same `salt`."""
+    def __init__(self, pools: Sequence[Pool | None], page_tokens: int, shares: bool, salt: bytes, length: int) -> None:
+        """It has no part in the states without a pool. It `shares` prefixes only with sequences of the same `salt`."""
         self.length = length
         """How many positions the state holds."""
         self.salt, self._shares, self._page_tokens = salt, shares, page_tokens
-        self._tables = [(_SlotTable if pool.kind == "recurrent" else _PageTable)(pool, length) for pool in pools]
+        self._by_state = [x and (_SlotTable if x.kind == "recurrent" else _PageTable)(x, length) for x in pools]
+        self._tables = [table for table in self._by_state if table]
         self._keys: list[Key] = []
         self._fork = 0
         """Where it parts from an earlier sequence. If some state could not resume there, a chunk ends there with a
@@ -162,20 +172,26 @@ class SequenceState:
     def reserve(self, rows: int) -> int:
         """Takes pages for a chunk of up to that many rows, and says how many it may have."""
         rows = positions_that_fit([self], min(rows, self._fork - self.length) if self._fork > self.length else rows)
-        for table in self._tables:
-            table.extend(self.length + rows)
+        self.extend(rows)
         return rows
+
+    def extend(self, positions: int, round_drafts: int = 0) -> None:
+        for table in self._tables:
+            table.extend(self.length + positions, round_drafts)
+
+    def page_tables(self) -> list[Table]:
+        """For another sequence's span that reads these pages."""
+        return [table.pages if isinstance(table, _PageTable) else () for table in self._by_state]
 
     def span(self, token_ids: Sequence[int], rows: int = 1, steps: int = 1, **fields: Any) -> Span:
         """Takes what a run needs. `fields` are those of `Span`. The outputs default to the rows that choose."""
         fields.setdefault("outputs", max(0, self.length + rows + 1 - len(token_ids)))
-        tables: list[list[int] | Slots] = []
+        tables: list[Table] = []
         span = Span(token_ids=token_ids, start=self.length, rows=rows, tables=tables, **fields)
-        stop = span.stop + steps - 1
+        stop = span.reach(steps)
         may_publish = self._shares and stop // self._page_tokens > self.length // self._page_tokens
-        for table in self._tables:
-            table.extend(stop)
-            tables.append(table.table(span, may_publish))
+        self.extend(stop - self.length, span.round_drafts)
+        tables += (table.table(span, may_publish) if table else () for table in self._by_state)
         return span
 
     def advance(self, token_ids: Sequence[int], fed: int) -> None:
@@ -218,12 +234,15 @@ class SequenceState:
         return self._keys[: length // size]
 
 
-def positions_that_fit(states: Sequence[SequenceState], wanted: int, may_evict: bool = True) -> int:
+def positions_that_fit(
+    states: Sequence[SequenceState], wanted: int, may_evict: bool = True, round_drafts: int = 0
+) -> int:
     """How many of the wanted positions all these sequences can add. Without `may_evict`, bookmarks stay."""
 
     def is_too_many(positions: int) -> bool:
         for tables in zip(*(state._tables for state in states), strict=True):
-            needed = sum(max(0, t.shortfall(state.length + positions)) for t, state in zip(tables, states, strict=True))
+            stops = (state.length + positions for state in states)
+            needed = sum(max(0, table.shortfall(stop, round_drafts)) for table, stop in zip(tables, stops, strict=True))
             if needed > (tables[0].pool.available if may_evict else tables[0].pool.spare):
                 return True
         return False

@@ -18,6 +18,8 @@ from runtime_loader.scheduling.kv_cache import KvCache
 from runtime_loader.scheduling.request import Generation, Request
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.scheduling.scheduler import Scheduler
+from runtime_loader.scheduling.speculation_policy import MODES, SpeculationPolicy
+from runtime_loader.scheduling.speculator import Speculator
 
 _LINGER_SECONDS = 5.0
 """An idle thread ends after this, so that an engine that was dropped without `close` can be collected."""
@@ -33,10 +35,20 @@ class SchedulingOptions:
     max_batch: int | None = None
     prefill_chunk: int | None = None
     prefix_reuse: bool = True
+    speculate: str = "auto"
 
     def __post_init__(self) -> None:
+        if self.speculate not in MODES:
+            raise UsageError(f"{option('speculate')} must be one of {', '.join(MODES)}, not {self.speculate!r}.")
         for keyword in ("kv_cache_tokens", "max_batch", "prefill_chunk"):
             object.__setattr__(self, keyword, optional_count(keyword, getattr(self, keyword)))
+
+    def check(self, manifest: Manifest) -> None:
+        if self.speculate == "always" and not manifest.kernel.drafter:
+            raise UsageError(
+                f"{option('speculate', 'always')} needs a drafter, and this artifact has none. "
+                "Rebuild it with `mpkc build --draft`."
+            )
 
     def batch_on(self, backend: Backend) -> int:
         """How many requests may run at once."""
@@ -70,12 +82,15 @@ class Worker:
         self.fault: BaseException | None = None
         self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
         self._options, self._stopping, self._closed = options, False, False
+        self._speculator = None
+        if manifest.kernel.drafter and options.speculate != "never":
+            self._speculator = Speculator(backend, manifest, self.cache, SpeculationPolicy(options.speculate == "auto"))
         self._become_idle()
         _workers.add(self)
 
     def _become_idle(self) -> None:
         self.queue = RequestQueue(self.cache, self.max_batch)
-        self._scheduler = Scheduler(self._backend, self.queue, self._options.prefill_chunk)
+        self._scheduler = Scheduler(self._backend, self.queue, self._options.prefill_chunk, self._speculator)
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._owner: threading.Thread | None = None

@@ -79,3 +79,6 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("mpkc_prompt_tokens", "Tokens of prompts", stats.prompt_tokens_total)
         yield CounterMetricFamily("mpkc_cached_tokens", "Tokens of prompts that were reused", stats.cached_tokens_total)
         yield CounterMetricFamily("mpkc_generated_tokens", "Tokens generated", stats.generated_tokens_total)
+        yield CounterMetricFamily("mpkc_steps", "Passes that chose tokens, for each request in them", stats.steps_total)
+        yield CounterMetricFamily("mpkc_drafted_tokens", "Drafts that the model checked", stats.drafted_tokens_total)
+        yield CounterMetricFamily("mpkc_accepted_tokens", "Drafts that it kept", stats.accepted_tokens_total)

@@ -69,6 +69,9 @@ class Tokenizer:
         """The tokens that decoding leaves out."""
         return {token_id: token.content for token_id, token in self._added_tokens.items() if token.special}
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
     def encode_raw(self, text: str) -> list[int]:
         """The text's ids, and those that the tokenizer adds, such as a BOS. The text may spell special tokens."""
         return list(self._encoder.encode(text, add_special_tokens=True).ids)

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
-from runtime_loader.errors import MpkcError
-from runtime_loader.weights.containers import FLOATS, Expected
+from runtime_loader.checkpoint.drafter import DRAFTER_PREFIX
+from runtime_loader.errors import MpkcError, about_the_drafter
+from runtime_loader.weights.containers import FLOATS, INTEGERS, Expected
 from runtime_loader.weights.origins import Origin
 
 logger = logging.getLogger("mpkc")
 
 OUTPUT_HEAD = "lm_head.weight"
-NEEDLESS_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale")
+NEEDLESS_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale", "t2d")
 COMPARED_ROWS = 1024
 
 _HARMLESS_PARTS = re.compile(
@@ -39,6 +40,17 @@ def narrowed_to(checkpoint: Checkpoint, origins: Iterable[Origin], tied: Iterabl
     return checkpoint.narrowed({*tied, *(view.tensor for view in views)})
 
 
+def drafters_part(checkpoint: Checkpoint, origins: Iterable[Origin], tied: Mapping[str, str]) -> Checkpoint:
+    """Checks the checkpoint that has a drafter's weights, and narrows it to those."""
+    own = [origin.renamed(lambda name: name.removeprefix(DRAFTER_PREFIX)) for origin in origins if origin.is_drafters]
+    checkpoint = narrowed_to(checkpoint, own, tied)
+    infos = checkpoint.tensor_infos()
+    expected = {name: each for origin in own for name, each in origin.tensors(infos).items()}
+    with about_the_drafter():
+        check_tensors(expected, {name: infos[name] for name in expected if name in infos}, tied)
+    return checkpoint
+
+
 def check_origins(origins: Iterable[Origin], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> None:
     check_tensors({name: each for origin in origins for name, each in origin.tensors(infos).items()}, infos, tied)
 
@@ -54,7 +66,7 @@ def check_tensors(expected: Mapping[str, Expected], infos: Mapping[str, TensorIn
     if wider := {infos[name].dtype for name in matrices} & {"F16", "F32"}:
         logger.info("The checkpoint's %s matrices will be rounded to BF16.", " and ".join(sorted(wider)))
     unused = sorted(name for name in infos.keys() - expected - tied.keys() if not name.endswith(NEEDLESS_TENSORS))
-    quantized = {name.rpartition(".")[0] for name, each in expected.items() if each.types != FLOATS}
+    quantized = {name.rpartition(".")[0] for name, each in expected.items() if each.types not in (FLOATS, INTEGERS)}
     if unknown := [name for name in unused if _may_change_values(name, quantized)]:
         raise MpkcError(
             f"tensor {_first_of(unknown)} is part of a quantized matrix, and mpkc cannot apply it. "

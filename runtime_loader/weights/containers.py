@@ -14,7 +14,7 @@ from runtime_loader.weights.codes import Codes, Packing
 from runtime_loader.weights.formats import Floats, FormatName, QuantizedFormat, ZeroPoints, quantized_formats
 from runtime_loader.weights.layout import STRIP_COLUMNS, ceil_div
 
-FLOATS = ("BF16", "F16", "F32")
+FLOATS, INTEGERS = ("BF16", "F16", "F32"), ("I64", "I32")
 _WORDS, _BYTES, _E4M3 = ("I32",), ("U8",), ("F8_E4M3",)
 
 ContainerName = Literal[

@@ -1,7 +1,7 @@
 """Where the values of a weight come from: a checkpoint's tensors, or a seed."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
@@ -9,8 +9,9 @@ from typing import Literal
 import numpy as np
 
 from runtime_loader.checkpoint import Checkpoint, TensorInfo
+from runtime_loader.checkpoint.drafter import DRAFTER_PREFIX
 from runtime_loader.weights.codes import Codes, quantize
-from runtime_loader.weights.containers import CONTAINERS, Container, Expected, Scheme
+from runtime_loader.weights.containers import CONTAINERS, FLOATS, INTEGERS, Container, Expected, Scheme
 
 _RANDOM_AT_ONCE = 1 << 16
 
@@ -77,6 +78,8 @@ class Origin:
     expert: int = 0
     recipe: Recipe | None = None
     """If there is a recipe, the views are ignored."""
+    is_integer: bool = False
+    """Whether it is stored as integers, which FP32 holds exactly."""
 
     def at(self, iteration: int, expert: int = 0) -> "Origin":
         def filled(name: str) -> str:
@@ -85,6 +88,15 @@ class Origin:
         views = tuple(replace(view, tensor=filled(view.tensor)) for view in self.views)
         recipe = self.recipe and replace(self.recipe, parts=tuple(part.at(iteration) for part in self.recipe.parts))
         return replace(self, name=filled(self.name), views=views, expert=expert, recipe=recipe)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Origin":
+        views = tuple(replace(view, tensor=rename(view.tensor)) for view in self.views)
+        recipe = self.recipe and replace(self.recipe, parts=tuple(part.renamed(rename) for part in self.recipe.parts))
+        return replace(self, name=rename(self.name), views=views, recipe=recipe)
+
+    @property
+    def is_drafters(self) -> bool:
+        return self.sources[0].name.startswith(DRAFTER_PREFIX)
 
     @property
     def sources(self) -> list["Origin"]:
@@ -117,14 +129,15 @@ class Origin:
         view = self.view_in(infos)
         if self.stored_scheme:
             return self._container(view, infos).tensors()
-        return {view.tensor: Expected(view.stored_shape)}
+        return {view.tensor: Expected(view.stored_shape, INTEGERS if self.is_integer else FLOATS)}
 
     def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
         """The result shares the checkpoint's memory, unless a recipe computes it."""
         if self.recipe:
             return self.recipe.combine(*(part.values(checkpoint).astype(np.float32) for part in self.recipe.parts))
         view = self.view_in(checkpoint.tensor_infos())
-        return self.part_of(checkpoint.tensor(view.tensor), view)
+        own = self.part_of(checkpoint.tensor(view.tensor), view)
+        return own.astype(np.float32) if self.is_integer else own
 
     def part_of(self, tensor: np.ndarray, view: View) -> np.ndarray:
         """This weight's elements of the view's tensor, in the same memory."""

@@ -5,11 +5,18 @@ import os
 from dataclasses import dataclass
 
 from runtime_loader.artifact.folder import Artifact
-from runtime_loader.artifact.manifest import BUNDLE_FOLDER
+from runtime_loader.artifact.manifest import BUNDLE_FOLDER, DRAFTER_BUNDLE_FOLDER
 from runtime_loader.artifact.settings import check_settings
 from runtime_loader.checkpoint import Checkpoint, Source, open_bundle, open_checkpoint, open_source
-from runtime_loader.errors import MpkcError, option
-from runtime_loader.weights.binding import check_origins, check_ties, narrowed_to, refuse_foreign_quantization
+from runtime_loader.checkpoint.drafter import WithDrafter
+from runtime_loader.errors import MpkcError, about_the_drafter, option
+from runtime_loader.weights.binding import (
+    check_origins,
+    check_ties,
+    drafters_part,
+    narrowed_to,
+    refuse_foreign_quantization,
+)
 
 logger = logging.getLogger("mpkc")
 
@@ -35,14 +42,16 @@ def find_weights(artifact: Artifact, given: WeightsArgument) -> Weights:
         return Weights(None, own_text)
     if given is not None:
         checkpoint = _bind(artifact, open_checkpoint(given))
-        return Weights(checkpoint, checkpoint)
+        return Weights(_with_drafter(artifact, checkpoint), checkpoint)
     if artifact.manifest.bundles_weights:
-        return Weights(_bind(artifact, open_bundle(artifact.folder / BUNDLE_FOLDER)), own_text)
+        checkpoint = _bind(artifact, open_bundle(artifact.folder / BUNDLE_FOLDER))
+        return Weights(_with_drafter(artifact, checkpoint), own_text)
     source = _recorded_source(artifact)
     try:
-        return Weights(_bind(artifact, open_source(source)), own_text)
+        checkpoint = _bind(artifact, open_source(source))
     except MpkcError as error:
         raise _no_weights(artifact, f"{source}: {error.message}") from None
+    return Weights(_with_drafter(artifact, checkpoint), own_text)
 
 
 def find_text(artifact: Artifact, given: WeightsArgument) -> Checkpoint:
@@ -64,6 +73,24 @@ def _no_weights(artifact: Artifact, last_try: str) -> MpkcError:
         f"  {last_try}\nGive {option('weights', 'MODEL')} or {option('weights', RANDOM)}, "
         f"or build with {option('bundle_weights', True)}."
     )
+
+
+def _with_drafter(artifact: Artifact, model: Checkpoint) -> Checkpoint:
+    """A drafter without a checkpoint of its own is in the model's."""
+    info, origins = artifact.manifest.drafter, artifact.manifest.kernel.origins(of_drafter=True)
+    if not origins:
+        return model
+    if info is None:
+        return WithDrafter(model, drafters_part(model, origins, {}))
+    with about_the_drafter():
+        if artifact.manifest.bundles_weights:
+            checkpoint = open_bundle(artifact.folder / DRAFTER_BUNDLE_FOLDER)
+        elif info.source:
+            checkpoint = open_source(info.source)
+        else:
+            raise MpkcError(f"{info.name!r} is a preset, which has no weights. Give {option('weights', RANDOM)}.")
+        check_settings(info.settings, checkpoint.config())
+    return WithDrafter(model, drafters_part(checkpoint, origins, info.tied))
 
 
 def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:

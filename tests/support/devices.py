@@ -121,7 +121,10 @@ def first_split_position(out, kind="single"):
 def emit_without_machine_code(entries, target):
     """The emulator reads only a cubin's tables and the harness only the source, so NVRTC's seconds can be saved."""
     schedules = [entry.schedule for entry in entries]
-    cubin = nvrtc.compile_cubin("".join(map(_stub, schedules)), target.architecture)
+    kernels = (
+        f'extern "C" __global__ void {name}() {{}}\n' for name in dict.fromkeys(map(entry_point_name, schedules))
+    )
+    cubin = nvrtc.compile_cubin("".join([*map(_table, schedules), *kernels]), target.architecture)
     files = {
         CUBIN_FILE: cubin.data,
         PROGRAM_FILE: dump_program(schedules),
@@ -131,7 +134,6 @@ def emit_without_machine_code(entries, target):
     return Compiled(describe_kernel(entries[0].original, schedules, target, cubin), files)
 
 
-def _stub(schedule):
+def _table(schedule):
     words = ",".join(map(str, tables.encode(schedule).ravel().tolist()))
-    table = f"__device__ int {tables.symbol(schedule.graph.rows.kind)}[] = {{{words}}};"
-    return f'{table}\nextern "C" __global__ void {entry_point_name(schedule)}() {{}}\n'
+    return f"__device__ int {tables.symbol(schedule.name)}[] = {{{words}}};\n"

@@ -14,16 +14,14 @@ struct Task {
   static MPKC_INLINE void produce(RingProducer&, const Context&, u32 first, u32 count) {}
 };
 
-template <class Program>
+// The drafter's programs, if it has any, share the ring and the table of the model's.
+template <class Program, class... Drafters>
 class Megakernel {
  public:
-  static MPKC_INLINE void main(const Launch& launch, const Command* lists) {
-#pragma unroll 1
-    for (u32 n = ptx::thread(); n < Program::kListLength; n += kBlockThreads) {
-      list()[n] = lists[ptx::block() * Program::kListLength + n];
-    }
+  static MPKC_INLINE void main(const Launch& launch) {
+    load_list<Program>(), (load_list<Drafters>(), ...);
     load_table(launch, {kTableOffset, Program::kSpans});
-    if (kCallsTasks && ptx::thread() == 96) *shared_launch() = launch;
+    if ((kCallsTasks<Program> || sizeof...(Drafters) > 0) && ptx::thread() == 96) *shared_launch() = launch;
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < Program::kRingSlots + kScratchSlots; ++slot) {
@@ -43,7 +41,7 @@ class Megakernel {
       ptx::sync_block();
     }
 
-    Context c = first_context(launch);
+    Context c = first_context<Program>(launch);
     if (ptx::thread() < kThreads) {
       if constexpr (kMovableRegisters) ptx::grow_registers<kTaskRegisters>();
       run_tasks(c, RingConsumer(ring_shape(launch), operand_ring_shape(launch)));
@@ -65,13 +63,16 @@ class Megakernel {
   // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 216 : 224;
   // The compiler's time grows with the square of a function's size, and a call costs a task some 0.3 us. So a prefill
-  // calls its tasks, and so does a large batch kernel. A `wgmma` is always inlined, or ptxas would let none overlap.
+  // calls its tasks, and so do a large batch and a drafter. A `wgmma` is always inlined, or ptxas would let none
+  // overlap.
+  template <class P>
   static constexpr bool kCallsTasks =
-      Program::kEntry == Entry::kPrefill || (Program::kEntry == Entry::kBatch && Program::kStages > 20);
+      P::kEntry == Entry::kPrefill || P::kRole != Role::kModel || (P::kEntry == Entry::kBatch && P::kStages > 20);
   static constexpr u32 kRingOffset = kControlBytes + Program::kScratchBytes;
   static constexpr u32 kTableOffset = kRingOffset + Program::kRingSlots * Program::kSlotStride;
   static constexpr u32 kListOffset = kTableOffset + Program::kTableBytes;
-  static_assert(kListOffset + Program::kListLength * sizeof(Command) <= Program::kSharedBytes);
+  static_assert(kListOffset + (Program::kListLength + ... + Drafters::kListLength) * sizeof(Command) <=
+                Program::kSharedBytes);
   static constexpr u32 kScratchSlots = Program::kHasOperandRing ? Program::kScratchBytes / kSlotBytes : 0;
 
   // The operand ring runs on from the scratch into the other ring's first slots. More rows need more of them, and few
@@ -93,9 +94,11 @@ class Megakernel {
             Program::kClusterSms};
   }
 
+  template <class P>
   static MPKC_INLINE Context first_context(const Launch& launch) {
     constexpr SpanTable kTable{kTableOffset, Program::kSpans};
-    Context c{.launch = launch, .entry = Program::kEntry, .table = kTable, .first_position = kTable.spans(0)->position};
+    Context c{.launch = launch, .entry = P::kEntry, .role = P::kRole, .table = kTable};
+    c.first_position = kTable.spans(0)->position, c.arena_start = P::kArenaStart, c.counters_start = P::kCountersStart;
     Halves<Program>::enter(c);
     return c;
   }
@@ -103,6 +106,14 @@ class Megakernel {
   // It ends the table's memory.
   static MPKC_INLINE Launch* shared_launch() { return reinterpret_cast<Launch*>(list()) - 1; }
   static MPKC_INLINE Command* list() { return reinterpret_cast<Command*>(ptx::shared_memory() + kListOffset); }
+
+  template <class P>
+  static MPKC_INLINE void load_list() {
+#pragma unroll 1
+    for (u32 n = ptx::thread(); n < P::kListLength; n += kBlockThreads) {
+      list()[P::kFirstCommand + n] = P::lists()[ptx::block() * P::kListLength + n];
+    }
+  }
 
   // The list starts at the first warp and the table at the last ones, so that their loads overlap.
   static MPKC_INLINE void load_table(const Launch& launch, SpanTable table) {
@@ -119,13 +130,16 @@ class Megakernel {
       const Sequence& first = reinterpret_cast<const Sequence*>(launch.request)[n];
       const u32 rows = kIsFunction && Program::kEntry == Entry::kPrefill ? launch.rows : first.rows;
       table.spans(0)[n] = {kIsFunction ? launch.first_position : first.start, first.first_row, rows, first.first_token};
+      // The host has brought the drafter's state up to the position before the anchor.
+      if constexpr (sizeof...(Drafters) > 0) table.spans(1)[n].position = first.start - 1;
     }
   }
 
   // Where a loop has several bodies, each iteration runs the commands of one.
+  template <class P>
   static MPKC_INLINE bool applies(const Command& command, u32 iteration) {
-    const bool is_awaited = command.opcode != kWaitPrevious || Program::runs(command.awaited_stage(), iteration - 1);
-    return Program::runs(command.stage(), iteration) && is_awaited;
+    const bool is_awaited = command.opcode != kWaitPrevious || P::runs(command.awaited_stage(), iteration - 1);
+    return P::runs(command.stage(), iteration) && is_awaited;
   }
 
   template <class S>
@@ -142,7 +156,7 @@ class Megakernel {
   // Gives the ring's new place. A function cannot name the kernel's argument, so it gets the copy in shared memory.
   template <class Kind, class S>
   static MPKC_CALLED u32 call(const Launch* __restrict__ launch, Progress at, u32 place, u32 first, u32 count) {
-    Context c = first_context(*launch);
+    Context c = first_context<typename S::Entry>(*launch);
     c.step = at.step, c.iteration = at.iteration, c.tag = at.tag, c.tasks_run = at.tasks_run;
     RingConsumer ring(ring_shape(*launch), operand_ring_shape(*launch));
     ring.go_to(place);
@@ -154,15 +168,17 @@ class Megakernel {
     const Command& command = list()[place & 0xffff];
     const u32 iteration = place >> 16;
     const Fault fault = command.opcode == kRun ? kTagsFault : kEventFault;
-    return {fault, 0, iteration, command.stage(), command.counter(iteration)};
+    u32 first_stage = 0;
+    ((first_stage = (place & 0xffff) >= Drafters::kFirstCommand ? Drafters::kFirstStage : first_stage), ...);
+    return {fault, 0, iteration, first_stage + command.stage(), command.counter(iteration)};
   }
 
-  template <class Visit>
+  template <class P, class Visit>
   static MPKC_INLINE void walk_step(Context& c, Visit visit) {
-    for (u32 next = 0, segment_start = 0; next < Program::kListLength;) {
+    for (u32 next = P::kFirstCommand, segment_start = next; next < P::kFirstCommand + P::kListLength;) {
       const Command command = list()[next++];
       if (command.opcode != kEndSegment) {
-        if (applies(command, c.iteration)) visit(command, next - 1);
+        if (applies<P>(command, c.iteration)) visit(command, next - 1);
       } else if (++c.iteration < command.b) {
         next = segment_start;
       } else {
@@ -171,71 +187,104 @@ class Megakernel {
     }
   }
 
+  // Calls `take(program, context)` for the drafter's steps of the model's next round.
+  template <class Take>
+  static MPKC_INLINE void for_each_drafter_step(const Context& model, Take take) {
+    if (!model.is_in_rounds()) return;
+    (for_each_step_of<Drafters, Role::kFollow>(model, take), ...);
+    (for_each_step_of<Drafters, Role::kDraft>(model, take), ...);
+  }
+
+  template <class P, Role kRole, class Take>
+  static MPKC_INLINE void for_each_step_of(const Context& model, Take take) {
+    if constexpr (P::kRole == kRole) {
+      Context c = first_context<P>(model.launch);
+      const u32 steps = c.drafts_one() ? c.drafting_steps() : 1;
+#pragma unroll 1
+      for (c.step = model.step * steps; c.step < (model.step + 1) * steps; ++c.step) {
+        c.tag = c.step == 0 ? 1 : 3 - c.step % 2, c.tasks_run = 0;
+        take(P{}, c);
+      }
+    }
+  }
+
   static MPKC_INLINE void run_tasks(Context& c, RingConsumer ring) {
     // A list without work has no barrier, so thread 0 may have ended it before another warp starts the first step.
     for (; c.step < c.launch.steps && (c.step == 0 || !(control().progress & Control::kStopped)); c.next_step()) {
-      walk_step(c, [&](const Command& command, u32 number) MPKC_INLINE_LAMBDA {
-        if (command.opcode == kSkip) return;
-        if (command.opcode == kSignal) {
-          // The barrier that ended the task has ordered every thread's writes before this release. A release is slow,
-          // so successive ones go to different warps, and none to the warp that waits.
-          if (ptx::thread() == (1 + number % 4) * 32) signal_event(c, command);
-          return;
-        }
-        if (ptx::thread() == 0) ptx::store_shared_relaxed(&control().place, c.iteration << 16 | number);
-        if (command.opcode == kRun) {
-          mark(c, Moment::kStart);
-          Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-            static_assert(sizeof(typename Kind::Scratch) <= Program::kScratchBytes);
-            if constexpr (kCallsTasks && !S::kUsesWgmma) {
-              const Progress at{c.step, c.iteration, c.tag, c.tasks_run};
-              ring.go_to(call<Kind, S>(shared_launch(), at, ring.place(), command.b, command.c));
-            } else {
-              Kind::run(ring, context_of<S>(c, command), command.b, command.c);
-            }
-          });
-          mark(c, Moment::kEnd);
-          ++c.tasks_run;
-        } else {
-          if (ptx::thread() < kRanks) wait_for_event(c, command, ptx::thread());
-          sync_task();  // passes the acquired order on to the other threads
-        }
-      });
+      for_each_drafter_step(c, [&]<class P>(P, Context& own) MPKC_INLINE_LAMBDA { run_step<P>(own, ring); });
+      run_step<Program>(c, ring);
     }
     if (ptx::thread() > 0) return;
     // After a wait has given up, the producer warp may have more for the tasks than they took, and must not wait for
     // room.
-    ptx::store_shared_release(&control().progress, c.step | Control::kStopped);
+    ptx::store_shared_release(&control().progress, c.turn() | Control::kStopped);
     ptx::store_shared_relaxed(&control().place, Control::kFinished);
+  }
+
+  template <class P>
+  static MPKC_INLINE void run_step(Context& c, RingConsumer& ring) {
+    walk_step<P>(c, [&](const Command& command, u32 number) MPKC_INLINE_LAMBDA {
+      if (command.opcode == kSkip) return;
+      if (command.opcode == kSignal) {
+        // The barrier that ended the task has ordered every thread's writes before this release. A release is slow,
+        // so successive ones go to different warps, and none to the warp that waits.
+        if (ptx::thread() == (1 + number % 4) * 32) signal_event(c, command);
+        return;
+      }
+      if (ptx::thread() == 0) ptx::store_shared_relaxed(&control().place, c.iteration << 16 | number);
+      if (command.opcode == kRun) {
+        mark(c, Moment::kStart);
+        P::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          static_assert(sizeof(typename Kind::Scratch) <= Program::kScratchBytes);
+          if constexpr (kCallsTasks<P> && !S::kUsesWgmma) {
+            const Progress at{c.step, c.iteration, c.tag, c.tasks_run};
+            ring.go_to(call<Kind, S>(shared_launch(), at, ring.place(), command.b, command.c));
+          } else {
+            Kind::run(ring, context_of<S>(c, command), command.b, command.c);
+          }
+        });
+        mark(c, Moment::kEnd);
+        ++c.tasks_run;
+      } else {
+        if (ptx::thread() < kRanks) wait_for_event(c, command, ptx::thread());
+        sync_task();  // passes the acquired order on to the other threads
+      }
+    });
   }
 
   static MPKC_INLINE void run_producer(Context& c, RingProducer ring) {
     for (; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
-      walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
-        if (command.opcode == kRun) {
-          Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-            Kind::produce(ring, context_of<S>(c, command), command.b, command.c);
-          });
-        }
-        if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;
-        // If what a task streams depends on other tasks of the step, the producer warp must do its waits too.
-        bool streams_inputs = false;
-        Program::with_stage(command.stage(), [&]<class Kind, class S>(Kind, S)
-                                                 MPKC_INLINE_LAMBDA { streams_inputs = S::kStreamsInputs; });
-        if (!streams_inputs) return;
-        // The events of a step that never starts never fire.
-        ring.wait_for_earlier_steps(c);
-        if (ring.stopped()) return;
-        for (u32 rank = 0; rank < (is_collective_wait(command) ? kRanks : 1); ++rank) wait_for_event(c, command, rank);
-        order_before_copies();
-      });
+      for_each_drafter_step(c, [&]<class P>(P, Context& own) MPKC_INLINE_LAMBDA { produce_step<P>(own, ring); });
+      produce_step<Program>(c, ring);
     }
     ring.drain();
   }
 
+  template <class P>
+  static MPKC_INLINE void produce_step(Context& c, RingProducer& ring) {
+    walk_step<P>(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
+      if (command.opcode == kRun) {
+        P::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          Kind::produce(ring, context_of<S>(c, command), command.b, command.c);
+        });
+      }
+      if (command.opcode < kWaitCurrent || command.opcode > kWaitLast) return;
+      // If what a task streams depends on other tasks of the step, the producer warp must do its waits too.
+      bool streams_inputs = false;
+      P::with_stage(command.stage(),
+                    [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA { streams_inputs = S::kStreamsInputs; });
+      if (!streams_inputs) return;
+      // The events of a step that never starts never fire.
+      ring.wait_for_earlier_steps(c);
+      if (ring.stopped()) return;
+      for (u32 rank = 0; rank < (is_collective_wait(command) ? kRanks : 1); ++rank) wait_for_event(c, command, rank);
+      order_before_copies();
+    });
+  }
+
   static MPKC_INLINE void run_operand_producer(Context& c, RingProducer ring) {
     for (u32 tasks = 0; c.step < c.launch.steps && !ring.stopped(); c.next_step()) {
-      walk_step(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
+      walk_step<Program>(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
         if (command.opcode != kRun) return;
         Program::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
           if constexpr (S::kStreamsOperand) {

@@ -44,6 +44,7 @@ MPKC_INLINE void signal_event(const Context& c, const Command& signal) {
   ptx::fence_system();
 #pragma unroll
   for (u32 rank = 0; rank < kRanks; ++rank) {
-    store_system_word(c.peer(rank).counters + counter + 1 + c.rank(), c.step + 1);
+    store_system_word(c.peer(rank).counters + (c.counters() - c.launch.own.counters) + counter + 1 + c.rank(),
+                      c.step + 1);
   }
 }

@@ -142,12 +142,12 @@ class RingProducer {
 
   // Makes all that earlier steps wrote, on any SM, visible to the copies that follow.
   MPKC_INLINE void wait_for_earlier_steps(const Context& c) {
-    if (steps_seen_ == c.step) return;
+    if (steps_seen_ == c.turn()) return;
     // The flag of a kernel that has stopped makes the number negative.
-    while (int(ptx::load_shared_acquire(&control().progress)) < int(c.step) && keep_waiting()) {
+    while (int(ptx::load_shared_acquire(&control().progress)) < int(c.turn()) && keep_waiting()) {
     }
     order_before_copies();
-    steps_seen_ = c.step;
+    steps_seen_ = c.turn();
   }
 
   // For the operand ring: makes all that a task has waited for visible to the copies that follow. Tasks count from 1.
@@ -162,7 +162,7 @@ class RingProducer {
   // Whether the spans that this thread has just read were those of its step. Otherwise the tasks have ended that step
   // without needing anything more of it.
   MPKC_INLINE bool is_in_step(const Context& c) const {
-    return ptx::load_shared_acquire(&control().progress) == c.step;
+    return ptx::load_shared_acquire(&control().progress) == c.turn();
   }
 
   // A block must not exit while a copy into its shared memory is under way. The watchdog may have ended by now, so this

@@ -12,6 +12,9 @@ struct StatePart {
     return pool.address + (kOffset + InLayers::before(c.iteration) * kLayerBytes) * pool.units;
   }
 
+  // From one layer to the next.
+  static MPKC_INLINE u64 layer_bytes(const Context& c) { return kLayerBytes * c.launch.pools[kState].units; }
+
   // The pages or the `Slots` of the row's sequence.
   static MPKC_INLINE const u32* table(const Context& c) { return c.launch.request + c.sequence().tables[kState]; }
 };

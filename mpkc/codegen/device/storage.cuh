@@ -74,7 +74,7 @@ struct Buffer {
  private:
   template <int kCount>
   static MPKC_INLINE void send(const Context& c, u32 rank, u32 index, const u32 (&words)[kCount]) {
-    ptx::store_system(c.peer(rank).arena + (at(c, c.rank() * kPartWords + index) - c.arena()), words);
+    ptx::store_system(c.peer(rank).arena + (at(c, c.rank() * kPartWords + index) - c.launch.own.arena), words);
   }
 };
 
@@ -103,6 +103,7 @@ struct Weight {
   // Weights never change during a launch, so those of another rank can be read without any hand-off.
   template <class Strip, u32 kRowsPerRank, u32 kPaddedColumns, int kCount>
   static MPKC_INLINE void fetch_row(Words<kCount>& to, const Context& c, u32 row, u32 column) {
+    if (Drafter::kExists) row = smaller(row, kRanks * kRowsPerRank - 1);  // A drafter may have fewer tokens.
     const u32 rank = row / kRowsPerRank;
     if (kRanks > 1) row %= kRowsPerRank;
     const Peer& holder = c.peer(rank);

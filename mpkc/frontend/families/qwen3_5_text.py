@@ -8,7 +8,7 @@ from mpkc.frontend.config import ConfigReader, key
 from mpkc.frontend.decoder import LAYER, Decoder, read_decoder, read_layer_types
 from mpkc.frontend.dimensions import Defaults
 from mpkc.frontend.layers import attend, linear, linears, rotary
-from mpkc.frontend.model import Model
+from mpkc.frontend.model import Model, PredictionLayer
 from mpkc.frontend.names import BODY, Prefixes
 from mpkc.frontend.recurrent import LINEAR, GatedDeltaNet, read_state_sizes, read_taps
 from mpkc.frontend.rope import RopeKeys
@@ -44,7 +44,8 @@ def hybrid_decoder(
     mixers = {LINEAR: _delta_net, FULL: _gated_attention}
     layers = {kind: decoder.pre_norm_layer(partial(mixers[kind], decoder), partial(mlp, decoder)) for kind in mixers}
     model = decoder.model(model_type, decoder.logits([layers[kind] for kind in kinds]))
-    return replace(model, prefixes=Prefixes(body=(BODY, *NESTED.body)))
+    head = PredictionLayer(config.unrecorded, decoder.norm, layers[FULL])
+    return replace(model, prefixes=Prefixes(body=(BODY, *NESTED.body)), prediction_layer=head)
 
 
 def _delta_net(decoder: Decoder, x: Value) -> Value:

@@ -1,4 +1,5 @@
-// Puts the keys and values of a prefill's prompts into the cache. A warp takes one head of one row.
+// Puts the keys and values of a prefill's prompts, or of a drafter that follows, into the cache. A warp takes one head
+// of one row.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -11,13 +12,13 @@ struct Append : Task {
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 first, u32 count) {
     Range rows = rows_of<S>(task, first, count);
-    rows.first = larger(rows.first, task.first_prompt());
+    if (S::kIsAttended) rows.first = larger(rows.first, task.first_prompt());
     if (rows.first >= rows.end) return;
     mark(task, Moment::kInputsReady);
     store<typename S::Keys, 0>(task, rows);
     if constexpr (!Cache::kIsLatent) store<typename S::Values, 1>(task, rows);
 #pragma unroll 1
-    for (u32 row = rows.first; row < rows.end; ++row) {
+    for (u32 row = rows.first; S::kIsAttended && row < rows.end; ++row) {
       if (const Context c = task.at_row(row); c.row_in_span() + 1 == c.span_rows()) clear_stale_values(c);
     }
     sync_task();

@@ -4,6 +4,7 @@
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
+#include "attention/attend_round.cuh"
 #include "attention/softmax.cuh"
 
 template <class S>
@@ -43,6 +44,9 @@ struct Attend : Task {
   using Scratch = char[larger(sizeof(Inputs), kPartialsOffset + sizeof(Partials))];
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 unit, u32) {
+    if constexpr (S::kSharesSpans) {
+      if (task.is_in_rounds()) return AttendRound<S>::produce(ring, task, unit);
+    }
     // How far the spans have moved is known only when the step before has ended.
     constexpr bool kReadsSpans = S::kRows > 1 && !Cache::kIsCallers;
     if constexpr (kReadsSpans) ring.wait_for_earlier_steps(task);
@@ -72,6 +76,10 @@ struct Attend : Task {
   }
 
   static MPKC_INLINE void run(RingConsumer& ring, const Context& task, u32 unit, u32) {
+    if constexpr (S::kSharesSpans) {
+      static_assert(sizeof(typename AttendRound<S>::Scratch) <= S::Entry::kScratchBytes);
+      if (task.is_in_rounds()) return AttendRound<S>::run(ring, task, unit);
+    }
     if (task.entry == Entry::kSingle) {
       if (const Share share(task, unit, 0); !share.idle()) attend(ring, task, share);
       return;
@@ -182,8 +190,10 @@ struct Attend : Task {
 
   // How many rows of its span the row sees, itself among them.
   static MPKC_INLINE u32 own_rows(const Context& c) {
-    return S::kLongSpans ? smaller(c.row_in_span() + 1, S::Window::size(c)) : 1;
+    return S::kLongSpans ? smaller(c.row_in_span() + 1, S::Window::size(c)) + later_rows(c) : 1;
   }
+
+  static MPKC_INLINE u32 later_rows(const Context& c) { return S::kSeesSpan ? c.span_rows() - 1 - c.row_in_span() : 0; }
 
   static MPKC_INLINE u32 first_value() { return warp() % kWarpsPerChunk * kValueSize; }
   static MPKC_INLINE const u32* queries() { return reinterpret_cast<const u32*>(scratch<Inputs>().queries); }
@@ -220,7 +230,7 @@ struct Attend : Task {
     mark(c, Moment::kStreamReady);
     u16* queries = scratch<Inputs>().queries;
     if (warp() < kHeads) {
-      clear_padding(queries, warp());
+      clear_padding<Cache>(queries, warp());
       sweep<typename S::Queries, 32>(c, share.head + warp(), nullptr, [&](u32 i, const auto& values) {
         store_bf16(queries + blocked(warp(), i), values);
       });
@@ -242,32 +252,15 @@ struct Attend : Task {
     mark(c, Moment::kInputsReady);
   }
 
-  // Stages the key (0) or the value (1) of the row that is `age` before this one. The row's own also goes into the
-  // cache, and the event that ends the step orders those plain stores before the next step's copies.
+  // Stages the key (0) or the value (1) of the row that is `age` before the last that this one sees.
   template <class F, u32 kWhich>
   static MPKC_INLINE void append(const Context& c, const Share& share, u32 age) {
     u16* own = scratch<Inputs>().own + (S::kLongSpans ? (2 * kWhich + age / 8) * 8 * kSize : 0);
-    const u32 row = S::kLongSpans ? age % 8 : kWhich;
-    const bool caches = !Cache::kIsCallers && age == 0 && share.head % kHeadsPerCacheHead == 0;
-    char* group = nullptr;
-    if constexpr (!Cache::kIsCallers) group = Cache::group(c, share.cache_head(), c.position(), kWhich);
-    u16* cached = reinterpret_cast<u16*>(group) + blocked(c.position() % 8, 0);
-    clear_padding(own, row);
-    sweep<F, 32>(c.at_row(c.row - age), share.cache_head(), nullptr, [&](u32 i, const auto& values) {
-      store_bf16(own + blocked(row, i), values);
-      if (caches && !Cache::kIsFp8) store_bf16(cached + blocked(0, i), values);
-    });
-    if constexpr (Cache::kIsFp8) {
-      Cache::Vectors::template encode<Cache::kHeadSize>(own + blocked(row, 0), caches ? group : nullptr,
-                                                        c.position() % 8);
-    }
-  }
-
-  static MPKC_INLINE void clear_padding(u16* rows, u32 row) {
-#pragma unroll
-    for (u32 i = Cache::kHeadSize; i < kSize; i += 32) {
-      if (i + lane() < kSize) rows[blocked(row, i + lane())] = 0;
-    }
+    const bool caches = !Cache::kIsCallers && age == later_rows(c) && share.head % kHeadsPerCacheHead == 0;
+    const Context seen = c.at_row(c.row + later_rows(c) - age);
+    Sweep<F, 32> sweep;
+    sweep.start(seen, share.cache_head());
+    stage_vector<Cache>(sweep, seen, share.cache_head(), kWhich, own, S::kLongSpans ? age % 8 : kWhich, caches);
   }
 
   static MPKC_INLINE void publish(const RunningSoftmax<kSize, kValueSize>& softmax) {
@@ -297,16 +290,6 @@ struct Attend : Task {
 #pragma unroll
       for (u32 e = 0; e < 4; ++e) weighted[e] += factor * partials[n][head].weighted[4 * quad + e];
     }
-    if (share.splits == 1) {
-      const float inverse = ptx::divide(1, weight);
-#pragma unroll
-      for (u32 e = 0; e < 4; ++e) weighted[e] *= inverse;
-      store_within<typename S::Output, Cache::kValueSize>(c, (share.head + head) * Cache::kValueSize, 4 * quad,
-                                                          weighted);
-    } else if constexpr (S::kSplits > 1) {
-      const u32 record = Split::record(share.head + head, share.split);
-      S::Records::store(c, record + 4 * quad, weighted);
-      if (quad == 0) S::Records::template store<4>(c, record + 4 * Split::kQuads, {largest, weight, 0, 0});
-    }
+    Split::leave(c, share.head + head, quad, share.split, share.splits, weighted, largest, weight);
   }
 };

@@ -2,6 +2,7 @@
 // two groups make a chunk. A latent has only keys. mpkc/ir/cache_entry.py and `Cache` in tasks.py have the same sizes,
 // and arrays.cuh has the cache that a caller keeps.
 #pragma once
+#include "functions.cuh"
 #include "ring.cuh"
 #include "state.cuh"
 #include "storage.cuh"
@@ -80,6 +81,33 @@ struct PagedCache : Entry {
   }
 };
 
+// For a warp: zeros after the end of one of 8 rows of BF16 in blocks.
+template <class Cache>
+MPKC_INLINE void clear_padding(u16* rows, u32 row) {
+#pragma unroll
+  for (u32 i = Cache::kHeadSize; i < Cache::kPaddedSize; i += 32) {
+    if (i + lane() < Cache::kPaddedSize) rows[blocked(row, i + lane())] = 0;
+  }
+}
+
+// Finishes a warp's sweep of a key (0) or a value (1) into one of such rows, and if it `caches`, into the cache too.
+// The event that ends the step orders those plain stores before the next step's copies.
+template <class Cache, class Sweep>
+MPKC_INLINE void stage_vector(Sweep& sweep, const Context& c, u32 head, u32 which, u16* rows, u32 row, bool caches) {
+  char* group = nullptr;
+  if constexpr (!Cache::kIsCallers) group = Cache::group(c, head, c.position(), which);
+  u16* cached = reinterpret_cast<u16*>(group) + blocked(c.position() % 8, 0);
+  clear_padding<Cache>(rows, row);
+  sweep.finish(c, head, nullptr, [&](u32 i, const auto& values) {
+    store_bf16(rows + blocked(row, i), values);
+    if (caches && !Cache::kIsFp8) store_bf16(cached + blocked(0, i), values);
+  });
+  if constexpr (Cache::kIsFp8) {
+    Cache::Vectors::template encode<Cache::kHeadSize>(rows + blocked(row, 0), caches ? group : nullptr,
+                                                      c.position() % 8);
+  }
+}
+
 // How attention shares out a cache at run time. `_SplitStage` in tasks.py is the same rule.
 template <class S>
 struct Splitting {
@@ -88,8 +116,32 @@ struct Splitting {
 
   static MPKC_INLINE u32 splits(const Context& c) {
     const u32 pieces = ceil_div(S::Cache::tokens(c) - S::Window::first_cached(c), S::Cache::kPieceTokens);
+    if (S::kSharesSpans && c.is_in_rounds()) {
+      return pieces <= 4 ? 1 : smaller(ceil_div(pieces, 2), smaller(units_of_block(c), S::kSplits));
+    }
     return pieces <= S::kMaxUnsplitPieces ? 1 : smaller(ceil_div(pieces, S::kSplitPieces), S::kSplits);
   }
 
+  // attend_round.cuh cuts a span into blocks, with a row for each warp, and shares a group's units evenly among those.
+  // Its splits too never fall as the position grows.
+  static MPKC_INLINE u32 row_blocks(const Context& c) { return ceil_div(1 + c.launch.drafts, kWarps); }
+  static MPKC_INLINE u32 units_of_block(const Context& c) {
+    return larger(1, Divisor(c.spans() * row_blocks(c)).into(S::kMaxSplits));
+  }
+
   static MPKC_INLINE u32 record(u32 head, u32 split) { return (head * S::kSplits + split) * kRecordSize; }
+
+  // Stores four sums of one head: as outputs if the row has one split, or else in a record.
+  static MPKC_INLINE void leave(const Context& c, u32 head, u32 quad, u32 split, u32 splits, float (&weighted)[4],
+                                float largest, float weight) {
+    if (splits == 1) {
+      const float inverse = ptx::divide(1, weight);
+#pragma unroll
+      for (u32 e = 0; e < 4; ++e) weighted[e] *= inverse;
+      store_within<typename S::Output, S::Cache::kValueSize>(c, head * S::Cache::kValueSize, 4 * quad, weighted);
+    } else if constexpr (S::kSplits > 1) {
+      S::Records::store(c, record(head, split) + 4 * quad, weighted);
+      if (quad == 0) S::Records::template store<4>(c, record(head, split) + 4 * kQuads, {largest, weight, 0, 0});
+    }
+  }
 };

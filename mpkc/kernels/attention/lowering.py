@@ -24,6 +24,10 @@ def add_attention(fusion: Fusion, attention: Value, op: ops.Attention) -> None:
     rows = fusion.rows_of(attention)
     if few_rows := rows.decoding if rows.kind == "prefill" else rows:
         few: dict[str, Any] = {"rows": few_rows, "queries": fusion.formula(queries), "keys": keys, "values": values}
+        # A warp must hold all of a head's sums, and every row of a span must see the same part of the cache.
+        is_plain = not (op.window.size or cache.is_shared or cache.entry.latent) and cache.entry.size <= 128
+        is_round = rows.is_in_rounds and not rows.rewinds
+        few |= {"sees_span": op.sees_span, "shares_spans": is_round and is_plain and fusion.movable_registers}
         if cache.is_shared or any(graph.cache_behind(x) is source for x in graph.values if x is not source):
             most_tasks = max(fusion.sms, heads)
             few |= {"appended": _appended(fusion, source, "appended", most_tasks), "appended_size": most_tasks}
@@ -39,6 +43,13 @@ def add_attention(fusion: Fusion, attention: Value, op: ops.Attention) -> None:
     if rows.kind == "prefill":
         name = "prefill_attention" if few_rows else "attention"
         fusion.add(PrefillAttend, name, attention, tasks=min(fusion.sms, result.size), **fields, **many)
+
+
+@lowers(ops.CacheFill)
+def add_cache_fill(fusion: Fusion, fill: Value, op: ops.CacheFill) -> None:
+    (heads, size), parts = fill.shape, tuple(replace(part, shared_layer=op.layer) for part in op.parts)
+    keys, values = map(fusion.formula, fill.inputs)
+    fusion.add(Append, "append", fill, keys=keys, values=values, cache=Cache(heads, CacheEntry(size), parts))
 
 
 def _appended(fusion: Fusion, source: Value, name: str, size: int) -> BufferRef:

@@ -18,14 +18,17 @@ class Append(RowStage):
     values: Formula | None
     """None for a latent."""
     cache: Cache
-    appended: BufferRef
-    """Stands for the cache in the dependencies. Nothing is stored in it."""
+    appended: BufferRef | None = None
+    """Stands for the cache in the dependencies, if the step attends to it. Nothing is stored in it."""
 
     header = "attention/append.cuh"
 
     def touches(self, first: int, count: int, variant: int) -> list[Access]:
         reads = [read for formula in (self.keys, self.values) if formula for read in formula.all_reads]
-        return [*reads, Access(self.appended, ((0, 1),), writes=True)]
+        return [*reads, Access(self.appended, ((0, 1),), writes=True)] if self.appended else reads
+
+    def constants(self, movable_registers: bool = True) -> dict[str, object]:
+        return super().constants(movable_registers) | {"is_attended": self.appended is not None}
 
     @property
     def scratch_bytes(self) -> int:

@@ -23,7 +23,8 @@ def _attend(stage: Attend, unit: int, count: int) -> Runner:
         positions = stage.cached_positions(split, position, memory.iteration, span.positions.start)
         entries = _cached(memory, stage.cache, row.start, cache_head, positions)
         if stage.keys and split == splits - 1:
-            visible = span.rows_at(stage.window.first_visible(position, memory.iteration), position + 1)
+            stop = span.positions.stop if stage.sees_span else position + 1
+            visible = span.rows_at(stage.window.first_visible(position, memory.iteration), stop)
             entries = np.concatenate([entries, append(memory, visible)[:, :, 0]])
         sinks = _sinks(memory, stage, head, stage.group_heads) if split == 0 else None
         sums, largest, weight = attend(memory.numbers, queries(memory, row)[0], entries, stage.scale, stage.cap, sinks)
@@ -89,7 +90,8 @@ def _append(stage: Append, first: int, count: int) -> Runner:
     def run(memory: Memory, rows: slice) -> None:
         if (start := max(rows.start, memory.decoding)) < rows.stop:
             append(memory, slice(start, rows.stop))
-        memory.mark(stage.appended, rows)
+        if stage.appended:
+            memory.mark(stage.appended, rows)
 
     return run
 

@@ -108,6 +108,8 @@ class _SplitStage(Stage):
     max_unsplit_pieces: int = 1
     split_pieces: int = 1
     """A row gets a split for this many pieces, until it has the most."""
+    shares_spans: bool = False
+    """Whether the rows of a round's span share their way through the cache. Only the device divides that otherwise."""
     output: BufferRef
 
     @property
@@ -162,6 +164,7 @@ class Attend(_SplitStage):
     scale: float
     cap: float
     group_heads: int
+    sees_span: bool = False
     sinks: WeightRef | None = None
     """Split 0 counts them."""
     records: BufferRef | None = None
@@ -202,8 +205,9 @@ class Attend(_SplitStage):
 
     @property
     def handoffs(self) -> dict[int, Wish]:
-        """A tag would not order the writes to the cache."""
-        return {self.appended.buffer: "events"} if self.appended else {}
+        """A tag would not order the writes to the cache. Rows that rewind may leave records unwritten for a step."""
+        wishes: dict[int, Wish] = {self.appended.buffer: "events"} if self.appended else {}
+        return wishes | ({self.records.buffer: "local events"} if self.records and self.rows.rewinds else {})
 
     def appended_share(self, unit: int) -> tuple[int, int]:
         return self.appended_size * unit // self.units, self.appended_size * (unit + 1) // self.units
@@ -309,7 +313,8 @@ class Attend(_SplitStage):
         entry = self.cache.entry
         inputs = 2 * (8 + (entry.vectors * CHUNK_TOKENS if self.has_long_spans else 8)) * entry.padded_size
         partials = 4 * self.group_heads * (entry.padded_value_size + 4)
-        return max(inputs, _WIDE_ROUND_CHUNKS * partials) if entry.is_wide else inputs + WARPS * partials
+        of_round = 4 * (CHUNK_TOKENS + WARPS * max(4, self.group_heads)) * entry.padded_size * self.shares_spans
+        return max(inputs, _WIDE_ROUND_CHUNKS * partials) if entry.is_wide else max(inputs + WARPS * partials, of_round)
 
     @property
     def slot_bytes(self) -> int:

@@ -15,6 +15,7 @@ struct FinalSampling : Task {
   using Shares = Vocabulary<S>;
   static constexpr u32 kPerLane = ceil_div(S::kSms, 32);
   static constexpr u32 kNotFinite = ~0u - 1;  // the result of a row whose logits are not
+  static constexpr u32 kAccepts = 1u << 30;   // in a round, beside the token of a row that accepts the next
 
   struct Scratch {
     u32 top_key;         // the key of the largest logit, or 0 if no token is to be sampled
@@ -30,7 +31,7 @@ struct FinalSampling : Task {
 #pragma unroll 1
     for (u32 row = rows.first; row < rows.end; ++row) {
       const Context c = task.at_row(row);
-      if (warp() == 0 || c.sequence().inverse_temperature > 0) decide(c);
+      if (warp() == 0 || c.sequence().inverse_temperature > 0) c.role == Role::kDraft ? draft(c) : decide(c);
       sync_task();
     }
   }
@@ -89,14 +90,30 @@ struct FinalSampling : Task {
     for (u32 n = 32 + lane(); n < sequence.end_token_count; n += 32) ends |= request[sequence.end_tokens + n] == token;
     const bool is_garbage = ptx::warp_max(gave_up), failed = is_garbage || !finite || token >= S::kVocabulary;
     const bool stops = (ptx::warp_max(ends) && !is_known) || failed || asked_to_stop;
-    const Decision decision = stops ? kStops : has_next_row && token == next ? kAcceptsNext : kEndsSpan;
+    const bool accepts = has_next_row && token == next;
+    const Decision decision = stops ? kStops : accepts ? kAcceptsNext : kEndsSpan;
     if (lane() == 0) S::Decisions::template store_words<2>(c, 0, {failed ? 0 : token, decision});
 
     u32* result = c.launch.results + (c.step * c.launch.outputs + c.row) * c.launch.result_words;
     if (!failed && sequence.logprobs) write_logprobs(c, token, result + 1);
     if (lane() > 0 || is_garbage) return;
     if (sequence.logprobs) ptx::fence_system();
-    store_system_word(result, failed ? kNotFinite : token);
+    store_system_word(result, failed ? kNotFinite : token | (accepts && c.is_in_rounds() ? kAccepts : 0));
+  }
+
+  // A drafter samples as the model will, with the same noise. Where it has no logits to go by, any token does.
+  static MPKC_INLINE void draft(const Context& c) {
+    const Parts best(c, Candidate::kBest);
+    const Ranked top = best.first();
+    u32 logit = top.token;
+    if (c.sequence().inverse_temperature > 0) {
+      const bool finite = from_ordered(top.key) - from_ordered(top.key) == 0;
+      if (warp() == 0) share_candidates(c, best, finite && !ptx::warp_max(any_sm_gave_up(c.launch)) ? top.key : 0);
+      sync_task();
+      if (scratch<Scratch>().top_key != 0) logit = sample(c);
+    }
+    if (ptx::thread() > 0) return;
+    S::Decisions::template store_words<2>(c, 0, {Shares::token_of(c, smaller(logit, S::kVocabulary - 1)), kEndsSpan});
   }
 
   static MPKC_INLINE void share_candidates(const Context& c, const Parts& best, u32 top_key) {

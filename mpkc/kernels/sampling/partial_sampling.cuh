@@ -17,9 +17,6 @@ struct PartialSampling : Task {
  private:
   static MPKC_INLINE void summarize(const Context& c, u32 share) {
     const Sequence& sequence = c.sequence();
-    if (sequence.counts && c.step > 0 && lane() == 0) count_new_tokens(c, share);
-    ptx::sync_warp();
-
     Ranked best;
     Shares::skim(c, share, [&](u32 token, float logit, bool is_real) {
       if (is_real && ordered(logit) > best.key) best = {ordered(logit), token};
@@ -35,24 +32,17 @@ struct PartialSampling : Task {
       publish(c, share, Candidate::kRace,
               {tally.winner.key, tally.winner.token, tally.winner_key, ptx::as_bits(tally.mass)});
     }
-    if (sequence.logprobs || c.launch.logits) describe_raw_logits(c, share);
+    if ((sequence.logprobs && c.role == Role::kModel) || wanted_logits(c)) describe_raw_logits(c, share);
   }
 
-  // `mpkc_count` has the known tokens. Those that the last step accepted are counted here, by the only SM that
-  // writes this share's counts. After the first step a span has one row, so no other warp reads them meanwhile.
-  static MPKC_INLINE void count_new_tokens(const Context& c, u32 share) {
-    const u32 before = c.entry == Entry::kSingle ? c.past() - 1 : c.table.spans(c.step - 1)[c.span_number()].position;
-#pragma unroll 1
-    for (u32 at = larger(before + 1, c.sequence().known); at <= c.position(); ++at) {
-      const u32 token = at == c.position() ? c.token() : c.token_at(at);
-      u32* count = c.launch.request + c.sequence().counts + token;
-      if (token / Shares::kShareSize == share) ptx::store_relaxed<1>(count, {load_word(count) + 1});
-    }
+  static MPKC_INLINE float* wanted_logits(const Context& c) {
+    return c.role == Role::kDraft ? c.launch.draft_logits : c.launch.logits;
   }
 
   static MPKC_INLINE void describe_raw_logits(const Context& c, u32 share) {
     const Ranked best = Shares::next_likeliest(c, share, {~0u, 0});
-    float* copy = c.launch.logits + (c.launch.logits ? u64(c.step * c.launch.outputs + c.row) * S::kVocabulary : 0);
+    const u32 row = c.step * (c.role == Role::kDraft ? c.rows() : c.launch.outputs) + c.row;
+    float* copy = wanted_logits(c) + (wanted_logits(c) ? u64(row) * S::kVocabulary : 0);
     float mass = 0;
     Shares::template scan<false, false>(c, share, [&](u32 token, float logit, bool is_real) {
       if (!is_real) return;

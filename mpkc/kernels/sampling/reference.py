@@ -23,7 +23,8 @@ def _final_sampling(stage: FinalSampling, first: int, count: int) -> Runner:
 
     def run(memory: Memory, rows: slice) -> None:
         if memory.rank == 0:
-            memory.report_logits(rows, memory.read(stage.logits, rows)[:, : stage.vocabulary])
+            offsets = memory.vector(stage.offsets) if stage.offsets else None
+            memory.report_logits(rows, memory.read(stage.logits, rows)[:, : stage.vocabulary], offsets)
             memory.mark(stage.decisions, rows, count=DECISION_WORDS)
 
     return run
@@ -35,11 +36,12 @@ def _advance(stage: Advance, first: int, count: int) -> Runner:
     return lambda memory, rows: None
 
 
-def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> Choice:
+def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Sequence[int], gap: int = 0) -> Choice:
+    """`gap` tokens that are not known lie between the output and the one to choose."""
     scores: np.ndarray = _penalized(logits, sampling, prompt, output) if sampling.has_penalties else logits
     if not sampling.is_greedy:
         scores = scores.astype(np.float64) / sampling.temperature
-        race = scores + noise(sampling.seed or 0, len(prompt) + len(output) - 1, len(logits))
+        race = scores + noise(sampling.seed or 0, len(prompt) + len(output) + gap - 1, len(logits))
         scores = np.where(scores >= _lowest_kept(scores, sampling), race, -np.inf)
     return score(logits, int(scores.argmax()), sampling)
 

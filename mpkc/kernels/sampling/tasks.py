@@ -9,7 +9,7 @@ from mpkc.ir import ops
 from mpkc.ir.graph import Value
 from mpkc.ir.lowering import Fusion, lowers
 from mpkc.ir.stages import WARPS, RowStage, Stage, Wish
-from mpkc.ir.storage import Access, BufferRef
+from mpkc.ir.storage import Access, BufferRef, WeightRef
 from runtime_loader.weights.layout import ceil_div, round_up
 
 CANDIDATE_WORDS = 12
@@ -22,6 +22,9 @@ class _OverVocabulary(Stage):
     vocabulary: int
     logits: BufferRef
     candidates: BufferRef
+    offsets: WeightRef | None = None
+    tokens: int = 0
+    """As `ops.Sample` has them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,7 @@ class Advance(Stage):
     """Every SM moves its spans on, and learns whether to stop. All else in the step has then happened, on all SMs."""
 
     sms: int
+    vocabulary: int
     decisions: BufferRef
 
     header = "sampling/advance.cuh"
@@ -89,14 +93,23 @@ class Advance(Stage):
         return [Access(self.decisions, ((0, DECISION_WORDS),))]
 
 
+@dataclass(frozen=True, kw_only=True)
+class KeepDrafts(Advance):
+    """A drafter's step leaves the spans as they are, and adds to their tokens."""
+
+
 @lowers(ops.Sample)
 def add_sampling(fusion: Fusion, sample: Value, op: ops.Sample) -> None:
-    (logits,), sms, ranks = sample.inputs, fusion.sms, fusion.graph.ranks
-    is_padded = logits.op == ops.Slice(0) and isinstance(logits.inputs[0].op, ops.Exchange)
-    stored = fusion.store(logits.inputs[0] if is_padded else logits)
+    (logits, *offsets), sms, ranks = sample.inputs, fusion.sms, fusion.graph.ranks
+    padded = logits
+    while padded.op == ops.Slice(0):  # The tasks can as well leave out the end.
+        (padded,) = padded.inputs
+    stored = fusion.store(padded)
     candidates = fusion.buffer(sample, "candidates", sms * CANDIDATE_WORDS)
     decisions = fusion.buffer(sample, "decisions", ranks * DECISION_WORDS, broadcast=ranks > 1)
     fields = {"sms": sms, "vocabulary": logits.size, "logits": stored, "candidates": candidates}
+    fields |= {"offsets": fusion.pack(offsets[0]), "tokens": op.tokens} if offsets else {}
     fusion.add(PartialSampling, "partial_sampling", sample, **fields)
     fusion.add(FinalSampling, "final_sampling", sample, decisions=decisions, **fields)
-    fusion.add(Advance, "advance", sample, sms=sms, decisions=decisions)
+    last = KeepDrafts if fusion.graph.rows.is_drafters else Advance
+    fusion.add(last, "advance", sample, sms=sms, vocabulary=logits.size, decisions=decisions)

@@ -29,8 +29,8 @@ struct Tally {
 class Noise {
  public:
   MPKC_INLINE explicit Noise(const Context& c)
-      : inner_(mix(c.sequence().seed_low ^ mix(c.position()))),
-        outer_(mix(c.sequence().seed_high + mix(inner_ + c.position()))) {}
+      : inner_(mix(c.sequence().seed_low ^ mix(c.chooses_after()))),
+        outer_(mix(c.sequence().seed_high + mix(inner_ + c.chooses_after()))) {}
 
   MPKC_INLINE float of(u32 token) const {
     const float uniform = (float(mix(mix(token ^ inner_) + outer_)) + 0.5f) * 0x1p-32f;
@@ -51,10 +51,22 @@ class Noise {
   const u32 inner_, outer_;
 };
 
+MPKC_INLINE constexpr u32 share_size(u32 vocabulary, u32 sms) { return round_up(ceil_div(vocabulary, sms), 4); }
+
 template <class S>
 struct Vocabulary {
   using Logits = typename S::Logits;
-  static constexpr u32 kShareSize = round_up(ceil_div(S::kVocabulary, S::kSms), 4);
+  static constexpr u32 kShareSize = share_size(S::kVocabulary, S::kSms);
+
+  // A drafter may have logits for only some of the model's tokens.
+  static MPKC_INLINE u32 token_of(const Context& c, u32 logit) {
+    if constexpr (S::kTokens > 0) {
+      Words<1> offset;
+      S::Offsets::fetch(offset, c, smaller(logit, S::kVocabulary - 1));
+      return u32(fminf(fmaxf(rintf(float(logit) + offset[0]), 0), S::kTokens - 1));
+    }
+    return logit;
+  }
 
   // Calls `visit(token, logit, is_real)`, on each lane in rising order of tokens. A short `visit` is worth unrolling.
   template <bool kPenalized, bool kUnrolled, class Visit>
@@ -67,7 +79,7 @@ struct Vocabulary {
       const auto start = [&](u32 n) { return base + n * 128 + lane() * 4; };
       const auto loaded = [&](u32 n) { return smaller(start(n), (end - 1) / 4 * 4); };
       const auto fetch = [&](u32 n) { Logits::fetch(logits[n], c, loaded(n)); };
-      const u32 counts = kPenalized ? c.sequence().counts : 0;
+      const u32 counts = kPenalized && S::kTokens == 0 ? c.sequence().counts : 0;
 #pragma unroll
       for (u32 n = 0; n < kBatch; ++n) {
         fetch(n);
@@ -128,7 +140,7 @@ struct Vocabulary {
     const float inverse_temperature = c.sequence().inverse_temperature;
     scan<true, false>(c, share, [&](u32 token, float logit, bool is_real) {
       const bool runs = is_real && logit >= floor;
-      const u32 score = ordered(logit * inverse_temperature + noise.of(token));
+      const u32 score = ordered(logit * inverse_temperature + noise.of(token_of(c, token)));
       const float mass = fn::exp((logit - top) * inverse_temperature);
       if (runs && score > total.winner.key) total.winner = {score, token}, total.winner_key = ordered(logit);
       if (runs) total.mass += mass, ++total.count;
@@ -139,8 +151,9 @@ struct Vocabulary {
   // `seen` has the counts of four tokens from `first` on. They lack the drafts, up to the row's own.
   static MPKC_INLINE void penalize(const Context& c, u32 first, float (&logits)[4], Words<4> seen) {
     const Sequence& sequence = c.sequence();
+    const bool follows_drafts = c.role == Role::kDraft ? c.drafts_one() : c.row_in_span() > 0;
 #pragma unroll 1
-    for (u32 at = sequence.known; c.row_in_span() > 0 && at <= c.position(); ++at) {
+    for (u32 at = larger(sequence.known, c.span().position + 1); follows_drafts && at <= c.chooses_after(); ++at) {
 #pragma unroll
       for (u32 e = 0; e < 4; ++e) seen.word[e] += c.token_at(at) == first + e;
     }

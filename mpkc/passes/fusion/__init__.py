@@ -58,6 +58,7 @@ class _Fusion:
                     places.straight_segment += 2
                 case op if value in places.reserved or op == ops.Elementwise("store"):
                     self.store(value)
+        own_parts = (part for x in graph.values if isinstance(x.op, ops.StatefulOp) for part in x.op.parts)
         return StageGraph(
             graph.rows,
             tuple(places.iterations),
@@ -66,7 +67,7 @@ class _Fusion:
             tuple(places.weights),
             graph.ranks,
             graph.arrays,
-            tuple(part for x in graph.values if isinstance(x.op, ops.StatefulOp) for part in x.op.parts),
+            tuple(dict.fromkeys([*graph.resident.state_parts, *own_parts])),
         )
 
     def rows_of(self, value: Value) -> Rows:
@@ -101,6 +102,9 @@ class _Fusion:
         if not self.stored(value):
             self._after_its_stages(self._map_builder(value, name))
         return self._places.written[value]
+
+    def pass_on(self, value: Value) -> None:
+        self._places.written[value] = self.store(value.inputs[0])
 
     def store_for_prompts(self, value: Value) -> BufferRef:
         if self.stored(value) or not self.graph.rows.decoding:

@@ -1,6 +1,7 @@
 """Keeps track of where fusion has put each value and each weight."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 from mpkc.ir import ops
@@ -30,11 +31,8 @@ class Places:
         for value in graph.values:
             if isinstance(value.op, ops.Final):
                 self._open_loop(value)
-        for name, value in graph.outputs.items():
-            if not isinstance(value.op, ops.Sample):
-                self.reserved[value] = self.add(
-                    Buffer(name, value.size, len(self.iterations) - 1, graph.rows, "output")
-                )
+        for name, value in () if graph.has_token_loop else graph.outputs.items():
+            self.reserved[value] = self.add(Buffer(name, value.size, len(self.iterations) - 1, graph.rows, "output"))
 
         self._packed = {
             value: _packed(value, value in results and results[value].size < value.size)
@@ -42,8 +40,10 @@ class Places:
             if ops.weights_of(value.op)
         }
         # Sorted, so that every entry point finds the one copy of the weights in the same place.
-        self.weights = sorted(set(self._packed.values()), key=repr)
-        self._references = {weight: WeightRef(n) for n, weight in enumerate(self.weights)}
+        resident = [replace(weight, compressed=False) for weight in graph.resident.weights]
+        own = sorted(set(self._packed.values()).difference(resident), key=repr)
+        self.weights = [*graph.resident.weights, *own]
+        self._references = {weight: WeightRef(n) for n, weight in enumerate([*resident, *own])}
 
         # The values that something other than a matmul reads, directly or through reshapes.
         self._read_as_rows: set[Value] = set()
@@ -82,6 +82,8 @@ class Places:
 
     def is_operand(self, value: Value) -> bool:
         """Whether a stage can store `value` in the form that a matmul of many rows reads, and in no other."""
+        if ref := self.written.get(value):
+            return self.buffers[ref.buffer].layout == "operand"
         fixed = value in self.reserved or isinstance(value.op, ops.Carried | ops.Final | ops.Exchange | ops.Route)
         return self._graph.rows.kind != "single" and not fixed and value not in self._read_as_rows
 

@@ -54,6 +54,11 @@ class _Sharding:
                     value = self._all_reduce(self._partial[original])
                 elif isinstance(second.op, ops.Parameter):
                     self._partial[original] = self._partial[first] + self._whole[second] * (1 / self._ranks)
+            case ops.CacheFill(query_heads=heads):
+                parts, cache_heads = Parts(self._whole, self._partial.keys(), self._all_reduce), value.shape[0]
+                split = Split.of_heads(heads, cache_heads, self._ranks).of_cache(cache_heads)
+                inputs = tuple(parts.of(x, split) for x in original.inputs)
+                value = replace(value, inputs=inputs, shape=inputs[0].shape)
             case ops.Gather(table):
                 value = replace(value, op=ops.Gather(self._rows_of(table)))
         self._whole[original] = value

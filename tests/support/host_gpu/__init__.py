@@ -174,7 +174,7 @@ def load_function_on_host(out, weights=None, *, seed=0, flags=(), edit=None):
     return Function(artifact.manifest.kernel, launcher)
 
 
-def load_on_host(out, weights=None, *, seed=0, late_rank=None, flags=(), edit=None, kv_cache_tokens=None):
+def load_on_host(out, weights=None, *, seed=0, late_rank=None, flags=(), edit=None, **options):
     artifact = open_artifact(out)
     library = compile_for_host(artifact.read("ir/kernel.cu").decode(), tuple(flags), edit)
     backend = backend_for(
@@ -183,4 +183,4 @@ def load_on_host(out, weights=None, *, seed=0, late_rank=None, flags=(), edit=No
     backend.patience_us = 30_000
     found = find_weights(artifact, weights)
     backend.load_weights(found.tensors)
-    return Engine(artifact, found, backend, SchedulingOptions(kv_cache_tokens=kv_cache_tokens))
+    return Engine(artifact, found, backend, SchedulingOptions(**options))

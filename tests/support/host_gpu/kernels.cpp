@@ -14,10 +14,19 @@ static Argument argument_of(void (*)(Argument));
 #define KERNEL(name) {#name, sizeof argument_of(name), run<decltype(argument_of(name)), name>}
 
 // Weak, because not every artifact has them.
-[[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch), mpkc_pack(PackJob),
-    mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob), mpkc_compress(CompressJob);
+[[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch), mpkc_catch_up(Launch),
+    mpkc_pack(PackJob), mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob), mpkc_compress(CompressJob);
 
-const Kernel kKernels[] = {KERNEL(mpkc_single),     KERNEL(mpkc_batch),          KERNEL(mpkc_prefill),
-                           KERNEL(mpkc_pack),       KERNEL(mpkc_random),         KERNEL(mpkc_read),
-                           KERNEL(mpkc_count),      KERNEL(mpkc_compress),       KERNEL(mpkc_quantize),
-                           KERNEL(mpkc_pack_codes), KERNEL(mpkc_random_columns), {}};
+const Kernel kKernels[] = {KERNEL(mpkc_single),
+                           KERNEL(mpkc_batch),
+                           KERNEL(mpkc_prefill),
+                           KERNEL(mpkc_catch_up),
+                           KERNEL(mpkc_pack),
+                           KERNEL(mpkc_random),
+                           KERNEL(mpkc_read),
+                           KERNEL(mpkc_count),
+                           KERNEL(mpkc_compress),
+                           KERNEL(mpkc_quantize),
+                           KERNEL(mpkc_pack_codes),
+                           KERNEL(mpkc_random_columns),
+                           {}};
