@@ -11,7 +11,7 @@ from mpkc.ir.state import Declaration, Layers, StatePart
 from mpkc.ir.verify_schedule import ScheduleError, verify_schedule
 from mpkc.targets.target import Target
 from runtime_loader.errors import MpkcError
-from runtime_loader.weights.layout import round_up
+from runtime_loader.weights.layout import ceil_div, round_up
 
 _MAX_ARENA_WORDS = 2**32
 
@@ -93,9 +93,14 @@ def size_ring(schedules: Sequence[Schedule], target: Target) -> list[Schedule]:
             f"{widest.name!r} needs {beside_ring + fewest * slot_bytes:,} bytes of shared memory and "
             f"--target {target.name} has {target.shared_bytes:,}: its input is too wide for this GPU"
         )
-    limits = (*target.copies_in_flight, *target.copies_in_flight[-1:] * slots)[:slots]
-    ring = MemoryLayout((), 0, scratch_bytes, slots, slot_bytes, limits)
+    ring = MemoryLayout((), 0, scratch_bytes, slots, slot_bytes, _copies_in_flight(target, slots, slot_bytes))
     return [
         replace(x, memory=replace(ring, placements=x.memory.placements, arena_words=x.memory.arena_words))
         for x in schedules
     ]
+
+
+def _copies_in_flight(target: Target, slots: int, slot_bytes: int) -> tuple[int, ...]:
+    """The target's limits are for slots of about 16 KiB. Those of half as much again keep about its bytes in flight."""
+    halves, limits = 2 * slot_bytes // SLOT_BYTES, target.copies_in_flight
+    return tuple(ceil_div(2 * limits[min((n * halves + 1) // 2, len(limits) - 1)], halves) for n in range(slots))

@@ -38,7 +38,7 @@ class Encoding:
     @property
     def slot_strips(self) -> int:
         """How many strips each warp takes from one slot of the ring."""
-        return 16 // self.bits
+        return ceil_div(16, self.bits)
 
     @property
     def has_valid_groups(self) -> bool:

@@ -100,6 +100,7 @@ def test_json_holds_the_tokens_that_the_engine_generates(out):
     result = answer(out, "--raw", prompt="a 🙂 龘 é")
     with mpkc.load(out, "cpu") as engine:
         assert result == {
+        "steps": 6,
             "prompt_token_ids": engine.tokenizer.encode_raw("a 🙂 龘 é"),
             "token_ids": list(engine.generate(result["prompt_token_ids"], 6)),
             "text": engine.tokenizer.decode(result["token_ids"]),

@@ -129,20 +129,24 @@ struct PrefillMatmul : Task {
     if constexpr (kOverlaps) ptx::wait_for_wide_mmas<0>(), ring.operands.release(operand), ring.release(weights);
   }
 
-  // Codes are decoded into registers. While one group of warps does that, the other can keep the tensor cores busy.
+  // Codes are decoded into registers. ptxas lets no `wgmma`s overlap if those change before all have ended, so only the
+  // next strip's way out of shared memory is hidden. The other group of warps can fill the gap that is left.
   template <u32 kRows>
   static MPKC_INLINE void multiply_codes(RingConsumer& ring, u32 strips, Sums& sums) {
     Held halves[2];
-#pragma unroll 1
-    for (u32 strip = 0; strip < strips; ++strip) {
+    const auto load = [&](u32 strip) MPKC_INLINE_LAMBDA {
       const u32 turn = strip % Strip::kSlotTurns;
       if (turn == 0) halves[0] = ring.acquire(), halves[1] = ring.acquire();
-      const TilePair weights =
-          StripPair<Strip>(warp() < 4 ? halves[0].data : halves[1].data, warp() % 4 * 2 * Strip::kSlotTurns + turn,
-                           Strip::kSlotTurns * Strip::kStripBytes)
-              .decode();
+      const StripPair<Strip> codes(warp() < 4 ? halves[0].data : halves[1].data,
+                                   warp() % 4 * 2 * Strip::kSlotTurns + turn, Strip::kSlotTurns * Strip::kStripBytes);
       if (turn + 1 == Strip::kSlotTurns || strip + 1 == strips) ring.release(halves[0]), ring.release(halves[1]);
-
+      return codes;
+    };
+    if (strips == 0) return;
+    StripPair<Strip> codes = load(0);
+#pragma unroll 1
+    for (u32 strip = 0; strip < strips; ++strip) {
+      const TilePair weights = codes.decode();
       Held operand;
 #pragma unroll
       for (u32 done = 0; done < kStripColumns / 16; done += kSlotMmas<kRows>) {
@@ -156,8 +160,10 @@ struct PrefillMatmul : Task {
         ptx::commit_wide_mmas();
         if (done > 0) ptx::wait_for_wide_mmas<1>(), ring.operands.release(earlier);
       }
+      if (strip + 1 < strips) codes = load(strip + 1);
       ptx::wait_for_wide_mmas<0>();
       ring.operands.release(operand);
+      codes.hold_back();
     }
   }
 };

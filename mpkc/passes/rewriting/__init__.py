@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from mpkc.cost.yardstick import Yardstick
+from mpkc.ir import ops
 from mpkc.ir.graph import Graph
 from mpkc.ir.rows import SINGLE
 from mpkc.passes.fusion import fuse
@@ -57,6 +58,9 @@ def apply_step(graph: Graph, step: Step) -> Graph | None:
 def descend(graph: Graph, target: Target) -> Graph:
     """The search's shortest form, which every build runs: it keeps each rewrite that the yardstick finds faster."""
     graph = select_ops(graph)
+    if any(isinstance(value.op, ops.CacheFill) for value in graph.values):
+        # The fills after one matmul run side by side, and the yardstick would take them for a chain.
+        graph = graph.substitute(all_at_once(algebra.merge_products(graph)))
     for rule in _DESCENT:
         # Merging repacks the weights, which a model's entry points share. So one of them decides for all.
         rows = SINGLE if rule is algebra.merge_products and graph.has_token_loop else graph.rows

@@ -4,7 +4,7 @@
 
 struct Bf12 {
   static constexpr bool kHasCodes = true;
-  static constexpr u32 kHeaderOffset = 3 * 32 * 16, kStripBytes = kHeaderOffset + 16, kSlotTurns = 1;
+  static constexpr u32 kHeaderOffset = 3 * 32 * 16, kStripBytes = kHeaderOffset + 16, kSlotTurns = 2;
   static constexpr u32 kMostPatches = 3, kSpilled = ~0u;
 
   // Byte b of word n belongs to the lane's column b % 2 in block 2 n + b / 2.
