@@ -29,7 +29,7 @@ def main(shapes: tuple[str, ...], artifacts: Path, json_path: Path | None, no_ba
     shapes, rows = shapes or tuple(WORKLOADS), []
     for shape in shapes:
         if not (artifacts / shape).exists():
-            build = "build", shape, "--config-only", "--max-batch=16", f"--out={artifacts / shape}"
+            build = "build", shape, "--config-only", "--max-batch=16", "--no-compress", f"--out={artifacts / shape}"
             subprocess.run([sys.executable, "-m", "mpkc", *build], check=True)
 
     _print_row(

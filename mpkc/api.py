@@ -35,7 +35,7 @@ def build(
     config_only: bool = False,
     bundle_weights: bool = False,
     quantize: str | None = None,
-    compress: bool = False,
+    compress: bool | None = None,
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
     kv_cache_dtype: str = "bf16",

@@ -24,7 +24,11 @@ from runtime_loader.weights.formats import quantized_formats
 @click.option(
     "--quantize", type=click.Choice([*quantized_formats()]), help="Quantize the layers' matrices as they are loaded."
 )
-@click.option("--compress/--no-compress", help="Stream BF16 matrices at 12 bits a weight. The logits keep every bit.")
+@click.option(
+    "--compress/--no-compress",
+    default=None,
+    help="Stream BF16 matrices at 12 bits a weight, with the same logits.  [default: where it is faster]",
+)
 @click.option(
     "--draft",
     metavar="ngram|mtp|MODEL",

@@ -8,6 +8,7 @@ from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.artifact.manifest import CUBIN_FILE, IR_FILES, EntryPoint
 from runtime_loader.cuda.driver import dotted
 from runtime_loader.support.progress import format_bytes
+from runtime_loader.weights.layout import BF12
 
 if TYPE_CHECKING:
     from mpkc.ir.schedule import Schedule
@@ -66,6 +67,8 @@ def _target(artifact: Artifact) -> Iterator[tuple[str, str]]:
         else:
             window = f", within a window of {state.window}" if state.window else ""
             yield "KV cache", f"{'fp8, ' if state.is_fp8 else ''}{size} {page}{window}{owner}"
+    if any(step.encoding == BF12 for step in kernel.pack_steps):
+        yield "Compressed", "BF16 matrices take 12 bits a weight, without loss"
     yield "Tuning", str(read_graph(artifact)[1].plan)
     ms = 1e3 * kernel.predicted_step_seconds
     predicted = f"{ms:.2f} ms a token" if artifact.manifest.model else f"{1e3 * ms:.1f} µs a launch"

@@ -12,6 +12,7 @@ from mpkc.frontend import Model, lower_model
 from mpkc.frontend.drafters import is_only_a_drafter
 from mpkc.frontend.kv_cache import with_cache_dtype
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
+from mpkc.pipeline.compression import pays_to_compress
 from mpkc.pipeline.drafter_source import MAX_DRAFTS, Drafted, find_drafter
 from mpkc.pipeline.model_source import name_of, open_model, read_text_files
 from mpkc.pipeline.output import write_artifact
@@ -50,7 +51,7 @@ class Options:
     config_only: bool = False
     bundle_weights: bool = False
     quantize: str | None = None
-    compress: bool = False
+    compress: bool | None = None
     draft: str | os.PathLike[str] | None = None
     draft_tokens: int | None = None
     kv_cache_dtype: str = "bf16"
@@ -90,7 +91,7 @@ class Options:
 class BuildJob:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self._options = options
-        shaping = {"max_batch": options.max_batch, "gpus": options.gpus, "compress": bool(options.compress)}
+        shaping = {"max_batch": options.max_batch, "gpus": options.gpus}
         files = [options.tuning] if isinstance(options.tuning, str | os.PathLike) else options.tuning or ()
         tunings = list(map(read_tuning, files))
         targets = choose_targets(options.target, options.sms, options.gpus, [x.subject.target for x in tunings])
@@ -113,7 +114,12 @@ class BuildJob:
             self._drafter = find_drafter(options.draft, options.draft_tokens, drafted, options.config_only)
             graph = replace(graph, drafter=self._drafter.drafter)
         self._model = replace(self._model, graph=graph)
-        self._targets = with_plans([x.model_copy(update=shaping) for x in targets], self._model.graph, tunings)
+        self._targets = [
+            x.model_copy(
+                update={"compress": pays_to_compress(graph, x) if options.compress is None else bool(options.compress)}
+            )
+            for x in with_plans([x.model_copy(update=shaping) for x in targets], graph, tunings)
+        ]
         self._info = ModelInfo(
             name=name,
             model_type=self._model.model_type,

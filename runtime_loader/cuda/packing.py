@@ -20,6 +20,7 @@ from runtime_loader.errors import MpkcError
 from runtime_loader.support.progress import byte_progress
 from runtime_loader.weights.codes import Codes, Offsets, as_slice
 from runtime_loader.weights.formats import QuantizedFormat, quantized_formats
+from runtime_loader.weights.formats.bf12 import SPILL_BYTES
 from runtime_loader.weights.layout import BF12, STRIP_COLUMNS, TILE_ROWS, Encoding, Shard, ceil_div, round_up
 from runtime_loader.weights.origins import Origin
 
@@ -103,7 +104,10 @@ def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint |
     for packer in packers:
         packer.staging.close()
     spills = sum(packer.spills.used for packer in packers if packer.spills)
-    if spills > _MOST_SPILLED * (strips := sum(packer.compressed_strips for packer in packers)):
+    if strips := sum(packer.compressed_strips for packer in packers):
+        bits = 8 * (BF12.strip_bytes + SPILL_BYTES * spills / strips) / (TILE_ROWS * STRIP_COLUMNS)
+        logger.info("Compressed to %.3f bits a weight", bits)
+    if spills > _MOST_SPILLED * strips:
         logger.warning(
             "These weights compress badly: %.0f%% of them take 16 bits, and are slow to read. Their results are still "
             "exact. A build with --no-compress is likely to be faster.",
@@ -156,7 +160,7 @@ class _RankPacker:
         job = COMPRESS_JOB.pack(rows=PACK_JOB.record(fields), count=rows, matrix_columns=columns, spills=weights)
         strips = ceil_div(fields["first_row"] % TILE_ROWS + rows, TILE_ROWS) * ceil_div(columns, STRIP_COLUMNS)
         assert self.spills
-        self.spills.fill(lambda: device.launch("mpkc_compress", ceil_div(strips, THREADS), THREADS, job))
+        self.spills.fill(lambda: device.launch("mpkc_compress", ceil_div(32 * strips, THREADS), THREADS, job))
         self.compressed_strips += strips
 
     def pack_codes(self, step: PackStep, origin: Origin, offset: int) -> None:

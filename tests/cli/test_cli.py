@@ -47,6 +47,10 @@ def out(tmp_path_factory):
         ("build MODEL -o NEW --revision main", ["--revision", "folder"]),
         ("build MODEL -o NEW --gpus 9", ["--gpus", "1 to 8"]),
         ("build MODEL -o NEW --quantize int8", ["--quantize"]),
+        ("build MODEL -o NEW --draft-tokens 3", ["--draft-tokens", "--draft"]),
+        ("build MODEL -o NEW --draft ngram --draft-tokens 16", ["--draft-tokens", "1 to 15"]),
+        ("build MODEL -o NEW --draft qwen3-0.6b", ["--draft qwen3-0.6b", "--config-only"]),
+        ("run OUT --prompt a --speculate always", ["--speculate always", "--draft"]),
         ("build qwen3-8b -o NEW", ["preset", "--config-only"]),
         ("build qwen3-8b -o NEW --config-only --revision main", ["--revision", "preset"]),
         ("run OUT --prompt a --temperature nan", ["temperature", "nan"]),
@@ -100,7 +104,7 @@ def test_json_holds_the_tokens_that_the_engine_generates(out):
     result = answer(out, "--raw", prompt="a 🙂 龘 é")
     with mpkc.load(out, "cpu") as engine:
         assert result == {
-        "steps": 6,
+            "steps": 6,
             "prompt_token_ids": engine.tokenizer.encode_raw("a 🙂 龘 é"),
             "token_ids": list(engine.generate(result["prompt_token_ids"], 6)),
             "text": engine.tokenizer.decode(result["token_ids"]),

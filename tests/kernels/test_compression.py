@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import mpkc
 from mpkc.ir import builder, ops
+from mpkc.pipeline.job import BuildJob, Options
 from runtime_loader.cuda import spills
 from runtime_loader.weights.origins import random_tensor
 from tests.frontend.families import test_glm4_moe_lite
@@ -131,3 +132,23 @@ def test_the_flag_shrinks_the_weights_and_the_floor_and_keeps_a_tuning(tmp_path,
     assert compressed["weight_bytes_per_step"] / plain["weight_bytes_per_step"] == pytest.approx(12.125 / 16)
     assert compressed["buffers"]["weights"] / plain["buffers"]["weights"] == pytest.approx(12.125 / 16, rel=1e-3)
     assert [x["stages"] for x in compressed["entry_points"]] == [x["stages"] for x in plain["entry_points"]]
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "compresses"),
+    [
+        ("qwen3-8b", {}, True),
+        ("qwen3-30b-a3b", {}, True),
+        ("llama-3.2-1b", {"max_batch": 16}, True),
+        ("qwen3-8b", {"compress": False}, False),
+        ("qwen3-8b", {"max_batch": 128}, False),
+        ("qwen3-8b", {"quantize": "int4"}, False),
+        ("qwen3-8b", {"target": "a100"}, False),
+        ("qwen3-8b", {"gpus": 8}, False),
+        ("llama-3.2-1b", {}, False),
+        ("qwen3-0.6b", {"compress": True}, True),
+    ],
+)
+def test_it_is_the_default_where_it_is_faster_for_every_batch(preset, options, compresses):
+    (target,) = BuildJob(preset, Options(**{"config_only": True, "target": "h100"} | options))._targets
+    assert target.compress == compresses

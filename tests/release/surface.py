@@ -36,6 +36,7 @@ ARTIFACT = ROOT / "tests" / "artifacts" / "v1" / "artifact"
 
 _ENGINE = ("generate", "submit", "logits", "close", "__enter__", "__exit__")
 _GENERATION = ("__iter__", "__next__", "poll", "done", "cancel", "finish_reason", "cached_tokens")
+_GENERATION += "steps", "drafted_tokens", "accepted_tokens"
 _OPERATORS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")]
 
 _CALL = {"id": "call_1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}

@@ -2,6 +2,7 @@
 #pragma once
 #include "events.cuh"
 #include "halves.cuh"
+#include "prefetch.cuh"
 #include "ring.cuh"
 #include "trace.cuh"
 
@@ -9,6 +10,8 @@
 // `run(ring, context, first, count)`, which all task threads call and which ends with a barrier unless it did nothing.
 struct Task {
   struct Scratch {};
+  // If so, its `produce` also takes a `Prefetcher`, and must not depend on other tasks.
+  static constexpr bool kIsPrefetched = false;
 
   // Issues its copies, on the producer warp's threads.
   static MPKC_INLINE void produce(RingProducer&, const Context&, u32 first, u32 count) {}
@@ -24,13 +27,13 @@ class Megakernel {
     if ((kCallsTasks<Program> || sizeof...(Drafters) > 0) && ptx::thread() == 96) *shared_launch() = launch;
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
-      for (u32 slot = 0; slot < Program::kRingSlots + kScratchSlots; ++slot) {
+      for (u32 slot = 0; slot < ring_shape(launch).slots + operand_slots(launch.rows); ++slot) {
         ptx::barrier_init(control().full + slot, kProducerThreads);
         ptx::barrier_init(control().empty + slot,
                           kWarps * (slot < ring_shape(launch).slots ? 1 : Program::kClusterSms));
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
-      control().progress = control().place = control().abandon = 0;
+      control().progress = control().place = control().abandon = control().prefetched_bytes_copied = 0;
       control().spills = reinterpret_cast<const Spills*>(launch.own.weights);
       control().operand_tasks[0] = control().operand_tasks[1] = 0;
       if constexpr (kBulkCopies) ptx::fence_shared_before_copies();
@@ -54,6 +57,9 @@ class Megakernel {
       if constexpr (Program::kHasOperandRing) {
         if (helper == 1 && is_producer()) run_operand_producer(c, RingProducer(operand_ring_shape(launch)));
       }
+      if constexpr (Program::kPrefetchBytes > 0) {
+        if (helper == 2 && lane() == 0) run_prefetcher(c);
+      }
       if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);
     }
@@ -74,13 +80,19 @@ class Megakernel {
   static_assert(kListOffset + (Program::kListLength + ... + Drafters::kListLength) * sizeof(Command) <=
                 Program::kSharedBytes);
   static constexpr u32 kScratchSlots = Program::kHasOperandRing ? Program::kScratchBytes / kSlotBytes : 0;
+  static constexpr bool kLendsLargeSlots = 2 * Program::kSlotStride >= 3 * kSlotBytes;  // two for three
 
   // The operand ring runs on from the scratch into the other ring's first slots. More rows need more of them, and few
   // rows are bound by memory, and need their weights fetched far ahead.
   static MPKC_INLINE u32 lent_slots(u32 rows) {
     if constexpr (!Program::kHasOperandRing) return 0;
-    const u32 wanted = rows <= 64 ? 3 : rows <= 128 ? 4 : 6;
-    return smaller(larger(wanted, kScratchSlots) - kScratchSlots, (larger(Program::kRingSlots, 4) - 4) * 2 / 3);
+    const u32 wanted = rows <= 64 ? 3 : rows <= 128 ? 4 : 6, spare = larger(Program::kRingSlots, 4) - 4;
+    const u32 lacking = larger(wanted, kScratchSlots) - kScratchSlots;
+    return kLendsLargeSlots ? smaller(ceil_div(2 * lacking, 3), spare) : smaller(lacking, spare * 2 / 3);
+  }
+
+  static MPKC_INLINE u32 operand_slots(u32 rows) {
+    return kScratchSlots + lent_slots(rows) * (2 + kLendsLargeSlots) / 2;
   }
 
   static MPKC_INLINE RingShape ring_shape(const Launch& launch) {
@@ -90,8 +102,7 @@ class Megakernel {
   }
 
   static MPKC_INLINE RingShape operand_ring_shape(const Launch& launch) {
-    return {kControlBytes,       kScratchSlots + lent_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots,
-            Program::kClusterSms};
+    return {kControlBytes, operand_slots(launch.rows), kSlotBytes, 0, ring_shape(launch).slots, Program::kClusterSms};
   }
 
   template <class P>
@@ -265,6 +276,7 @@ class Megakernel {
     walk_step<P>(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
       if (command.opcode == kRun) {
         P::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          ring.count_copies(Program::kPrefetchBytes > 0 && Kind::kIsPrefetched);
           Kind::produce(ring, context_of<S>(c, command), command.b, command.c);
         });
       }
@@ -280,6 +292,25 @@ class Megakernel {
       for (u32 rank = 0; rank < (is_collective_wait(command) ? kRanks : 1); ++rank) wait_for_event(c, command, rank);
       order_before_copies();
     });
+  }
+
+  static MPKC_INLINE void run_prefetcher(Context& c) {
+    Prefetcher<Program::kPrefetchBytes, Program::kPrefetchRate> prefetcher;
+    const auto prefetch_step = [&]<class P>(P, Context& own) MPKC_INLINE_LAMBDA {
+      walk_step<P>(own, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
+        if (command.opcode != kRun) return;
+        P::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
+          if constexpr (Kind::kIsPrefetched)
+            Kind::produce(prefetcher, context_of<S>(own, command), command.b, command.c);
+        });
+      });
+    };
+    // An SM may have nothing to prefetch, and then nothing else would stop it.
+    for (; c.step < c.launch.steps && !(ptx::load_shared_relaxed(&control().progress) & Control::kStopped);
+         c.next_step()) {
+      for_each_drafter_step(c, prefetch_step);
+      prefetch_step(Program{}, c);
+    }
   }
 
   static MPKC_INLINE void run_operand_producer(Context& c, RingProducer ring) {

@@ -166,15 +166,6 @@ struct StripPair {
     strips[0].load(slot, number), strips[1].load(slot + gap, number);
   }
 
-  // Keeps the compiler from decoding any of it before this point.
-  MPKC_INLINE void hold_back() {
-    u32 words[sizeof(strips) / 4];
-    memcpy(words, strips, sizeof(words));
-#pragma unroll
-    for (u32& word : words) word = ptx::opaque(word);
-    memcpy(strips, words, sizeof(words));
-  }
-
   MPKC_INLINE TilePair decode() const {
     TilePair pair;
 #pragma unroll

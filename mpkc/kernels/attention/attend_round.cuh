@@ -1,5 +1,8 @@
 // Attention in a round, where the rows of a span all read the same cache. So the ring brings each piece once for up to
-// eight rows, and a warp takes one row through all the chunks of a split. It leaves what `Attend` would.
+// eight rows, and a warp takes its row through all the chunks of a split. It leaves what `Attend` would.
+//
+// Reading the chunks from shared memory takes the most time. Where the heads of two rows fit an `mma`, two warps form a
+// team instead: each takes both rows through every other chunk, and then hands the other its row's part.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -11,11 +14,13 @@ struct AttendRound {
   using Split = Splitting<S>;
   static constexpr u32 kSize = Cache::kPaddedSize, kHeads = S::kGroupHeads, kGroups = S::Queries::kVectors / kHeads;
   static constexpr u32 kHeadsPerCacheHead = S::Queries::kVectors / Cache::kHeads;
+  static constexpr u32 kTeam = kHeads <= 4 ? 2 : 1;
 
   struct Scratch {
     u16 own[2][kChunkTokens * kSize];  // the span's keys, and its values
-    // A warp's queries as 8 rows of BF16, and at last its sums.
+    // The first warp of a team has its queries here, as 8 rows of BF16. At last each has the sums of its row.
     alignas(16) float of_warp[kWarps][larger(4, kHeads) * kSize];
+    float scales[kWarps][4][2];  // of the part that a warp is handed: each head's largest score and its weight
   };
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& task, u32 unit) {
@@ -35,6 +40,8 @@ struct AttendRound {
   }
 
  private:
+  using Softmax = RunningSoftmax<kSize, kSize>;
+
   // One split for one block of a span's rows.
   struct Item {
     u32 first_row, split, splits, head, past;
@@ -62,43 +69,42 @@ struct AttendRound {
   static MPKC_INLINE void attend(RingConsumer& ring, const Context& span, const Item& item) {
     const u32 rows = 1 + span.launch.drafts, row = item.first_row + warp();
     const Context c = span.at_row(span.row + smaller(row, rows - 1));
+    const bool works = row - member() < rows;
     mark(c, Moment::kStreamReady);
     Words<1> sink = {};
-    if constexpr (S::kHasSinks) S::Sinks::fetch(sink, c, item.head + smaller(lane() / 4, kHeads - 1));
+    if constexpr (S::kHasSinks) S::Sinks::fetch(sink, c, item.head + lane() / 4 % kHeads);
     if (row < rows) stage_queries(c, item);
-    if (item.has_own()) {
-      const u32 seen = S::kSeesSpan ? rows : smaller(rows, item.first_row + kWarps);
-      if (warp() < seen) stage_own(span, item, seen);
-    }
+    const u32 seen = S::kSeesSpan ? rows : smaller(rows, item.first_row + kWarps);
+    if (item.has_own() && warp() < seen) stage_own(span, item, seen);
+    sync_task();
     mark(c, Moment::kInputsReady);
 
-    RunningSoftmax<kSize, kSize> softmax;
-    if (S::kHasSinks && item.split == 0) softmax.start_from(sink[0]);
+    Softmax softmax;
+    if (S::kHasSinks && item.split == 0 && member() == 0) softmax.start_from(sink[0]);
 #pragma unroll 1
     for (u32 start = item.first_token(); start < item.past; start += item.stride()) {
       const Piece<Cache> piece(ring);
 #pragma unroll 1
-      for (u32 n = 0; n < Cache::kPieceChunks && start + n * kChunkTokens < item.past && row < rows; ++n) {
+      for (u32 n = member(); works && n < Cache::kPieceChunks && start + n * kChunkTokens < item.past; n += kTeam) {
         Chunk<kSize, kSize> chunk;
         chunk.load(piece.keys(n), piece.values(n), 0, queries(), item.past - start - n * kChunkTokens);
         softmax.template absorb<S>(chunk, queries(), 0);
       }
       piece.release(ring);
     }
-    if (item.has_own()) {
-      sync_task();
-      if (row < rows) {
-        Chunk<kSize, kSize> chunk;
-        chunk.load(own(0), own(1), 0, queries(), S::kSeesSpan ? rows : row + 1);
-        softmax.template absorb<S>(chunk, queries(), 0);
-      }
+    if (item.has_own() && works && member() == kTeam - 1) {
+      Chunk<kSize, kSize> chunk;
+      chunk.load(own(0), own(1), 0, queries(), S::kSeesSpan ? rows : smaller(row + 1, rows));
+      if (!S::kSeesSpan && kTeam > 1 && lane() / 4 < kHeads) chunk.tokens = row;  // for the scores of the first row
+      softmax.template absorb<S>(chunk, queries(), 0);
     }
-    if (row < rows) publish(c, item, softmax);
+    publish(c, item, softmax, row < rows);
     sync_task();
   }
 
-  static MPKC_INLINE float* own_memory() { return scratch<Scratch>().of_warp[warp()]; }
-  static MPKC_INLINE const u32* queries() { return reinterpret_cast<const u32*>(own_memory()); }
+  static MPKC_INLINE u32 member() { return warp() % kTeam; }
+  static MPKC_INLINE float* memory_of(u32 warp) { return scratch<Scratch>().of_warp[warp]; }
+  static MPKC_INLINE u32* queries() { return reinterpret_cast<u32*>(memory_of(warp() - member())); }
 
   static MPKC_INLINE auto own(u32 which) {
     using Staged = ChunkVectors<kSize, false>;
@@ -109,7 +115,7 @@ struct AttendRound {
   static MPKC_INLINE void stage_queries(const Context& c, const Item& item) {
     using Head = Sweep<typename S::Queries, 32>;
     constexpr u32 kAtOnce = smaller(Head::kMostAtOnce, larger(1, smaller(kHeads - 1, 4)));
-    u16* to = reinterpret_cast<u16*>(own_memory());
+    u16* to = reinterpret_cast<u16*>(queries());
 #pragma unroll 1
     for (u32 first = 0, end = 1; first < kHeads; first = end, end = smaller(end + kAtOnce, kHeads)) {
       Head heads[kAtOnce] = {};
@@ -120,12 +126,12 @@ struct AttendRound {
 #pragma unroll
       for (u32 n = 0; n < kAtOnce; ++n) {
         if (first + n >= end) break;
-        clear_padding<Cache>(to, first + n);
+        const u32 row = member() * kHeads + first + n;
+        clear_padding<Cache>(to, row);
         heads[n].finish(c, item.head + first + n, nullptr,
-                        [&](u32 i, const auto& values) { store_bf16(to + blocked(first + n, i), values); });
+                        [&](u32 i, const auto& values) { store_bf16(to + blocked(row, i), values); });
       }
     }
-    ptx::sync_warp();
   }
 
   // A warp takes the rows with its number in each block. Those of the item's own block also go into the cache.
@@ -152,25 +158,53 @@ struct AttendRound {
     }
   }
 
-  static MPKC_INLINE void publish(const Context& c, const Item& item, const RunningSoftmax<kSize, kSize>& softmax) {
-    const float weights = softmax.whole_weight();
-    ptx::sync_warp();  // The sums take the place of the queries.
+  // Stores the sums that this warp has for one member's row, in that member's memory.
+  template <class Store>
+  static MPKC_INLINE void for_each_sum(u32 of_member, const Softmax& softmax, Store store) {
 #pragma unroll
     for (u32 b = 0; b < 2; ++b) {
-      if (lane() % 4 * 2 + b >= kHeads) continue;
-      float* column = own_memory() + (lane() % 4 * 2 + b) * kSize + lane() / 4;
+      const u32 head = lane() % 4 * 2 + b - of_member * kHeads;
+      if (head >= kHeads) continue;
+      float* column = memory_of(warp() - member() + of_member) + head * kSize + lane() / 4;
 #pragma unroll
-      for (u32 n = 0; n < kSize / 8; ++n) column[8 * n] = softmax.weighted[n / 2][n % 2 * 2 + b];
+      for (u32 n = 0; n < kSize / 8; ++n) store(column[8 * n], b, softmax.weighted[n / 2][n % 2 * 2 + b]);
+    }
+  }
+
+  static MPKC_INLINE void publish(const Context& c, const Item& item, const Softmax& softmax, bool has_row) {
+    float largest = softmax.largest, weight = softmax.whole_weight();
+    sync_task();  // The sums take the place of the queries.
+    if constexpr (kTeam == 1) {
+      for_each_sum(0, softmax, [](float& to, u32, float sum) { to = sum; });
+    } else {
+      auto& scales = scratch<Scratch>().scales;
+      for_each_sum(1 - member(), softmax, [](float& to, u32, float sum) { to = sum; });
+      if (const u32 head = lane() / 4 - (1 - member()) * kHeads; head < kHeads) {
+        scales[warp() ^ 1][head][0] = largest, scales[warp() ^ 1][head][1] = weight;
+      }
+      sync_task();
+      const float* handed = scales[warp()][lane() / 4 % kHeads];
+      const float top = fmaxf(largest, handed[0]), mine = ptx::exp2(largest - top), theirs = ptx::exp2(handed[0] - top);
+      largest = top, weight = weight * mine + handed[1] * theirs;
+      float factors[2][2];
+#pragma unroll
+      for (u32 b = 0; b < 2; ++b) {
+        factors[b][0] = ptx::shuffle(mine, lane() % 4 * 8 + 4 * b);
+        factors[b][1] = ptx::shuffle(theirs, lane() % 4 * 8 + 4 * b);
+      }
+      for_each_sum(member(), softmax,
+                   [&](float& to, u32 b, float sum) { to = sum * factors[b][0] + to * factors[b][1]; });
     }
     ptx::sync_warp();
 #pragma unroll
     for (u32 head = 0; head < kHeads; ++head) {
-      const float largest = ptx::shuffle(softmax.largest, 4 * head), weight = ptx::shuffle(weights, 4 * head);
-      if (lane() >= Split::kQuads) continue;
+      const u32 holder = 4 * (member() * kHeads + head);
+      const float scales[2] = {ptx::shuffle(largest, holder), ptx::shuffle(weight, holder)};
+      if (!has_row || lane() >= Split::kQuads) continue;
       float weighted[4];
 #pragma unroll
-      for (u32 e = 0; e < 4; ++e) weighted[e] = own_memory()[head * kSize + 4 * lane() + e];
-      Split::leave(c, item.head + head, lane(), item.split, item.splits, weighted, largest, weight);
+      for (u32 e = 0; e < 4; ++e) weighted[e] = memory_of(warp())[head * kSize + 4 * lane() + e];
+      Split::leave(c, item.head + head, lane(), item.split, item.splits, weighted, scales[0], scales[1]);
     }
   }
 };

@@ -313,7 +313,9 @@ class Attend(_SplitStage):
         entry = self.cache.entry
         inputs = 2 * (8 + (entry.vectors * CHUNK_TOKENS if self.has_long_spans else 8)) * entry.padded_size
         partials = 4 * self.group_heads * (entry.padded_value_size + 4)
-        of_round = 4 * (CHUNK_TOKENS + WARPS * max(4, self.group_heads)) * entry.padded_size * self.shares_spans
+        of_round = (
+            4 * ((CHUNK_TOKENS + WARPS * max(4, self.group_heads)) * entry.padded_size + 8 * WARPS) * self.shares_spans
+        )
         return max(inputs, _WIDE_ROUND_CHUNKS * partials) if entry.is_wide else max(inputs + WARPS * partials, of_round)
 
     @property

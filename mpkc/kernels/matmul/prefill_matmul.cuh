@@ -10,8 +10,10 @@
 template <class S>
 struct PrefillMatmul : Task {
   using Strip = typename S::Encoding;
+  static constexpr bool kIsPrefetched = true;
 
-  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
+  template <class Ring>
+  static MPKC_INLINE void produce(Ring& ring, const Context& c, u32 task, u32) {
     const MatmulSources sources = sources_of(c);
     sources.for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1
@@ -163,7 +165,6 @@ struct PrefillMatmul : Task {
       if (strip + 1 < strips) codes = load(strip + 1);
       ptx::wait_for_wide_mmas<0>();
       ring.operands.release(operand);
-      codes.hold_back();
     }
   }
 };

@@ -132,7 +132,7 @@ inline void start_thread() {
 
 inline void prepare_stack(Thread& thread) {
   constexpr size_t kStackBytes = 64 << 10;
-  thread.stack.reset(new char[kStackBytes]);
+  if (!thread.stack) thread.stack.reset(new char[kStackBytes]);
   void** top = reinterpret_cast<void**>(thread.stack.get() + kStackBytes);
   top[-2] = reinterpret_cast<void*>(start_thread);
   thread.stack_pointer = top - 8;
@@ -225,6 +225,29 @@ inline void run_one_by_one(uint32_t blocks, uint32_t threads) {
   current = &thread;
   for (block.index = 0; block.index < blocks; ++block.index) {
     for (thread.index = 0; thread.index < threads; ++thread.index) bodies[0]();
+  }
+}
+
+// For kernels whose threads meet only within their warp.
+inline void run_warp_by_warp(uint32_t blocks, uint32_t threads) {
+  Block block{};
+  block.warps.resize(threads / 32);
+  std::vector<Thread> lanes(32);
+  for (uint32_t warp = 0; warp < blocks * threads / 32; ++warp) {
+    block.index = warp * 32 / threads;
+    for (uint32_t lane = 0; lane < 32; ++lane) {
+      lanes[lane] = {&block, warp * 32 % threads + lane, nullptr, std::move(lanes[lane].stack)};
+      prepare_stack(lanes[lane]);
+    }
+    for (uint32_t left = 32; left > 0;) {
+      if (std::none_of(lanes.begin(), lanes.end(), std::mem_fn(&Thread::runnable))) failure = "lanes wait for ever";
+      for (Thread& lane : lanes) {
+        if (!failure.empty()) return;
+        if (!(current = &lane)->runnable()) continue;
+        switch_stack(&scheduler, lane.stack_pointer);
+        left -= lane.finished;
+      }
+    }
   }
 }
 

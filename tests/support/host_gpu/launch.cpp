@@ -20,6 +20,7 @@ extern "C" const char* launch(const char* kernel, u32 blocks, u32 threads, u32 s
   if (!sim::bodies[0]) return "no kernel has this name and size of argument";
   sim::failure.clear();
   sim::random.seed(seed);
-  shared_bytes ? sim::run_together(blocks, threads, shared_bytes, late_rank) : sim::run_one_by_one(blocks, threads);
+  const auto run_alone = std::string(kernel) == "mpkc_compress" ? sim::run_warp_by_warp : sim::run_one_by_one;
+  shared_bytes ? sim::run_together(blocks, threads, shared_bytes, late_rank) : run_alone(blocks, threads);
   return sim::failure.c_str();
 }

@@ -82,112 +82,115 @@ struct Bf12 {
 
 #if !defined(MPKC_PART) || MPKC_PART == 0
 // One strip, with the job's rows in place of its own. Packing it twice gives the same, so a job can be repeated.
+// A warp does it, and each lane has the weights that it has in a matmul.
 class Bf12Packer {
  public:
   MPKC_INLINE Bf12Packer(const CompressJob& job, u64 tile, u32 strip)
       : job_(job),
         strip_(reinterpret_cast<u32*>(job.rows.target + tile * job.rows.tile_stride + strip * Bf12::kStripBytes)),
-        first_row_(tile * kTileRows),
-        first_column_(strip * kStripColumns) {}
+        first_column_(strip * kStripColumns + lane() % 4 * 2) {
+    const u64 row = tile * kTileRows + lane() / 4 - job.rows.first_row;
+#pragma unroll
+    for (u32 n = 0; n < 8; ++n) read_word(row, n);
+  }
 
-  // If there is no room for its spill, it only counts that, and leaves the strip as it was.
+  // If there is no room for its spill, it only counts that, and leaves the strip as it was. All lanes have read the old
+  // strip by the time that they agree on the base.
   MPKC_INLINE void pack() {
     u32 top = 7, outliers = 0;
-    for_each_exponent([&](u32 exponent) { top = larger(top, exponent); });
-    for_each_exponent([&](u32 exponent) { outliers += exponent < top - 7; });
-    u32 header[4] = {(top - 7) * 0x01010101, 0, 0, 0};
-    if (const u32* old = strip_ + Bf12::kHeaderOffset / 4; outliers > Bf12::kMostPatches) {
-      header[0] = 0, header[1] = Bf12::kSpilled;
-      header[2] = old[1] == Bf12::kSpilled ? old[2] : ptx::increment_acquire_release(&job_.spills->used);
+    for_each_exponent([&](u32, u32 exponent) { top = larger(top, exponent); });
+    const u32 base = ptx::warp_max(top) - 7;
+    for_each_exponent([&](u32, u32 exponent) { outliers += exponent < base; });
+    outliers = ptx::warp_sum(outliers);
+    u32 header[4] = {base * 0x01010101, 0, 0, 0};
+    if (outliers > Bf12::kMostPatches) {
+      header[0] = 0, header[1] = Bf12::kSpilled, header[2] = ptx::warp_max(lane() == 0 ? place_of_spill() : 0);
       if (header[2] >= job_.spills->capacity) return;
+    } else {
+#pragma unroll
+      for (u32 n = 0; n < Bf12::kMostPatches; ++n) {
+        if (n < outliers) header[1 + n] = largest_patch(base, n ? header[n] : ~0u);
+      }
     }
-#pragma unroll 1
-    for (u32 own_lane = 0; own_lane < 32; ++own_lane) pack_lane(own_lane, header);
-    store(strip_ + Bf12::kHeaderOffset / 4, header);
+    store_codes(header);
+    if (lane() == 0) store(strip_ + Bf12::kHeaderOffset / 4, header);
   }
 
  private:
-  struct Word {
-    u32 low, high;
-  };
-
-  static MPKC_INLINE void store(u32* to, const u32 (&words)[4]) {
+  static MPKC_INLINE void store(u32* to, const u32* words) {
     struct alignas(16) Four {
       u32 of[4];
     };
     *reinterpret_cast<Four*>(to) = {{words[0], words[1], words[2], words[3]}};
   }
 
-  MPKC_INLINE u32 column_of(u32 own_lane, u32 n, u32 byte) const {
-    return first_column_ + (2 * n + byte / 2) * 8 + own_lane % 4 * 2 + byte % 2;
-  }
+  MPKC_INLINE u32 column_of(u32 n, u32 byte) const { return first_column_ + (2 * n + byte / 2) * 8 + byte % 2; }
 
-  MPKC_INLINE Word word_of(u32 own_lane, u32 n) const {
-    const u64 row = first_row_ + own_lane / 4 - job_.rows.first_row;
+  MPKC_INLINE void read_word(u64 row, u32 n) {
     if (row >= job_.count) {
-      return {strip_[Bf12::low_place(own_lane, n)], Bf12::high_word(strip_, *job_.spills, own_lane, n)};
+      low_[n] = strip_[Bf12::low_place(lane(), n)], high_[n] = Bf12::high_word(strip_, *job_.spills, lane(), n);
+      return;
     }
-    Word word{};
+    low_[n] = high_[n] = 0;
 #pragma unroll
     for (u32 byte = 0; byte < 4; ++byte) {
-      const u32 column = column_of(own_lane, n, byte);
+      const u32 column = column_of(n, byte);
       const u32 bits = column < job_.rows.columns ? read_bf16(job_.rows, row * job_.rows.columns + column) : 0;
-      word.low |= (bits & 255) << 8 * byte, word.high |= bits >> 8 << 8 * byte;
+      low_[n] |= (bits & 255) << 8 * byte, high_[n] |= bits >> 8 << 8 * byte;
     }
-    return word;
   }
 
-  // The upper seven bits of each. The columns that pad a row are left out.
+  // Each weight's place in the strip, and the upper seven bits of its exponent. Columns that pad a row are left out.
   template <class Visit>
   MPKC_INLINE void for_each_exponent(Visit visit) const {
-#pragma unroll 4
-    for (u32 at = 0; at < 32 * 8; ++at) {
-      const u32 high = word_of(at / 8, at % 8).high;
 #pragma unroll
-      for (u32 byte = 0; byte < 4; ++byte) {
-        if (column_of(at / 8, at % 8, byte) < job_.matrix_columns) visit(high >> 8 * byte & 127);
-      }
+    for (u32 at = 0; at < 32; ++at) {
+      if (column_of(at / 4, at % 4) < job_.matrix_columns) visit(32 * lane() + at, high_[at / 4] >> at % 4 * 8 & 127);
     }
   }
 
-  // It reads the lane's old words before it writes any, and the old header lasts until all lanes are done.
-  MPKC_INLINE void pack_lane(u32 own_lane, u32 (&header)[4]) {
+  MPKC_INLINE u32 place_of_spill() const {
+    const u32* old = strip_ + Bf12::kHeaderOffset / 4;
+    return old[1] == Bf12::kSpilled ? old[2] : ptx::increment_acquire_release(&job_.spills->used);
+  }
+
+  MPKC_INLINE u32 largest_patch(u32 base, u32 below) const {
+    u32 largest = 0;
+    for_each_exponent([&](u32 place, u32 exponent) {
+      const u32 patch = place << 8 | (exponent ^ base) << 1 | 1;
+      if (exponent < base && patch < below) largest = larger(largest, patch);
+    });
+    return ptx::warp_max(largest);
+  }
+
+  MPKC_INLINE void store_codes(const u32 (&header)[4]) const {
     const bool spills = header[1] == Bf12::kSpilled;
     const u32 base = header[0] & 127;
-    u32 low[2][4], nibbles[4] = {}, spill[4] = {};
+    u32 nibbles[4] = {}, spill[4] = {};
 #pragma unroll
     for (u32 n = 0; n < 8; ++n) {
-      const Word word = word_of(own_lane, n);
-      u32 offsets = word.high & (spills ? 0x87878787 : 0x80808080);
+      u32 offsets = high_[n] & (spills ? 0x87878787 : 0x80808080);
 #pragma unroll
-      for (u32 byte = 0; byte < 4 && !spills; ++byte) {
-        const u32 exponent = word.high >> 8 * byte & 127;
-        if (exponent >= base) {
-          offsets |= (exponent - base) << 8 * byte;
-        } else if (column_of(own_lane, n, byte) < job_.matrix_columns) {
-          header[3] = header[2], header[2] = header[1];
-          header[1] = ((8 * own_lane + n) * 4 + byte) << 8 | (exponent ^ base) << 1 | 1;
-        }
+      for (u32 byte = 0; byte < 4; ++byte) {
+        if (!spills) offsets |= (larger(high_[n] >> 8 * byte & 127, base) - base) << 8 * byte;
       }
-      low[n / 4][n % 4] = word.low;
       nibbles[n / 2] |= Bf12::narrowed(offsets, n);
-      spill[n / 2] |= (word.high & 0x78787878) >> 3 << n % 2 * 4;
+      spill[n / 2] |= (high_[n] & 0x78787878) >> 3 << n % 2 * 4;
     }
-    store(strip_ + Bf12::low_place(own_lane, 0), low[0]);
-    store(strip_ + Bf12::low_place(own_lane, 4), low[1]);
-    store(strip_ + 256 + 4 * own_lane, nibbles);
-    if (spills) store(job_.spills->words + 128 * u64(header[2]) + 4 * own_lane, spill);
+    store(strip_ + Bf12::low_place(lane(), 0), low_), store(strip_ + Bf12::low_place(lane(), 4), low_ + 4);
+    store(strip_ + 256 + 4 * lane(), nibbles);
+    if (spills) store(job_.spills->words + 128 * u64(header[2]) + 4 * lane(), spill);
   }
 
   const CompressJob& job_;
   u32* const strip_;
-  const u64 first_row_;
   const u32 first_column_;
+  u32 low_[8], high_[8];
 };
 
-// A thread takes one strip of the tiles that the job's rows touch.
+// A warp takes one strip of the tiles that the job's rows touch.
 MPKC_KERNEL(kThreads) mpkc_compress(const CompressJob job) {
-  const u32 strips = ceil_div(job.matrix_columns, kStripColumns), own = ptx::block() * kThreads + ptx::thread();
+  const u32 strips = ceil_div(job.matrix_columns, kStripColumns), own = ptx::block() * kWarps + warp();
   const u64 tile = job.rows.first_row / kTileRows + own / strips;
   if (tile * kTileRows < job.rows.first_row + job.count) Bf12Packer(job, tile, own % strips).pack();
 }
