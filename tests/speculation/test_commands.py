@@ -35,7 +35,6 @@ def report(*arguments):
 
 def test_run_bench_inspect_verify_and_metrics_know_of_the_drafter(model, tmp_path):
     succeeds(
-        cli(
             "build",
             model,
             "-o",
@@ -48,7 +47,6 @@ def test_run_bench_inspect_verify_and_metrics_know_of_the_drafter(model, tmp_pat
             1,
             *SMALL,
         )
-    )
     plain, drafted = (json.loads(report("run", out, *ASK, "--speculate", mode)) for mode in ("never", "always"))
     assert drafted == plain | {"steps": 3, "drafted_tokens": 6, "accepted_tokens": 6} and plain["steps"] == 9
 

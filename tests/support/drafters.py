@@ -5,7 +5,7 @@ Each gives the logits of a round's drafts, for the tokens up to its anchor and t
 
 import json
 import sys
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import transformers
@@ -20,8 +20,8 @@ ANSWER_TOKENS = 40
 
 def import_speculators():
     sys.modules.setdefault("speculators.train.data", MagicMock())  # Its reader of data sets needs many more packages.
-    torch.compiler.set_stance("force_eager")
-    import speculators.models.mtp.model_definitions
+    with patch("torch.cuda.is_available", lambda: False):  # With a GPU, it would compile its models.
+        import speculators.models.mtp.model_definitions
 
     return speculators
 
