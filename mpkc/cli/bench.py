@@ -8,7 +8,7 @@ from rich.table import Table
 
 from mpkc import api
 from mpkc.cli.options import loading_options, numbers, speculate_option, without_fallback
-from mpkc.measure.bench import Benchmark, run_benchmark
+from mpkc.measure.bench import Benchmark, DraftedResult, run_benchmark
 from mpkc.measure.workload import Workload
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import UsageError
@@ -75,7 +75,7 @@ def _print_table(benchmark: Benchmark) -> None:
             cell(result.joules_per_token, ".3f"),
         )
     Console().print(table)
-    for result in (result for result in benchmark.results if result.ms_per_round):
+    for result in (result for result in benchmark.results if isinstance(result, DraftedResult) and result.ms_per_round):
         floor = f" (floor {result.round_floor_ms:.4f})" if result.round_floor_ms else ""
         click.echo(
             f"{result.context}+{result.new_tokens}, batch {result.batch}: {result.steps:g} steps, "

@@ -59,6 +59,7 @@ def generate_source(schedules: Sequence[Schedule]) -> str:
             "CLUSTERS": any(schedule.cluster_sms > 1 for schedule in schedules),
             "MOVABLE_REGISTERS": schedules[0].features.movable_registers,
             "DRAFTER": drafting is not None,
+            "DRAFTER_PART": next((n for n, programs in enumerate(kernels.values()) if len(programs) > 1), 0),
             **{f"DRAFTER_{name.upper()}": getattr(drafting, name, 0) for name in _DRAFTER_RULES},
         },
         structs=[struct.declaration for struct in structs] + pack_declarations(encodings),

@@ -58,6 +58,12 @@ def model_types() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
 
+def is_only_a_drafter(config: Mapping[str, Any]) -> bool:
+    """Its `model_type` is that of its layers, and so does not tell."""
+    architectures = str(config.get("architectures")).lower()
+    return "speculators_model_type" in config or "dflash" in architectures or "eagle" in architectures
+
+
 def lower_model(config: dict[str, Any], quantize: str | None = None, tensors: Container[str] = ()) -> Model:
     """`tensors` are the names in the checkpoint, if there is one."""
     reader = ConfigReader(config, tensors)

@@ -7,6 +7,7 @@ from runtime_loader.artifact.manifest import EntryKind
 
 BATCH_ROWS = 16
 """The M of an `mma` tile."""
+MAX_DRAFTS = BATCH_ROWS - 1
 PREFILL_BLOCK_ROWS = 256
 """The largest N of a `wgmma` tile."""
 

@@ -90,10 +90,6 @@ class Features:
 
     bulk_copies: bool
     movable_registers: bool
-    prefetch_bytes: int = 0
-    """How far ahead of its ring an SM has L2 fetch weights."""
-    prefetch_rate: int = 0
-    """In bytes a microsecond."""
 
 
 @dataclass(frozen=True)

@@ -33,13 +33,17 @@ class Result:
     floor_ms: float | None
     efficiency: float | None
     joules_per_token: float | None
+
+
+@dataclass(frozen=True)
+class DraftedResult(Result):
     steps: float
     """How many passes through the model gave a sequence its new tokens."""
-    accepted_tokens: float = 0
-    drafts: int = 0
+    accepted_tokens: float
+    drafts: int
     """Of each sequence in a round. If 0, there is no figure for rounds."""
-    ms_per_round: float | None = None
-    round_floor_ms: float | None = None
+    ms_per_round: float | None
+    round_floor_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,6 @@ def run_benchmark(engine: Engine, workloads: Sequence[Workload], repeats: int) -
                 floor_ms=bandwidth and step_bytes / bandwidth * 1e3,
                 efficiency=bandwidth and step_bytes / bandwidth / per_token,
                 joules_per_token=joules,
-                steps=workload.new_tokens,
             )
         )
         if engine.speculate != "never":
@@ -91,11 +94,9 @@ def _with_drafter(plain: Result, engine: Engine, workload: Workload, repeats: in
     """The floor stays that of plain steps, so good drafts take the efficiency past 1."""
     requests, timed = time_requests(engine, workload, repeats), time_round(engine, workload, repeats)
     ms_per_token = requests.seconds_per_token * 1e3
-    return replace(
-        plain,
-        ms_per_token=ms_per_token,
-        efficiency=plain.floor_ms and plain.floor_ms / ms_per_token,
-        joules_per_token=None,
+    efficiency = plain.floor_ms and plain.floor_ms / ms_per_token
+    return DraftedResult(
+        **vars(replace(plain, ms_per_token=ms_per_token, efficiency=efficiency, joules_per_token=None)),
         steps=requests.steps,
         accepted_tokens=requests.accepted_tokens,
         drafts=timed.drafts if timed else 0,

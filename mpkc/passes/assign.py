@@ -16,8 +16,6 @@ from mpkc.ir.state import Layers
 from mpkc.ir.tasks import TaskGraph
 from mpkc.targets.target import Target
 
-_PREFETCH_SHARE = 0.94
-"""Of the bandwidth in the data sheet."""
 _TYPICAL_POSITION = 128
 """Longer contexts spread their cache evenly, so it is short ones that the balance has to allow for."""
 
@@ -45,10 +43,7 @@ def assign_to_sms(tasks: TaskGraph, target: Target) -> Schedule:
         for x in tasks.events
     )
     unplaced = MemoryLayout(tuple(Placement(handoff) for handoff in tasks.handoffs))
-    prefetches = target.bulk_copies and graph.has_token_loop and graph.rows.kind != "single"
-    ahead = target.prefetch_bytes // target.sms * prefetches
-    rate = int(_PREFETCH_SHARE * target.memory_bytes_per_second / target.sms / 1e6)
-    features = Features(target.bulk_copies, target.movable_registers, ahead, max(1, rate))
+    features = Features(target.bulk_copies, target.movable_registers)
     return Schedule(graph, events, tuple(map(tuple, lists)), unplaced, features)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from mpkc.frontend import Model
 from mpkc.frontend.drafters import Lowered, lower_drafter, lower_mtp, lower_ngram
 from mpkc.ir.graph import Drafter
-from mpkc.ir.rows import BATCH_ROWS
+from mpkc.ir.rows import MAX_DRAFTS
 from mpkc.pipeline.model_source import name_of
 from mpkc.targets.target import CONFIGS, presets
 from runtime_loader.artifact.manifest import DrafterInfo
@@ -20,7 +20,6 @@ from runtime_loader.text.files import MODEL_CONFIG, TOKENIZER
 from runtime_loader.weights.binding import drafters_part
 from runtime_loader.weights.origins import Origin
 
-MAX_DRAFTS = BATCH_ROWS - 1
 _MOST_PADDING = 1024
 
 

@@ -16,8 +16,10 @@ _WORKING_BYTES = 2_000_000_000
 def check_memory(graph: Graph, target: Target) -> None:
     room = target.memory_bytes - min(_WORKING_BYTES, target.memory_bytes // 10)
     if (needed := _weight_bytes(graph, target)) > room:
+        plain = _weight_bytes(graph, target.model_copy(update={"compress": False}))
+        size = format_bytes(needed) + (f", compressed from {format_bytes(plain)}," if plain > needed else "")
         raise MpkcError(
-            f"With {option('gpus', target.gpus)}, the weights take {format_bytes(needed)} on each GPU. The target "
+            f"With {option('gpus', target.gpus)}, the weights take {size} on each GPU. The target "
             f"{target.name} has {format_bytes(target.memory_bytes)}, of which weights can have {format_bytes(room)}. "
             + _cure(graph, target, room)
         )

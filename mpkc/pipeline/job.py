@@ -9,11 +9,11 @@ from numbers import Integral
 from pathlib import Path
 
 from mpkc.frontend import Model, lower_model
-from mpkc.frontend.drafters import is_only_a_drafter
 from mpkc.frontend.kv_cache import with_cache_dtype
+from mpkc.frontend.model import is_only_a_drafter
+from mpkc.ir.rows import MAX_DRAFTS
 from mpkc.pipeline.cache import compile_cached, digest, kernel_key
 from mpkc.pipeline.compression import pays_to_compress
-from mpkc.pipeline.drafter_source import MAX_DRAFTS, Drafted, find_drafter
 from mpkc.pipeline.model_source import name_of, open_model, read_text_files
 from mpkc.pipeline.output import write_artifact
 from mpkc.pipeline.target_selection import choose_targets
@@ -110,6 +110,8 @@ class BuildJob:
         self._text_files = read_text_files(whole) if whole else {}
         graph, self._drafter = with_cache_dtype(self._model.graph, options.kv_cache_dtype), None
         if options.draft is not None:
+            from mpkc.pipeline.drafter_source import Drafted, find_drafter  # Other builds start sooner without it.
+
             drafted = Drafted(self._model, config, whole)
             self._drafter = find_drafter(options.draft, options.draft_tokens, drafted, options.config_only)
             graph = replace(graph, drafter=self._drafter.drafter)

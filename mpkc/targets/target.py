@@ -39,7 +39,6 @@ class _TargetFile(BaseModel):
     bulk_copies: bool = False
     wgmma: bool = False
     copies_in_flight: Annotated[tuple[Annotated[int, Field(ge=1, le=9)], ...], Field(min_length=1)] = (3,)
-    prefetch_bytes: NonNegativeInt = 0
     max_tagged_elements: NonNegativeInt = 4_194_304
     max_unsplit_cache_bytes: NonNegativeInt = 131_072
     prefill_rows: NonNegativeInt = 2048

@@ -287,7 +287,9 @@ class CudaBackend:
                 self._on_every_device(lambda device: device.synchronize())
             raise
         if records := self._faults():
-            raise explain(records, entry, positions[0])
+            drafter, drafts = self._kernel.drafter, fields.get("drafts")
+            steps_a_round = drafter.follows + drafter.steps(drafts) + 1 if drafter and drafts else 0
+            raise explain(records, entry, positions[0], steps_a_round)
 
 
 def _draft_logits(copies: dict[str, Floats], round_number: int, span: int) -> Floats | None:

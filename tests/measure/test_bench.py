@@ -68,11 +68,6 @@ def test_the_floor_is_a_mean_steps_bytes_over_the_bandwidth(out, monkeypatch):
             "floor_ms": 1.78656,
             "efficiency": 0.89328,
             "joules_per_token": 0.5,
-            "steps": 4,
-            "accepted_tokens": 0,
-            "drafts": 0,
-            "ms_per_round": None,
-            "round_floor_ms": None,
         }
     )
 

@@ -35,18 +35,18 @@ def report(*arguments):
 
 def test_run_bench_inspect_verify_and_metrics_know_of_the_drafter(model, tmp_path):
     succeeds(
-            "build",
-            model,
-            "-o",
-            out := tmp_path / "out",
-            "--draft",
-            model,
-            "--draft-tokens",
-            3,
-            "--max-batch",
-            1,
-            *SMALL,
-        )
+        "build",
+        model,
+        "-o",
+        out := tmp_path / "out",
+        "--draft",
+        model,
+        "--draft-tokens",
+        3,
+        "--max-batch",
+        1,
+        *SMALL,
+    )
     plain, drafted = (json.loads(report("run", out, *ASK, "--speculate", mode)) for mode in ("never", "always"))
     assert drafted == plain | {"steps": 3, "drafted_tokens": 6, "accepted_tokens": 6} and plain["steps"] == 9
 

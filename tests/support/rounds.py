@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mpkc.pipeline.compiler import lower_entry_points
 from mpkc.pipeline.drafter_source import Drafted, find_drafter
 from mpkc.pipeline.output import write_artifact
 from runtime_loader.artifact.folder import open_artifact
@@ -10,11 +11,20 @@ from runtime_loader.scheduling.rounds import make_room
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, read_model, write_model_artifact
 
 
-def build_with_drafter(device, folder, draft, tokens=None, **target_changes):
+def with_drafter(folder, draft, tokens=None):
     model, checkpoint = read_model(folder), open_checkpoint(folder)
     found = find_drafter(draft, tokens, Drafted(model, checkpoint.config(), checkpoint), config_only=False)
+    return replace(model, graph=replace(model.graph, drafter=found.drafter)), found
+
+
+def build_with_drafter(device, folder, draft, tokens=None, damage=None, **target_changes):
+    model, found = with_drafter(folder, draft, tokens)
     target = device.target(**{"sms": 4} | ALL_ENTRY_POINTS | EARLY_SPLIT | target_changes)
-    compiled = device.compile(replace(model.graph, drafter=found.drafter), target)
+    if damage:
+        entries = lower_entry_points(model.graph, target)
+        compiled = device.emit([replace(entry, schedule=damage(entry.schedule)) for entry in entries], target)
+    else:
+        compiled = device.compile(model.graph, target)
     out = write_model_artifact(folder, model, compiled)
     write_artifact(out, open_artifact(out).manifest.model_copy(update={"drafter": found.info}), compiled.files)
     return out

@@ -2,7 +2,6 @@
 #pragma once
 #include "events.cuh"
 #include "halves.cuh"
-#include "prefetch.cuh"
 #include "ring.cuh"
 #include "trace.cuh"
 
@@ -10,8 +9,6 @@
 // `run(ring, context, first, count)`, which all task threads call and which ends with a barrier unless it did nothing.
 struct Task {
   struct Scratch {};
-  // If so, its `produce` also takes a `Prefetcher`, and must not depend on other tasks.
-  static constexpr bool kIsPrefetched = false;
 
   // Issues its copies, on the producer warp's threads.
   static MPKC_INLINE void produce(RingProducer&, const Context&, u32 first, u32 count) {}
@@ -24,7 +21,7 @@ class Megakernel {
   static MPKC_INLINE void main(const Launch& launch) {
     load_list<Program>(), (load_list<Drafters>(), ...);
     load_table(launch, {kTableOffset, Program::kSpans});
-    if ((kCallsTasks<Program> || sizeof...(Drafters) > 0) && ptx::thread() == 96) *shared_launch() = launch;
+    if ((kCallsTasks<Program> || ... || kCallsTasks<Drafters>) && ptx::thread() == 96) *shared_launch() = launch;
     if (ptx::thread() == 32) Halves<Program>::choose(launch);
     if (ptx::thread() == 64) {
       for (u32 slot = 0; slot < ring_shape(launch).slots + operand_slots(launch.rows); ++slot) {
@@ -33,7 +30,7 @@ class Megakernel {
                           kWarps * (slot < ring_shape(launch).slots ? 1 : Program::kClusterSms));
         control().armed[slot] = 1;  // the parity that a new barrier has passed
       }
-      control().progress = control().place = control().abandon = control().prefetched_bytes_copied = 0;
+      control().progress = control().place = control().abandon = 0;
       control().spills = reinterpret_cast<const Spills*>(launch.own.weights);
       control().operand_tasks[0] = control().operand_tasks[1] = 0;
       if constexpr (kBulkCopies) ptx::fence_shared_before_copies();
@@ -57,9 +54,6 @@ class Megakernel {
       if constexpr (Program::kHasOperandRing) {
         if (helper == 1 && is_producer()) run_operand_producer(c, RingProducer(operand_ring_shape(launch)));
       }
-      if constexpr (Program::kPrefetchBytes > 0) {
-        if (helper == 2 && lane() == 0) run_prefetcher(c);
-      }
       if (helper == 3) Halves<Program>::clear_the_other(c);
       if (lane() == 0 && helper == 3) watch(launch, describe);
     }
@@ -69,11 +63,9 @@ class Megakernel {
   // All three groups of four warps start with 168. A prefill's producer warp has more addresses to keep.
   static constexpr int kTaskRegisters = Program::kEntry == Entry::kPrefill ? 216 : 224;
   // The compiler's time grows with the square of a function's size, and a call costs a task some 0.3 us. So a prefill
-  // calls its tasks, and so do a large batch and a drafter. A `wgmma` is always inlined, or ptxas would let none
-  // overlap.
+  // calls its tasks, and so does a large batch. A `wgmma` is always inlined, or ptxas would let none overlap.
   template <class P>
-  static constexpr bool kCallsTasks =
-      P::kEntry == Entry::kPrefill || P::kRole != Role::kModel || (P::kEntry == Entry::kBatch && P::kStages > 20);
+  static constexpr bool kCallsTasks = P::kEntry == Entry::kPrefill || (P::kEntry == Entry::kBatch && P::kStages > 20);
   static constexpr u32 kRingOffset = kControlBytes + Program::kScratchBytes;
   static constexpr u32 kTableOffset = kRingOffset + Program::kRingSlots * Program::kSlotStride;
   static constexpr u32 kListOffset = kTableOffset + Program::kTableBytes;
@@ -276,7 +268,6 @@ class Megakernel {
     walk_step<P>(c, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
       if (command.opcode == kRun) {
         P::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-          ring.count_copies(Program::kPrefetchBytes > 0 && Kind::kIsPrefetched);
           Kind::produce(ring, context_of<S>(c, command), command.b, command.c);
         });
       }
@@ -292,25 +283,6 @@ class Megakernel {
       for (u32 rank = 0; rank < (is_collective_wait(command) ? kRanks : 1); ++rank) wait_for_event(c, command, rank);
       order_before_copies();
     });
-  }
-
-  static MPKC_INLINE void run_prefetcher(Context& c) {
-    Prefetcher<Program::kPrefetchBytes, Program::kPrefetchRate> prefetcher;
-    const auto prefetch_step = [&]<class P>(P, Context& own) MPKC_INLINE_LAMBDA {
-      walk_step<P>(own, [&](const Command& command, u32) MPKC_INLINE_LAMBDA {
-        if (command.opcode != kRun) return;
-        P::with_code(command.a, [&]<class Kind, class S>(Kind, S) MPKC_INLINE_LAMBDA {
-          if constexpr (Kind::kIsPrefetched)
-            Kind::produce(prefetcher, context_of<S>(own, command), command.b, command.c);
-        });
-      });
-    };
-    // An SM may have nothing to prefetch, and then nothing else would stop it.
-    for (; c.step < c.launch.steps && !(ptx::load_shared_relaxed(&control().progress) & Control::kStopped);
-         c.next_step()) {
-      for_each_drafter_step(c, prefetch_step);
-      prefetch_step(Program{}, c);
-    }
   }
 
   static MPKC_INLINE void run_operand_producer(Context& c, RingProducer ring) {

@@ -29,9 +29,8 @@ struct Control {
   u32 abandon;           // see watchdog.cuh
   u32 half;              // see halves.cuh
   u32 broadcast;         // see `first_threads_word`
-  u32 prefetched_bytes_copied;  // how far the producer warp has come with what prefetch.cuh may fetch
-  u32 operand_tasks[2];         // for each SM of the cluster: how many of its tasks have opened the operand ring
-  u32 armed[kMaxSlots];         // the phase parity of the last copy into each slot
+  u32 operand_tasks[2];  // for each SM of the cluster: how many of its tasks have opened the operand ring
+  u32 armed[kMaxSlots];  // the phase parity of the last copy into each slot
 };
 static_assert(sizeof(Control) <= kControlBytes);
 

@@ -22,8 +22,12 @@ MPKC_INLINE u32 opaque(u32 value) {
 }
 
 // The compiler works out the addresses of all tasks before the first, and keeps them in some 70 registers. A GPU that
-// can't move registers to the task warps has none to spare, and nor has a kernel with a drafter's programs.
-MPKC_INLINE u32 unhoisted(u32 value) { return MPKC_MOVABLE_REGISTERS && !MPKC_DRAFTER ? value : opaque(value); }
+// can't move registers to the task warps has none to spare, and nor has the kernel with a drafter's programs.
+#if MPKC_MOVABLE_REGISTERS && !(MPKC_DRAFTER && (!defined(MPKC_PART) || MPKC_PART == MPKC_DRAFTER_PART))
+MPKC_INLINE u32 unhoisted(u32 value) { return value; }
+#else
+MPKC_INLINE u32 unhoisted(u32 value) { return opaque(value); }
+#endif
 
 MPKC_INLINE u32 thread() { return unhoisted(threadIdx.x); }
 MPKC_INLINE u32 block() { return blockIdx.x; }
@@ -391,8 +395,6 @@ MPKC_INLINE void load_shared(u32* four_words, const void* from) {
                : "memory");
 }
 
-MPKC_INLINE u32 load_shared_relaxed(const u32* from) { return *static_cast<const volatile u32*>(from); }
-
 MPKC_INLINE u32 load_shared_acquire(const u32* from) {
   u32 value;
   asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(from)) : "memory");
@@ -480,10 +482,6 @@ MPKC_INLINE void fence_shared_before_copies() { asm volatile("fence.proxy.async.
 MPKC_INLINE void barrier_expect(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
-}
-
-MPKC_INLINE void prefetch_into_l2(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 // On sm_120, a target that may lie in another block of the cluster makes the copy a function call.

@@ -100,9 +100,6 @@ class RingProducer {
 
   MPKC_INLINE bool stopped() const { return stopped_; }
 
-  // Says whether the next copies are among those that prefetch.cuh counts.
-  MPKC_INLINE void count_copies(bool counts) { counts_ = counts; }
-
   // Fills one slot.
   template <u32 kMostBytes = kSlotBytes>
   MPKC_INLINE void copy(const char* from, u32 bytes, Reuse reuse = Reuse::kReadOnce) {
@@ -203,7 +200,6 @@ class RingProducer {
     if constexpr (kBulkCopies) ptx::store_shared_relaxed(control().armed + barrier, next_.phase);
     if constexpr (!kBulkCopies) ptx::barrier_arrive_after_copies(control().full + barrier);
     if (shape_.copies_in_flight != 0) ++in_flight_, ++taken_;
-    if (counts_) ptx::store_shared_relaxed(&control().prefetched_bytes_copied, counted_bytes_ += bytes);
     next_.advance(shape_);
   }
 
@@ -229,6 +225,6 @@ class RingProducer {
 
   const RingShape shape_;
   RingCursor next_, landing_, freeing_;
-  u32 in_flight_ = 0, taken_ = 0, steps_seen_ = 0, counted_bytes_ = 0;
-  bool stopped_ = false, counts_ = false;
+  u32 in_flight_ = 0, taken_ = 0, steps_seen_ = 0;
+  bool stopped_ = false;
 };

@@ -1,8 +1,9 @@
 // Attention in a round, where the rows of a span all read the same cache. So the ring brings each piece once for up to
 // eight rows, and a warp takes its row through all the chunks of a split. It leaves what `Attend` would.
 //
-// Reading the chunks from shared memory takes the most time. Where the heads of two rows fit an `mma`, two warps form a
-// team instead: each takes both rows through every other chunk, and then hands the other its row's part.
+// At long contexts, reading the chunks from shared memory takes the most time. Where the heads of two rows fit an
+// `mma`, two warps form a team instead: each takes both rows through every other chunk, and then hands the other its
+// row's part.
 #pragma once
 #include "commands.cuh"
 #include "formula.cuh"
@@ -75,7 +76,7 @@ struct AttendRound {
     if constexpr (S::kHasSinks) S::Sinks::fetch(sink, c, item.head + lane() / 4 % kHeads);
     if (row < rows) stage_queries(c, item);
     const u32 seen = S::kSeesSpan ? rows : smaller(rows, item.first_row + kWarps);
-    if (item.has_own() && warp() < seen) stage_own(span, item, seen);
+    if (item.has_own()) stage_own(span, item, seen);
     sync_task();
     mark(c, Moment::kInputsReady);
 
@@ -111,50 +112,29 @@ struct AttendRound {
     return Staged::at(reinterpret_cast<const char*>(scratch<Scratch>().own[which]), Staged::kGroupBytes);
   }
 
-  // The first head waits for the matmul before. The others' loads then overlap, and mostly arrive at once.
+  // These loops stay rolled. With several vectors under way, the longer code cost more than their loads saved.
   static MPKC_INLINE void stage_queries(const Context& c, const Item& item) {
-    using Head = Sweep<typename S::Queries, 32>;
-    constexpr u32 kAtOnce = smaller(Head::kMostAtOnce, larger(1, smaller(kHeads - 1, 4)));
     u16* to = reinterpret_cast<u16*>(queries());
 #pragma unroll 1
-    for (u32 first = 0, end = 1; first < kHeads; first = end, end = smaller(end + kAtOnce, kHeads)) {
-      Head heads[kAtOnce] = {};
-#pragma unroll
-      for (u32 n = 0; n < kAtOnce; ++n) {
-        if (first + n < end) heads[n].start(c, item.head + first + n);
-      }
-#pragma unroll
-      for (u32 n = 0; n < kAtOnce; ++n) {
-        if (first + n >= end) break;
-        const u32 row = member() * kHeads + first + n;
-        clear_padding<Cache>(to, row);
-        heads[n].finish(c, item.head + first + n, nullptr,
-                        [&](u32 i, const auto& values) { store_bf16(to + blocked(row, i), values); });
-      }
+    for (u32 head = 0; head < kHeads; ++head) {
+      const u32 row = member() * kHeads + head;
+      clear_padding<Cache>(to, row);
+      sweep<typename S::Queries, 32>(c, item.head + head, nullptr,
+                                     [&](u32 i, const auto& values) { store_bf16(to + blocked(row, i), values); });
     }
   }
 
   // A warp takes the rows with its number in each block. Those of the item's own block also go into the cache.
   static MPKC_INLINE void stage_own(const Context& span, const Item& item, u32 seen) {
-    Sweep<typename S::Keys, 32> keys[2] = {};
-    Sweep<typename S::Values, 32> values[2] = {};
-#pragma unroll
-    for (u32 block = 0; block < 2; ++block) {
-      if (const u32 row = block * kWarps + warp(); row < seen) {
-        const Context c = span.at_row(span.row + row);
-        keys[block].start(c, item.cache_head()), values[block].start(c, item.cache_head());
-      }
-    }
-#pragma unroll
-    for (u32 block = 0; block < 2; ++block) {
-      if (const u32 row = block * kWarps + warp(); row < seen) {
-        const bool caches = block * kWarps == item.first_row && item.head % kHeadsPerCacheHead == 0;
-        const auto finish = [&](auto& sweep, u32 which) MPKC_INLINE_LAMBDA {
-          u16* to = scratch<Scratch>().own[which] + block * 8 * kSize;
-          stage_vector<Cache>(sweep, span.at_row(span.row + row), item.cache_head(), which, to, warp(), caches);
-        };
-        finish(keys[block], 0), finish(values[block], 1);
-      }
+#pragma unroll 1
+    for (u32 first = 0; first + warp() < seen; first += kWarps) {
+      const Context c = span.at_row(span.row + first + warp());
+      const bool caches = first == item.first_row && item.head % kHeadsPerCacheHead == 0;
+      Sweep<typename S::Keys, 32> key;
+      Sweep<typename S::Values, 32> value;
+      key.start(c, item.cache_head()), value.start(c, item.cache_head());
+      stage_vector<Cache>(key, c, item.cache_head(), 0, scratch<Scratch>().own[0] + first * kSize, warp(), caches);
+      stage_vector<Cache>(value, c, item.cache_head(), 1, scratch<Scratch>().own[1] + first * kSize, warp(), caches);
     }
   }
 

@@ -8,7 +8,6 @@ template <class S>
 struct GroupedMatmul : BatchMatmul<S> {
   using Base = BatchMatmul<S>;
   using Work = ExpertBlocks<S>;
-  static constexpr bool kIsPrefetched = false;
   static_assert(S::kBlockPairs == kBatchRows);
 
   static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {

@@ -24,10 +24,7 @@ struct BatchMatmul : Task {
     alignas(8) float sums[kWarps][kBatchTiles][kBatchRows * kTileRows];
   };
 
-  static constexpr bool kIsPrefetched = true;
-
-  template <class Ring>
-  static MPKC_INLINE void produce(Ring& ring, const Context& c, u32 first, u32 count) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 first, u32 count) {
     const u32 end = (first + count) * S::kWays;
 #pragma unroll 1
     for (u32 batch = first * S::kWays; batch < end && !ring.stopped(); batch += kBatchTiles) {
@@ -37,7 +34,7 @@ struct BatchMatmul : Task {
 #pragma unroll 1
         for (u32 tile = batch; tile < batch_end; tile += Strip::kSlotTurns) {
           const char* from = S::Matrix::at(c) + (u64(tile) * kTileStrips + strip) * Strip::kStripBytes;
-          ring.template gather<Strip::kSlotTurns, kWarps * Strip::kStripBytes>(
+          ring.gather<Strip::kSlotTurns, kWarps * Strip::kStripBytes>(
               from, Strip::kHasCodes ? smaller(Strip::kSlotTurns, batch_end - tile) : 1,
               kTileStrips * Strip::kStripBytes, Reuse::kReadOnce,
               smaller(kWarps, kTileStrips - strip) * Strip::kStripBytes);

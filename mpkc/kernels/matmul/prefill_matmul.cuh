@@ -10,10 +10,8 @@
 template <class S>
 struct PrefillMatmul : Task {
   using Strip = typename S::Encoding;
-  static constexpr bool kIsPrefetched = true;
 
-  template <class Ring>
-  static MPKC_INLINE void produce(Ring& ring, const Context& c, u32 task, u32) {
+  static MPKC_INLINE void produce(RingProducer& ring, const Context& c, u32 task, u32) {
     const MatmulSources sources = sources_of(c);
     sources.for_each_part<S>(task, [&](const Part& part) MPKC_INLINE_LAMBDA {
 #pragma unroll 1

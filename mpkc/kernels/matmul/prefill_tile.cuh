@@ -24,15 +24,15 @@ struct MatmulSources {
   }
 
   // Two slots, each with up to kStrips strips of 8 tiles.
-  template <class Strip, u32 kStrips, class Ring>
-  MPKC_INLINE void produce_weights(Ring& ring, const Part& part, u32 strip) const {
+  template <class Strip, u32 kStrips>
+  MPKC_INLINE void produce_weights(RingProducer& ring, const Part& part, u32 strip) const {
     const Reuse reuse = part.rows < rows ? Reuse::kReadAgain : Reuse::kReadOnce;
     const u32 bytes = (kStrips > 1 ? smaller(kStrips, part.end_strip - strip) : 1) * Strip::kStripBytes;
 #pragma unroll 1
     for (u32 half = 0; half < 2; ++half) {
       // Past the last tile, a slot gets that tile again, and its sums are dropped.
       const u32 tile = smaller(shape.first_tile_of(part.group) + half * kWarps, shape.tiles - 1);
-      ring.template gather<kWarps, kStrips * Strip::kStripBytes>(
+      ring.gather<kWarps, kStrips * Strip::kStripBytes>(
           matrix + (u64(tile) * shape.strips + strip) * Strip::kStripBytes, smaller(kWarps, shape.tiles - tile),
           shape.strips * Strip::kStripBytes, reuse, bytes);
     }

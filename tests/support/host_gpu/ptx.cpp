@@ -251,15 +251,6 @@ void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool) 
   copy_into(sim::current->block, to, from, bytes, barrier);
 }
 
-// Reading its ends lets the sanitizer see one that leaves the weights.
-void prefetch_into_l2(const void* from, u32 bytes) {
-  sim::require((u64(from) | bytes) % 16 == 0, "a prefetch is not aligned");
-  const volatile char* first = static_cast<const char*>(from);
-  [[maybe_unused]] const char ends = first[0] | first[bytes - 1];
-}
-
-u32 load_shared_relaxed(const u32* from) { return *static_cast<const volatile u32*>(from); }
-
 static sim::Block* member_of_cluster(u32 member) { return sim::current->block - block() % 2 + member; }
 
 template <class T>

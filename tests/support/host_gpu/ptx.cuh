@@ -108,8 +108,6 @@ void fence_global_before_copies();
 void fence_shared_before_copies();
 void barrier_expect(u64* barrier, u32 bytes);
 void start_bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, bool);
-void prefetch_into_l2(const void* from, u32 bytes);
-u32 load_shared_relaxed(const u32* from);
 void start_16_byte_copy(void* to, const void* from, bool);
 void barrier_arrive_after_copies(u64* barrier);
 void wait_for_16_byte_copies();
