@@ -74,7 +74,7 @@ def test_a_model_that_is_too_large_names_the_gpus_that_would_do(tmp_path, target
 
 @pytest.mark.slow
 def test_the_70b_model_is_proved_for_eight_gpus(tmp_path, quick_builds):
-    out = mpkc.build("llama-3.1-70b", tmp_path / "out", config_only=True, target="h100", gpus=8)
+    out = mpkc.build("llama-3.1-70b", tmp_path / "out", config_only=True, target="h100", gpus=8, compress=False)
     kernel = open_artifact(out).manifest.kernel
     assert kernel.buffers["weights"] == pytest.approx(141.1e9 / 8, rel=0.01) and kernel.device_bytes < 19e9
     # The floor is that of the model, whatever the ranks repeat or pad.

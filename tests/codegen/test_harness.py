@@ -132,7 +132,7 @@ def test_a_function_that_does_not_clear_its_tags_does_not_match(tmp_path, quick_
 
 def test_address_sanitizer_finds_a_planted_overrun(out):
     """It copies one command too many, which changes no result."""
-    result = run_sanitized(out, "engine.logits([1])", edit=("commands.cuh", "; n < Program::", "; n <= Program::"))
+    result = run_sanitized(out, "engine.logits([1])", edit=("commands.cuh", "; n < P::", "; n <= P::"))
     assert "AddressSanitizer: global-buffer-overflow" in result.stderr
 
 

@@ -107,6 +107,8 @@ def assert_rounds_match(engine, target, reference, prompts, drafts):
 @pytest.mark.parametrize("name", USUAL)
 def test_drafts_match_the_reference_alone_and_in_a_batch(device, tmp_path, name):
     """The rounds cross the end of a page, and with it the length at which attention splits."""
+    if device.name == "host" and name != "mtp":
+        pytest.skip("its steps are those of the others but DFlash, which the harness runs on two ranks")
     target, draft, reference = USUAL[name](tmp_path)
     with device.load(build_with_drafter(device, target, draft, 5, sms=8)) as engine:
         lengths = assert_rounds_match(engine, target, reference, [PROMPT], 5)
