@@ -7,10 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import mpkc
 from mpkc.codegen.nvrtc import compile_cubin
 from runtime_loader.cuda.cupy_device import CupyDevice
 from runtime_loader.cuda.driver import find_gpus
-from runtime_loader.cuda.packing import PACK_JOB, PACK_STRUCTS
+from runtime_loader.cuda.packing import PACK_JOB
 from runtime_loader.cuda.structs import Struct
 from runtime_loader.weights.layout import BF16
 
@@ -18,18 +19,27 @@ ROWS, COLUMNS = 80, 256
 PROBE = Struct("Probe", packed="const u32*", product="float*")
 
 
-def compile_probe():
-    declarations = (struct.declaration for struct in (*PACK_STRUCTS, PROBE))
-    probe = Path(__file__).with_name("wgmma_probe.cu").read_text()
-    return compile_cubin("\n".join(['#include "ptx.cuh"', *declarations, probe]), "sm_90a").data
+@pytest.fixture
+def probe(tmp_path, quick_builds):
+    """It follows a function's source, which has the pack kernel and all that the headers expect."""
+    graph = mpkc.Graph(target="h100")
+    weight = graph.weight("w", np.ones((ROWS, COLUMNS), np.float32))
+    graph.output("y", graph.linear(graph.input("x", COLUMNS), weight))
+    source = (graph.save(tmp_path / "out") / "ir/kernel.cu").read_text()
+    own = Path(__file__).with_name("wgmma_probe.cu").read_text()
+    return compile_cubin("\n".join([source, PROBE.declaration, own]), "sm_90a").data
+
+
+def test_the_probe_compiles_with_the_pack_kernel(probe):
+    assert b"mpkc_pack" in probe
 
 
 @pytest.mark.gpu
-def test_wgmma_reads_what_the_pack_kernel_writes():
+def test_wgmma_reads_what_the_pack_kernel_writes(probe):
     matrix = np.random.default_rng(0).normal(size=(ROWS, COLUMNS)).astype(ml_dtypes.bfloat16)
     product = np.empty((64, 16), np.float32)
     with closing(CupyDevice(find_gpus()[0])) as device:
-        device.load_module(compile_probe())
+        device.load_module(probe)
         source, packed, result = (device.allocate(size) for size in (matrix.nbytes, matrix.nbytes, product.nbytes))
         device.upload(source, matrix)
         shape = {"columns": COLUMNS, "first_row": 0, "tile_stride": BF16.tile_bytes(COLUMNS)}

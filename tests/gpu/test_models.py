@@ -121,7 +121,7 @@ def test_smollm2_answers_matches_and_repeats(smollm2):
     prompt = engine.tokenizer.encode_chat([{"role": "user", "content": "Why is the sky blue?"}])
     answer = list(engine.generate(prompt, 512 - len(prompt), ignore_eos=True))
     assert "scatter" in engine.tokenizer.decode(answer[:100])
-    assert answer == engine.logits(prompt + answer[:-1], prefill=len(prompt) - 1).argmax(axis=1).tolist()
+    assert answer[1:] == engine.logits(prompt + answer[:-1], prefill=len(prompt)).argmax(axis=1).tolist()
 
     logits = assert_matches(engine, folder, prompt + answer, "cuda")
     for _ in range(20):

@@ -207,7 +207,7 @@ def loops(g, n):
 
 def long_loop_body(g, n):
     x = vector(g)
-    invariant = chain(n, x, lambda h, _: g.apply("sin", h))
+    invariant = chain(n, x, lambda h, _: g.apply("tanh", -h))
     return g.repeat(3, x, lambda h: chain(n, h, lambda y, _: g.apply("tanh", y)) + invariant)
 
 
