@@ -268,7 +268,7 @@ def test_a_profile_covers_the_whole_step(tmp_path, flags):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert "at position 39" in result.stdout and "Longest stalls" in result.stdout
-    assert ("lm_head" in result.stdout) == ("--prefill" not in flags)
+    assert "lm_head" in result.stdout
 
     page = Page(tmp_path / "timeline.html")
     assert_ordered(page.spans)
