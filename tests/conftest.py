@@ -1,3 +1,4 @@
+import gc
 import importlib
 import tempfile
 
@@ -47,6 +48,12 @@ def pytest_collection_modifyitems(config, items):
         if marked and not is_available():
             for item in marked:
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    """The compiler makes many small objects, and each full collection would visit all of torch and transformers."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _keep_quick_cases(config, items):
