@@ -65,6 +65,7 @@ def test_run_bench_inspect_verify_and_metrics_know_of_the_drafter(model, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["eagle3", "mtp"])
+@pytest.mark.slow
 def test_a_bundle_holds_the_drafter_too(published, tmp_path, name):
     target, draft = published[name]
     target = shutil.copytree(target, tmp_path / "sources/target")
@@ -162,6 +163,7 @@ def test_each_drafter_and_its_drafts_change_the_key():
     assert len({BuildJob("qwen3-8b", each).key() for each in options}) == len(drafts)
 
 
+@pytest.mark.slow
 def test_a_round_of_dflash_reads_what_its_shapes_add_up_to(tmp_path):
     """The model's layers, the drafter, and the head twice. The weights of its keys and values are read twice."""
     options = {"config_only": True, "target": "h100", "sms": 4, "max_batch": 1, "compress": False}

@@ -118,6 +118,7 @@ def test_drafts_match_the_reference_alone_and_in_a_batch(device, tmp_path, name)
 
 @pytest.mark.parametrize("name", VARIANTS)
 @on("emulator", "gpu")
+@pytest.mark.slow
 def test_variants_match_the_reference(device, tmp_path, name):
     target, draft, reference = VARIANTS[name](tmp_path)
     with device.load(build_with_drafter(device, target, draft, 3, compress="tied" in name)) as engine:
@@ -125,6 +126,7 @@ def test_variants_match_the_reference(device, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", USUAL)
+@pytest.mark.slow
 def test_drafts_match_on_two_ranks(device, tmp_path, name):
     if device.name == "host" and name != "dflash":
         pytest.skip("one drafter shows the order of the ranks' steps")
@@ -140,6 +142,7 @@ def generated_in_exact_rounds(target, draft, tokens=None):
         return [choice.token for choice in generation], generation
 
 
+@pytest.mark.slow
 def test_dflash_takes_as_many_steps_as_dflash_generate(tmp_path, monkeypatch):
     from dflash.model import dflash_generate
 
@@ -154,6 +157,7 @@ def test_dflash_takes_as_many_steps_as_dflash_generate(tmp_path, monkeypatch):
     assert (generation.drafted_tokens, generation.accepted_tokens) == (5 * rounds, ANSWER_TOKENS - generation.steps)
 
 
+@pytest.mark.slow
 def test_eagle3_takes_as_many_steps_as_its_reference(tmp_path):
     target, draft, reference = USUAL["eagle3"](tmp_path)
     tokens, generation = generated_in_exact_rounds(target, draft, 3)

@@ -80,6 +80,7 @@ def test_a_batch_gets_the_models_own_tokens_up_to_each_limit(exact, model, draft
 
 
 @pytest.mark.parametrize("model", ["paged", "windowed", "recurrent"])
+@pytest.mark.slow
 def test_a_next_turn_reuses_what_rounds_have_left_in_both_states(exact, model):
     engine, folder = exact(model, kv_cache_tokens=512)
     caught_up, run = [], engine.backend.run
@@ -109,6 +110,7 @@ def test_no_row_passes_the_end_of_the_context(exact):
 
 
 @pytest.mark.parametrize("model", ["paged", "recurrent"])
+@pytest.mark.slow
 def test_requests_that_preempt_each_other_in_small_pools_keep_their_tokens(exact, model):
     engine, folder = exact(model, kv_cache_tokens=192)
     requests = [(toy_tokens(58, 301, n), 14, replace(SAMPLED, seed=n)) for n in range(3)]
@@ -147,6 +149,7 @@ def test_auto_goes_from_plain_steps_to_rounds_and_back(exact):
 
 
 @pytest.mark.parametrize("model", ["paged", "recurrent"])
+@pytest.mark.slow
 def test_the_kernel_samples_drafts_and_tokens_with_the_same_noise(device, tmp_path, model):
     folder, prompts = MODELS[model](tmp_path / model), [toy_tokens(57, 301), [4]]
     with device.load(build_with_drafter(device, folder, folder, 3)) as engine:

@@ -114,7 +114,6 @@ def test_rows_that_share_their_cache_match_as_attention_starts_to_split(device, 
 
 @on("host", "gpu")
 @pytest.mark.parametrize("case", ["sinks", "fp8 cache", "no bulk copies"])
-@on("emulator", "gpu")
 def test_rounds_give_the_logits_of_plain_steps_with_other_attention_and_copies(device, tmp_path, case):
     """Plain steps are compared with transformers in each of these cases elsewhere."""
     toy = (
