@@ -2,23 +2,30 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
+from numbers import Integral
 from typing import Self
 
 import numpy as np
 
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import ModelInfo
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import UsageError, option
 from runtime_loader.scheduling import Generation, SchedulingOptions, Stats, Worker
 from runtime_loader.scheduling.backend import Backend, Floats
+from runtime_loader.scheduling.guide import Grammar
 from runtime_loader.scheduling.loan import Loan
-from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.scheduling.sampling import MAX_BIASES, Sampling
 from runtime_loader.scheduling.worker import optional_count
 from runtime_loader.text import Tokenizer, end_token_ids
 from runtime_loader.text.generation_config import GREEDY, GenerationConfig, with_options
+from runtime_loader.text.grammar import Grammars
 from runtime_loader.text.prompts import check_prompt
 from runtime_loader.weights.sources import Weights
+from runtime_loader.weights.update import NamedArrays, update_weights
+
+MAX_STOP_TOKENS = 256
 
 _LOGITS_BYTES_PER_LAUNCH = 1 << 28
 
@@ -39,6 +46,10 @@ class Engine:
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
         return tuple(token for token in end_token_ids(self.weights.text) if 0 <= token < self._model.vocab_size)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self._model.vocab_size, self.end_tokens)
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
@@ -97,8 +108,15 @@ class Engine:
         sampling: Sampling = GREEDY,
         ignore_eos: bool = False,
         notify: Callable[[], None] | None = None,
+        stop_token_ids: Iterable[int] = (),
+        min_tokens: int = 0,
+        grammar: Grammar | None = None,
+        score_prompt: bool = False,
     ) -> Generation:
-        """Checks a request and queues it. `notify` runs on the scheduler's thread after each change: keep it short."""
+        """Checks a request and queues it. `notify` runs on the scheduler's thread after each change: keep it short.
+
+        `score_prompt` fills the generation's `prompt_scores`. A `grammar` ends its answer, whatever `ignore_eos` says.
+        """
         self._require("generate")
         prompt = check_prompt(self._model, prompt_ids, new_tokens=1)
         max_new_tokens = optional_count("max_new_tokens", max_new_tokens)
@@ -106,6 +124,22 @@ class Engine:
             raise UsageError(f"sampling must be a Sampling, not {sampling!r}.")
         if notify is not None and not callable(notify):
             raise UsageError(f"notify must be a function without arguments, not {notify!r}.")
+        if grammar is not None and not isinstance(grammar, Grammar):
+            raise UsageError(f"grammar must come from `engine.grammars.compile`, not be {grammar!r}.")
+        stops = self._token_ids("stop_token_ids", stop_token_ids, MAX_STOP_TOKENS)
+        self._token_ids("logit_bias", sampling.logit_bias, MAX_BIASES)
+        min_tokens = optional_count("min_tokens", min_tokens, least=0) or 0
+        if max_new_tokens is not None and min_tokens > max_new_tokens:
+            raise UsageError(f"{option('min_tokens')} is {min_tokens}, which is more than the answer may have.")
+        if self.artifact.manifest.format_version == 1 and (
+            grammar or sampling.logit_bias or min_tokens or score_prompt
+        ):
+            raise UsageError(
+                "This artifact is of format 1, whose kernels have no structured output, logit biases, minimum length "
+                "or scores of a prompt. Rebuild it with `mpkc build`."
+            )
+        if score_prompt and sampling.logprobs is None:
+            sampling = replace(sampling, logprobs=0)
         # The commands and the server apply some of its keys, and have given their own warning by now.
         self.generation_config.warn_of_unapplied((), self._model.max_seq_len)
         if max_new_tokens is None:
@@ -113,7 +147,22 @@ class Engine:
         else:
             wanted = len(prompt) + max_new_tokens - 1
         positions = min(wanted, self._model.max_seq_len - 1)
-        return self._worker.submit(prompt, positions, sampling, () if ignore_eos else self.end_tokens, notify)
+        ends = tuple(dict.fromkeys([*(() if ignore_eos and not grammar else self.end_tokens), *stops]))
+        return self._worker.submit(
+            prompt,
+            positions,
+            sampling,
+            ends,
+            notify,
+            min_tokens=min_tokens,
+            grammar=grammar,
+            scores_prompt=score_prompt,
+        )
+
+    def update_weights(self, named_arrays: NamedArrays) -> None:
+        """Replaces some or all weights, named as in the checkpoint, and drops cached prefixes. All or nothing."""
+        self._require("generate")
+        update_weights(self.artifact, self.backend, named_arrays, self._worker.lend)
 
     def logits(self, token_ids: Iterable[int], *, prefill: int = 0) -> Floats:
         """The FP32 logits after each token but the first `prefill`, which are prefilled: [tokens, vocabulary]."""
@@ -166,6 +215,15 @@ class Engine:
     def _model(self) -> ModelInfo:
         assert self.artifact.manifest.model is not None, "only a model has the capabilities that need one"
         return self.artifact.manifest.model
+
+    def _token_ids(self, keyword: str, given: Iterable[int], limit: int) -> list[int]:
+        tokens, size = list(given) if isinstance(given, Iterable) else [given], self._model.vocab_size
+        if len(tokens) > limit:
+            raise UsageError(f"{option(keyword)} has {len(tokens)} tokens, and the limit is {limit}.")
+        for token in tokens:
+            if not isinstance(token, Integral) or not 0 <= int(token) < size:
+                raise UsageError(f"{option(keyword)} has {token!r}, and the model's token ids are 0 to {size - 1}.")
+        return list(map(int, tokens))
 
     def _require(self, capability: str) -> None:
         self._worker.require_open()

@@ -77,7 +77,7 @@ class RequestQueue:
                 request.release_state()
                 request.state, request.was_preempted = self._cache.sequence(request.salt), True
             if not request.is_decoding:  # Others may have computed more of its prefix by now.
-                self._credit_reuse(request, request.state.reuse(request.token_ids))
+                self._credit_reuse(request, request.state.reuse(request.reusable))
         for request in requests:
             while request.is_running and not request.state.secure(len(request.token_ids)):
                 if gently:
@@ -163,7 +163,7 @@ class RequestQueue:
 
     def _start(self, request: Request) -> bool:
         state = self._cache.sequence(request.salt)
-        reused = state.reuse(request.token_ids)
+        reused = state.reuse(request.reusable)
         if not state.secure(len(request.token_ids)):
             state.release()
             return False

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime_loader.scheduling.guide import Guide
 from runtime_loader.scheduling.sampling import Sampling
 
 Floats = NDArray[np.float32]
@@ -90,9 +91,13 @@ class Span:
     tables: Sequence[Table]
     """One for each of the manifest's states. Those that the run does not use may be empty."""
     generated: int = 0
-    """How many at the end of `token_ids` are output rather than prompt. Only penalties care."""
+    """How many at the end of `token_ids` are output rather than prompt. Penalties and `min_tokens` care."""
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     end_tokens: Sequence[int] = ()
+    min_tokens: int = 0
+    """Until the output has this many tokens, an end token is chosen only if the guide allows nothing else."""
+    guide: Guide | None = None
+    """It has seen none but known tokens. The backend takes it further, and applies its masks before all sampling."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "known", len(self.token_ids))

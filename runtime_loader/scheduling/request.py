@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from runtime_loader.scheduling.backend import Choice, Outcome, Span
+from runtime_loader.scheduling.guide import Guide
 from runtime_loader.scheduling.rounds import DrafterState
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.scheduling.sequence import SequenceState
@@ -21,7 +22,8 @@ class Generation:
     """A blocking iterator of a request's choices, the end token included. Any thread may use it.
 
     Choices queue up without bound, so a reader that stalls holds up nobody. `poll`, `done`, `cancel`, `finish_reason`,
-    `cached_tokens`, `steps`, `drafted_tokens` and `accepted_tokens` are public; the other methods are the scheduler's.
+    `cached_tokens`, `prompt_scores`, `steps`, `drafted_tokens` and `accepted_tokens` are public; the other methods are
+    the scheduler's.
     """
 
     def __init__(self, notify: Callable[[], None] | None, on_cancel: Callable[[], None]) -> None:
@@ -29,6 +31,8 @@ class Generation:
         """Why it ended. It is None while the request runs, and if it failed."""
         self.cached_tokens = 0
         """How much of the prompt was found in the KV cache."""
+        self.prompt_scores: list[Choice] = []
+        """If they were asked for: the prompt's tokens after the first. All are here before any choice arrives."""
         self.steps = 0
         """The passes through the model that have chosen tokens."""
         self.drafted_tokens = self.accepted_tokens = 0
@@ -124,6 +128,9 @@ class Request:
     """The most positions that the request can fill. Its last token is chosen but never fed."""
     sampling: Sampling
     end_tokens: tuple[int, ...]
+    min_tokens: int = 0
+    guide: Guide | None = None
+    scores_prompt: bool = False
     generation: Generation
     short_context: int | None
     """The model's `short_context`, past which the request's state is computed again."""
@@ -152,6 +159,15 @@ class Request:
         return self.generated > 0 and self.uncached == 1
 
     @property
+    def is_scoring(self) -> bool:
+        return self.scores_prompt and len(self.generation.prompt_scores) < self.prompt_length - 1
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens to look for in the cache. A row that is still to be scored has to be computed."""
+        return self.token_ids[: len(self.generation.prompt_scores) + 1] if self.is_scoring else self.token_ids
+
+    @property
     def is_spent(self) -> bool:
         """Whether its last row is in a step that has started."""
         return self.state.length == self.max_positions
@@ -174,6 +190,7 @@ class Request:
 
     def span(self, rows: int, steps: int, round_drafts: int = 0) -> Span:
         fields = {"generated": self.generated, "sampling": self.sampling, "end_tokens": self.end_tokens}
+        fields |= {"min_tokens": self.min_tokens, "guide": self.guide} | ({"outputs": rows} if self.is_scoring else {})
         if self.drafter and round_drafts:
             return self.drafter.span(self.token_ids, round_drafts, steps, **fields)
         return self.state.span(self.token_ids, rows, steps, **fields)
@@ -184,7 +201,7 @@ class Request:
         The stand-in is the last token, which is in no page's key.
         """
         if self.is_running:
-            self._fed_in_run, self._chosen_in_run = span.rows, [0] * span.outputs
+            self._fed_in_run, self._chosen_in_run = span.rows, [0] * (span.stop == span.known)
             self.end_run()
             self._is_presumed = True
 
@@ -200,6 +217,9 @@ class Request:
             self._chosen_in_run += [choice.token for choice in outcome.choices]
         elif outcome.choices:
             self.token_ids[-1] = outcome.choices[0].token
+        if outcome.scores and self.is_scoring:  # After a preemption, it may have some of them already.
+            first = self.state.length + self._fed_in_run - len(outcome.choices) - len(outcome.scores)
+            self.generation.prompt_scores += outcome.scores[len(self.generation.prompt_scores) - first :]
 
     def deliver(self) -> None:
         if self._undelivered:
@@ -231,7 +251,7 @@ class Request:
         if has_ended_prompt:  # A chat's next turn parts from it here if the template drops the answer's reasoning.
             self.state.bookmark()
 
-    def finish_reason(self) -> FinishReason | None:
+    def ending(self) -> FinishReason | BaseException | None:
         if self.generated and self.token_ids[-1] in self.end_tokens:
-            return "stop"
+            return (self.guide and self.guide.error) or "stop"
         return "length" if self.is_spent else None

@@ -1,20 +1,24 @@
 """How a request's tokens are chosen."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from math import inf
 from numbers import Integral, Real
 
 from runtime_loader.errors import UsageError, option
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1024
 GREEDY_BELOW = 1e-5
 """A lower temperature counts as 0: dividing by it would only overflow."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """They apply in this order, as in transformers: penalties, temperature, top-k, top-p, min-p."""
+    """They apply in this order, as in transformers: biases, penalties, temperature, top-k, top-p, min-p."""
 
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    """Added to the logits of these tokens."""
     repetition_penalty: float = 1.0
     """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the output."""
     presence_penalty: float = 0.0
@@ -42,6 +46,7 @@ class Sampling:
             self._require("seed", Integral, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
             self._require("logprobs", Integral, 0, MAX_TOP_LOGPROBS)
+        object.__setattr__(self, "logit_bias", _checked_biases(self.logit_bias))
 
     @property
     def is_greedy(self) -> bool:
@@ -59,3 +64,19 @@ class Sampling:
             bounds = f"of at least {low}" if high == inf else f"from {low} to {high}"
             raise UsageError(f"{option(name)} must be {noun} {bounds}, not {value!r}.")
         object.__setattr__(self, name, (int if isinstance(value, Integral) else float)(getattr(self, name)))
+
+
+def _checked_biases(biases: Mapping[int, float]) -> dict[int, float]:
+    if not isinstance(biases, Mapping) or len(biases) > MAX_BIASES:
+        raise UsageError(f"{option('logit_bias')} must map at most {MAX_BIASES} token ids to numbers.")
+    for token, bias in biases.items():
+        if (
+            not isinstance(token, Integral)
+            or int(token) < 0
+            or not isinstance(bias, Real)
+            or not abs(float(bias)) <= 100
+        ):
+            raise UsageError(
+                f"{option('logit_bias')} must map token ids to numbers from -100 to 100, not {token!r} to {bias!r}."
+            )
+    return {int(token): float(bias) for token, bias in biases.items()}

@@ -42,7 +42,7 @@ class Scheduler:
         self._to_deliver: list[Request] = []
         self._calm_steps, self._has_room = 0, True
         self._next: Plan = {}
-        self._ended: dict[Request, FinishReason] = {}
+        self._ended: dict[Request, FinishReason | BaseException] = {}
 
     def advance(self, is_needed_elsewhere: Callable[[], bool]) -> None:
         """A run, and then each step that was planned ahead. No plan outlasts the call."""
@@ -76,6 +76,7 @@ class Scheduler:
         budget = min(room, self._prefill_chunk or (beside if rows else room))
         widest = min(budget, widest_chunk(self._backend, position))
         rows |= _share(prompts, budget) if widest > 1 else dict.fromkeys(prompts[:budget], 1)
+        _limit_scoring(rows, self._backend.max_spans)
         is_steady = len(rows) == len(requests) and (widest <= 1 or all(each.uncached == 1 for each in prompts))
         self._calm_steps = self._calm_steps + 1 if is_steady else 0
         return rows, is_steady and (len(rows) < CROWD or self._calm_steps > CALM_STEPS)
@@ -120,7 +121,7 @@ class Scheduler:
         for request in plan:
             if request.is_running and request not in failures:
                 request.end_run()
-                if reason := request.finish_reason():
+                if reason := request.ending():
                     self._ended[request] = reason
         if failures:
             self._dismiss_ended()
@@ -170,6 +171,14 @@ def _share(prompts: list[Request], budget: int) -> dict[Request, int]:
         if allowed := budget - sum(rows.values()) + rows.get(request, 0):
             rows[request] = request.state.reserve(min(request.uncached, allowed))
     return rows
+
+
+def _limit_scoring(rows: dict[Request, int], max_outputs: int) -> None:
+    """Every row of a prompt that is scored is an output. Each request is sure of one."""
+    spare = max_outputs - len(rows)
+    for request in (request for request in rows if request.is_scoring and rows[request]):
+        rows[request] = min(rows[request], 1 + spare)
+        spare -= rows[request] - 1
 
 
 def _steps_for(requests: list[Request]) -> int:

@@ -14,6 +14,7 @@ from runtime_loader.artifact.manifest import MAX_BATCH, Manifest
 from runtime_loader.errors import KernelError, UsageError, option
 from runtime_loader.scheduling.admission import RequestQueue
 from runtime_loader.scheduling.backend import Backend
+from runtime_loader.scheduling.guide import Grammar, Guide
 from runtime_loader.scheduling.kv_cache import KvCache
 from runtime_loader.scheduling.request import Generation, Request
 from runtime_loader.scheduling.sampling import Sampling
@@ -62,12 +63,12 @@ class SchedulingOptions:
         )
 
 
-def optional_count(keyword: str, value: object) -> int | None:
+def optional_count(keyword: str, value: object, least: int = 1) -> int | None:
     """None stands for the default. A numpy integer becomes an `int`, which cannot overflow later."""
     if value is None:
         return None
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise UsageError(f"{option(keyword)} must be a whole number of at least 1, not {value!r}.")
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise UsageError(f"{option(keyword)} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
@@ -103,6 +104,10 @@ class Worker:
         sampling: Sampling,
         end_tokens: tuple[int, ...],
         notify: Callable[[], None] | None,
+        *,
+        min_tokens: int = 0,
+        grammar: Grammar | None = None,
+        scores_prompt: bool = False,
     ) -> Generation:
         self.cache.require_room(max_positions)
         request = Request(
@@ -111,6 +116,9 @@ class Worker:
             max_positions=max_positions,
             sampling=replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling,
             end_tokens=end_tokens,
+            min_tokens=min_tokens,
+            guide=Guide(grammar, len(prompt)) if grammar else None,
+            scores_prompt=scores_prompt,
             generation=Generation(notify, self._note_cancellation),
             short_context=self._short_context,
         )

@@ -119,7 +119,8 @@ class Parameters(Shape):
         raise NotImplementedError
 
     def sampling(self, defaults: Sampling) -> Sampling:
-        asked = {field.name: getattr(self, field.name) for field in fields(Sampling)} | {"logprobs": self.alternatives}
+        asked: Json = {field.name: getattr(self, field.name, None) for field in fields(Sampling)}
+        asked["logprobs"] = self.alternatives
         sampling = defaults
         for name, value in asked.items():
             try:

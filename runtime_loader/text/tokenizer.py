@@ -72,6 +72,10 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
 
+    def definition(self) -> str:
+        """As in tokenizer.json, with the tokens that other files declare."""
+        return str(self._backend.to_str())
+
     def encode_raw(self, text: str) -> list[int]:
         """The text's ids, and those that the tokenizer adds, such as a BOS. The text may spell special tokens."""
         return list(self._encoder.encode(text, add_special_tokens=True).ids)

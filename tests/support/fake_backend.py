@@ -21,6 +21,7 @@ from runtime_loader.artifact.manifest import Kernel, Manifest, ModelInfo, State
 from runtime_loader.engine import Engine
 from runtime_loader.scheduling import SchedulingOptions
 from runtime_loader.scheduling.backend import Choice, Slots
+from runtime_loader.scheduling.guide import allowed_tokens
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.weights.sources import Weights
 
@@ -163,12 +164,32 @@ class FakeBackend:
         tokens, known = [*span.token_ids[: span.known], *span.drafts], span.known
         stops = range(span.stop - span.outputs + 1, span.stop + 1)
         chosen = [self.choose(tokens[:stop], span, span.generated + stop - known) for stop in stops]
+        chosen = self._steered(span, chosen, stops)
         results = [
             None if token is None else self._choice(tokens[stop] if stop < known else token, span.sampling)
             for stop, token in zip(stops, chosen, strict=True)
         ]
         one_hot = np.equal.outer(chosen, range(self.vocab)).astype(np.float32) if logits else None
         return span.outcome(results, one_hot)
+
+    def _steered(self, span, chosen, stops):
+        """A token with a positive bias wins. One that is not allowed gives way to the next that is."""
+        if not (span.guide or span.min_tokens or span.sampling.logit_bias) or span.stop < span.known:
+            return chosen
+        allowed = np.ones((1 + len(span.drafts), self.vocab), bool)
+        if span.guide:
+            allowed = allowed_tokens(span.guide, span.token_ids[: span.known], span.drafts)[:, : self.vocab]
+        steered = []
+        for token, stop in zip(chosen, stops, strict=True):
+            if token is not None and stop >= span.known:
+                scores = -((np.arange(self.vocab) - token) % self.vocab) / self.vocab
+                for biased, bias in span.sampling.logit_bias.items():
+                    scores[biased] += bias
+                if span.generated + stop - span.known < span.min_tokens:
+                    scores[list(span.end_tokens)] = -1e30
+                token = int(np.where(allowed[stop - span.known], scores, -np.inf).argmax())
+            steered.append(token)
+        return steered
 
     def _step_slots(self, pool, slots, span, history):
         assert not span.start or pool[slots.initial] == history[span.start], "a wrong slot"

@@ -1,0 +1,82 @@
+"""Follows a sequence through its grammar, and says which tokens may come next.
+
+A mask has a bit for each token, from the lowest bit of its first word on. A token whose bit is 0 is not chosen.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from numpy.typing import NDArray
+
+from runtime_loader.errors import UsageError
+from runtime_loader.weights.layout import ceil_div
+
+_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Any number of requests may use it."""
+
+    matcher: LLMatcher
+    vocab_size: int
+    end_tokens: tuple[int, ...]
+
+    @property
+    def mask_words(self) -> int:
+        return ceil_div(self.vocab_size, 32)
+
+
+class Guide:
+    """One sequence's place in a grammar. A grammar that is complete, or has failed, allows only its end tokens."""
+
+    def __init__(self, grammar: Grammar, prompt_length: int) -> None:
+        self.grammar, self.matcher, self._length = grammar, grammar.matcher.deep_copy(), prompt_length
+
+    @property
+    def error(self) -> UsageError | None:
+        if not self.matcher.is_error():
+            return None
+        return UsageError(f"The grammar could not be followed to its end: {self.matcher.get_error().splitlines()[0]}")
+
+    def follow(self, tokens: Sequence[int], stop: int) -> None:
+        """`tokens` are the sequence's last ones before position `stop`, and reach back to those that it has seen."""
+        for token in tokens[len(tokens) - (stop - self._length) :]:
+            if token not in self.grammar.end_tokens:
+                self.matcher.consume_token(token)
+        self._length = stop
+
+
+def fill_masks(guides: Sequence[Guide], drafts: Sequence[Sequence[int]], masks: NDArray[np.int32]) -> None:
+    """Each guide gets a row for its next token, and one for the token after each of its drafts.
+
+    The rows after a draft that the grammar forbids mean nothing: that draft can't be accepted.
+    """
+    jobs, row = [], 0
+    for guide, own in zip(guides, drafts, strict=True):
+        jobs.append((guide.matcher, row, list(own)))
+        row += 1 + len(own)
+    assert masks.flags.c_contiguous and len(masks) == row
+    executor, memory = _executor(os.getpid()), (masks.ctypes.data, masks[0].nbytes, row)
+    if plain := [(matcher, first) for matcher, first, own in jobs if not own]:
+        executor.unsafe_compute_mask_ptr(plain, *memory)
+    if drafted := [job for job in jobs if job[2]]:
+        executor.unsafe_compute_mask_ptr_with_draft_token(drafted, *memory)
+
+
+def allowed_tokens(guide: Guide, tokens: Sequence[int], drafts: Sequence[int]) -> NDArray[np.bool_]:
+    """[row, token], for a backend that samples on the host. `tokens` are all those that are known."""
+    guide.follow(tokens, len(tokens))
+    masks = np.zeros((1 + len(drafts), guide.grammar.mask_words), np.int32)
+    fill_masks([guide], [drafts], masks)
+    return np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little").astype(np.bool_)
+
+
+@cache
+def _executor(process: int) -> LLExecutor:
+    """A forked child lacks its parent's threads."""
+    return LLExecutor(min(_THREADS, len(os.sched_getaffinity(0))))
