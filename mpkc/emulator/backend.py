@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mpkc.emulator.drafting import Drafting
 from mpkc.emulator.machine import Machine
 from mpkc.emulator.memory import RankMemory, Resident, StepTable
-from mpkc.emulator.weights import convert
+from mpkc.emulator.weights import convert, replace_weights
 from mpkc.ir.storage import BufferRef
 from mpkc.kernels.program import read_program, read_tables
 from mpkc.kernels.sampling.reference import choose, score
@@ -23,6 +23,7 @@ from runtime_loader.cuda.faults import explain
 from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span
 from runtime_loader.support.progress import byte_progress, format_bytes
+from runtime_loader.weights.new_tensors import Update
 
 
 class Emulator:
@@ -51,6 +52,7 @@ class Emulator:
             )
 
     def load_weights(self, checkpoint: Checkpoint | None) -> None:
+        self.checkpoint = checkpoint
         with byte_progress("Loading weights", self._weight_bytes // 2) as advance:
             for weight in self._graph.weights:
                 each = product(weight.layers, range(weight.experts))
@@ -58,6 +60,9 @@ class Emulator:
                 for resident, own in zip(self._residents, zip(*copies, strict=True), strict=True):
                     resident.weights.append(list(own))
                     advance(sum(copy.nbytes for copy in own) // 2)
+
+    def update_weights(self, update: Update) -> None:
+        replace_weights(self._graph.weights, [resident.weights for resident in self._residents], update)
 
     def max_rows(self, position: int) -> int:
         return max(self.max_spans, self._kernel.rows("prefill"))

@@ -23,9 +23,11 @@ from runtime_loader.cuda.rank import Rank, launch_argument
 from runtime_loader.cuda.request import PENDING, Request, count_accepted, decode_result, encode_request, result_words
 from runtime_loader.cuda.staging import STAGING_BYTES
 from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
+from runtime_loader.cuda.weight_update import write_update
 from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span, count_decoding
 from runtime_loader.support.progress import format_bytes
+from runtime_loader.weights.new_tensors import Update
 
 _POLL_SECONDS = 20e-6
 _SPARE_BYTES = 512 << 20
@@ -34,6 +36,7 @@ _SPARE_BYTES = 512 << 20
 
 class CudaBackend:
     needs_finite_state = False
+    _reads_gpu_arrays = True
     _argument = staticmethod(launch_argument)
 
     def __init__(self, artifact: Artifact, devices: Sequence[Device]) -> None:
@@ -65,9 +68,13 @@ class CudaBackend:
                 rank.device.load_kernel(entry.name, entry.shared_bytes)
 
     def load_weights(self, checkpoint: Checkpoint | None) -> None:
+        self.checkpoint = checkpoint
         for rank in self.ranks:
             rank.allocate()
         pack_weights(self.ranks, self._kernel, checkpoint)
+
+    def update_weights(self, update: Update) -> None:
+        write_update(self.ranks, self._kernel, update, reads_gpu_arrays=self._reads_gpu_arrays)
 
     def max_rows(self, position: int) -> int:
         most = self._kernel.rows("prefill")

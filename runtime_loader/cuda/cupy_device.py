@@ -101,6 +101,9 @@ class CupyDevice:
     def download(self, target: np.ndarray, address: int) -> None:
         self._copy(target.ctypes.data, address, target.nbytes, self._stream)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._copy(target, source, size, self._stream)
+
     def launch(self, kernel: str, blocks: int, threads: int, argument: bytes, shared_bytes: int = 0) -> None:
         struct = ctypes.create_string_buffer(argument)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(struct))
@@ -136,6 +139,10 @@ class CupyDevice:
     def synchronize(self) -> None:
         with self._selected():
             self._runtime.streamSynchronize(self._stream)
+
+    def wait_for_gpu(self, index: int) -> None:
+        with self._selected(), self._cuda.Device(index):
+            self._runtime.deviceSynchronize()
 
     def close(self) -> None:
         with self._selected() if os.getpid() == self._process else nullcontext():

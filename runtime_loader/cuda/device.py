@@ -41,6 +41,9 @@ class Device(Protocol):
 
     def download(self, target: np.ndarray, address: int) -> None: ...
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """The source may be on any GPU."""
+
     def launch(self, kernel: str, blocks: int, threads: int, argument: bytes, shared_bytes: int = 0) -> None:
         """With shared memory the launch is cooperative: all blocks run at once, or it fails."""
 
@@ -50,6 +53,9 @@ class Device(Protocol):
     def is_idle(self) -> bool: ...
 
     def synchronize(self) -> None: ...
+
+    def wait_for_gpu(self, index: int) -> None:
+        """Waits for all that this process has queued on that GPU, on any stream."""
 
     def close(self) -> None:
         """Frees all that was allocated."""

@@ -4,7 +4,8 @@ Artifacts carry their own pack kernels, so the names of those and the byte layou
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from math import prod
 
@@ -13,12 +14,21 @@ import numpy as np
 from runtime_loader.artifact.manifest import Kernel, PackStep
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.rank import Rank
-from runtime_loader.cuda.spills import SpillPool
-from runtime_loader.cuda.staging import RANDOM_COLUMNS_JOB, RANDOM_JOB, STAGING_BYTES, THREADS, Staging
+from runtime_loader.cuda.spills import SPILLS_JOB, SpillPool
+from runtime_loader.cuda.staging import (
+    CHECK_JOB,
+    GATHER_JOB,
+    RANDOM_COLUMNS_JOB,
+    RANDOM_JOB,
+    STAGING_BYTES,
+    THREADS,
+    Staging,
+)
 from runtime_loader.cuda.structs import Struct
 from runtime_loader.errors import MpkcError
 from runtime_loader.support.progress import byte_progress
 from runtime_loader.weights.codes import Codes, Offsets, as_slice
+from runtime_loader.weights.dlpack import Array
 from runtime_loader.weights.formats import QuantizedFormat, quantized_formats
 from runtime_loader.weights.formats.bf12 import SPILL_BYTES
 from runtime_loader.weights.layout import BF12, STRIP_COLUMNS, TILE_ROWS, Encoding, Shard, ceil_div, round_up
@@ -66,6 +76,9 @@ CODES_JOB = Struct(
 )
 READ_JOB = Struct("ReadJob", source="const char*", sink="u32*")
 PACK_STRUCTS = [PACK_JOB, COMPRESS_JOB, QUANTIZE_JOB, CODES_JOB, RANDOM_JOB, RANDOM_COLUMNS_JOB, READ_JOB]
+PACK_STRUCTS += [GATHER_JOB, CHECK_JOB, SPILLS_JOB]
+
+_StoredCodes = tuple[Codes, range]
 
 _PADDING = 0xFFFFFFFF
 _MOST_SPILLED = 0.02
@@ -87,23 +100,21 @@ def _quantized_among(encodings: Iterable[Encoding]) -> list[QuantizedFormat]:
 
 def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint | None) -> None:
     """The ranks' weight buffers must hold zeros, which stay as padding. With no checkpoint, the weights are random."""
-    packers = [_RankPacker(rank, kernel.pack_steps, checkpoint) for rank in ranks]
-    total = sum(_bytes_of(step) * step.copies * step.experts for step in kernel.pack_steps)
-    with byte_progress("Loading weights", total) as advance:
-        for step in kernel.pack_steps:
+    steps = kernel.pack_steps
+    for rank in ranks if any(step.encoding == BF12 for step in steps) else ():
+        rank.spills = SpillPool(rank.device, rank.bound["weights"])
+    total = sum(_bytes_of(step) * step.copies * step.experts for step in steps)
+    with ExitStack() as stack, byte_progress("Loading weights", total) as advance:
+        packers = [RankPacker(rank, kernel, stack.enter_context(Staging(rank.device))) for rank in ranks]
+        for step in steps:
             for origin, offset in step.placements():
+                read = origin.read_codes if origin.stored_scheme else origin.read_matrix
+                source = read(checkpoint) if checkpoint else None
                 # All ranks take a tensor in turn, while the system still has its pages cached.
-                if origin.scheme:
-                    for packer in packers:
-                        packer.pack_codes(step, origin, offset)
-                else:
-                    tensor = origin.read_floats(checkpoint).reshape(-1, origin.shape[-1]) if checkpoint else None
-                    for packer in packers:
-                        packer.pack_floats(step, origin, tensor, offset)
+                for packer in packers:
+                    packer.pack(step, origin, offset, source)
                 advance(_bytes_of(step))
-    for packer in packers:
-        packer.staging.close()
-    spills = sum(packer.spills.used for packer in packers if packer.spills)
+    spills = sum(rank.spills.used for rank in ranks if rank.spills)
     if strips := sum(packer.compressed_strips for packer in packers):
         bits = 8 * (BF12.strip_bytes + SPILL_BYTES * spills / strips) / (TILE_ROWS * STRIP_COLUMNS)
         logger.info("Compressed to %.3f bits a weight", bits)
@@ -113,6 +124,20 @@ def pack_weights(ranks: Sequence[Rank], kernel: Kernel, checkpoint: Checkpoint |
             "exact. A build with --no-compress is likely to be faster.",
             100 * spills / strips,
         )
+
+
+def compressed_tiles(rank: Rank, kernel: Kernel) -> Iterator[dict[str, int]]:
+    """Where each compressed matrix of a rank is, by the first fields of `SPILLS_JOB`."""
+    for step in kernel.pack_steps:
+        if step.encoding == BF12 and (rows := sum(map(len, _pieces_of(step, rank.number)[0]))):
+            start = rank.bound["weights"] + step.first_row // TILE_ROWS * step.tile_stride
+            tiles, strips = _strips_of(step.first_row, rows, 1), ceil_div(step.columns, STRIP_COLUMNS)
+            for _, offset in step.placements():
+                yield {"first_tile": start + offset, "tile_stride": step.tile_stride, "tiles": tiles, "strips": strips}
+
+
+def _strips_of(first_row: int, rows: int, columns: int) -> int:
+    return ceil_div(first_row % TILE_ROWS + rows, TILE_ROWS) * ceil_div(columns, STRIP_COLUMNS)
 
 
 def _bytes_of(step: PackStep) -> int:
@@ -130,53 +155,66 @@ class _StagedCodes:
     column_groups: np.ndarray
 
 
-class _RankPacker:
-    def __init__(self, rank: Rank, steps: Sequence[PackStep], checkpoint: Checkpoint | None) -> None:
-        self._rank, self._checkpoint, self.staging = rank, checkpoint, Staging(rank.device)
+class RankPacker:
+    def __init__(self, rank: Rank, kernel: Kernel, staging: Staging) -> None:
+        self.rank, self.staging, self.compressed_strips, steps = rank, staging, 0, kernel.pack_steps
         self._packers = _quantized_among(step.encoding for step in steps)
-        compresses = any(step.encoding == BF12 for step in steps)
-        self.spills, self.compressed_strips = SpillPool(rank.device, rank.bound["weights"]) if compresses else None, 0
         self._orders: dict[int, np.ndarray] = {}
         largest = max((4 * prod(step.origin.shape) for step in steps), default=0)
         widest = max((4 * step.origin.shape[-1] for step in steps), default=0)
         self.staging.reserve("floats", max(widest, min(largest, STAGING_BYTES)))
 
-    def pack_floats(self, step: PackStep, origin: Origin, tensor: np.ndarray | None, offset: int) -> None:
-        pieces, columns = _pieces_of(step, self._rank.number)
+    def pack(self, step: PackStep, origin: Origin, offset: int, source: Array | _StoredCodes | None) -> None:
+        """`source` is a matrix of floats, a checkpoint's codes, or None for random weights."""
+        if origin.scheme:
+            self._pack_codes(step, origin, offset, source)
+        else:
+            assert not isinstance(source, tuple)
+            self._pack_floats(step, origin, offset, source)
+
+    def put_floats(self, origin: Origin, matrix: Array | None, rows: range, columns: Shard) -> dict[str, int]:
+        return self.staging.put_floats(origin, matrix, rows, columns)
+
+    def write(self, kernel: str, blocks: int, job: bytes) -> None:
+        """This and `compress` are the only methods that change weights."""
+        self.rank.device.launch(kernel, blocks, THREADS, job)
+
+    def compress(self, fields: dict[str, int], rows: int, columns: int) -> None:
+        assert self.rank.spills
+        self.rank.spills.fill(lambda: self.launch_compress(fields, rows, columns, self.rank.bound["weights"]))
+        self.compressed_strips += _strips_of(fields["first_row"], rows, columns)
+
+    def launch_compress(self, fields: dict[str, int], rows: int, columns: int, spills: int) -> None:
+        job = COMPRESS_JOB.pack(rows=PACK_JOB.record(fields), count=rows, matrix_columns=columns, spills=spills)
+        warps = _strips_of(fields["first_row"], rows, columns)
+        self.rank.device.launch("mpkc_compress", ceil_div(32 * warps, THREADS), THREADS, job)
+
+    def _pack_floats(self, step: PackStep, origin: Origin, offset: int, matrix: Array | None) -> None:
+        pieces, columns = _pieces_of(step, self.rank.number)
         for rows in pieces:
-            fields = self.staging.put_floats(origin, tensor, rows, columns) | {
-                "target": self._rank.bound["weights"] + offset,
+            fields = self.put_floats(origin, matrix, rows, columns) | {
+                "target": self.rank.bound["weights"] + offset,
                 "columns": columns.at + columns.stop - columns.start,
                 "first_row": step.first_row + rows.start - pieces[0].start,
                 "tile_stride": step.tile_stride,
             }
             if step.encoding == BF12:
-                self._compress(fields, len(rows), step.columns)
+                self.compress(fields, len(rows), step.columns)
             else:
-                self._rank.device.launch("mpkc_pack", len(rows), THREADS, PACK_JOB.pack(**fields))
+                self.write("mpkc_pack", len(rows), PACK_JOB.pack(**fields))
 
-    def _compress(self, fields: dict[str, int], rows: int, columns: int) -> None:
-        device, weights = self._rank.device, self._rank.bound["weights"]
-        job = COMPRESS_JOB.pack(rows=PACK_JOB.record(fields), count=rows, matrix_columns=columns, spills=weights)
-        strips = ceil_div(fields["first_row"] % TILE_ROWS + rows, TILE_ROWS) * ceil_div(columns, STRIP_COLUMNS)
-        assert self.spills
-        self.spills.fill(lambda: device.launch("mpkc_compress", ceil_div(32 * strips, THREADS), THREADS, job))
-        self.compressed_strips += strips
-
-    def pack_codes(self, step: PackStep, origin: Origin, offset: int) -> None:
+    def _pack_codes(self, step: PackStep, origin: Origin, offset: int, source: Array | _StoredCodes | None) -> None:
         """A checkpoint's codes go to the GPU as they are stored. Floats go there too, and are quantized there."""
-        pieces, columns = _pieces_of(step, self._rank.number)
-        checkpoint, target = self._checkpoint, self._rank.bound["weights"] + offset
-        stored = origin.read_codes(checkpoint) if checkpoint and origin.stored_scheme else None
-        order = np.arange(columns.stop - columns.start)
+        pieces, columns = _pieces_of(step, self.rank.number)
+        target, order = self.rank.bound["weights"] + offset, np.arange(columns.stop - columns.start)
         if step.encoding.reordered:
-            order = np.argsort(stored[0].groups, kind="stable") if stored else order
+            order = np.argsort(source[0].groups, kind="stable") if isinstance(source, tuple) else order
             self._put_order(order, target - step.offset + step.order_offset, origin)
         for rows in pieces:
-            if stored:
-                staged = self._stage(stored[0], stored[1][rows.start : rows.stop], columns)
+            if isinstance(source, tuple):
+                staged = self._stage(source[0], source[1][rows.start : rows.stop], columns)
             else:
-                staged = self._quantize(origin, rows, columns)
+                staged = self._quantize(origin, source, rows, columns)
             self._lay_out(staged, step, order, columns.at, target, step.first_row + rows.start - pieces[0].start)
 
     def _put_order(self, order: np.ndarray, address: int, origin: Origin) -> None:
@@ -185,7 +223,7 @@ class _RankPacker:
                 f"The g_idx of {origin.name!r} differs from that of a matrix with the same input, which is not "
                 "supported. Use a checkpoint without desc_act."
             )
-        self._rank.device.upload(address, np.argsort(order).astype(np.uint32))
+        self.rank.device.upload(address, np.argsort(order).astype(np.uint32))
 
     def _stage(self, codes: Codes, rows: range, columns: Shard) -> _StagedCodes:
         piece, row_offsets, column_offsets = codes.packing.piece(codes.tensor, rows, range(columns.start, columns.stop))
@@ -201,14 +239,13 @@ class _RankPacker:
         }
         return _StagedCodes(fields, row_offsets, column_offsets, codes.groups[columns.start : columns.stop])
 
-    def _quantize(self, origin: Origin, rows: range, columns: Shard) -> _StagedCodes:
+    def _quantize(self, origin: Origin, matrix: Array | None, rows: range, columns: Shard) -> _StagedCodes:
         """Quantizes all that shares a scale, so that a shard gets the same codes as the whole matrix would."""
         assert origin.scheme is not None
         format, group, reserve = origin.scheme.format, origin.scheme.group_at_load, self.staging.reserve
         shared = origin.shape[1] if format.has_global_scales else group
         whole = Shard(columns.start // shared * shared, min(round_up(columns.stop, shared), origin.shape[1]))
-        tensor = origin.read_floats(self._checkpoint) if self._checkpoint else None
-        source, width = self.staging.put_floats(origin, tensor, rows, whole), whole.stop - whole.start
+        source, width = self.put_floats(origin, matrix, rows, whole), whole.stop - whole.start
         groups, code_bytes = ceil_div(width, group), ceil_div(format.bits, 8)
         extra_bytes = 4 if format.has_global_scales else groups if format.has_zero_points else 0
         fields = {
@@ -220,7 +257,7 @@ class _RankPacker:
             "scales_in_row": groups,
         }
         job = QUANTIZE_JOB.pack(**source, **fields, columns=width, group=group)
-        self._rank.device.launch("mpkc_quantize", len(rows), THREADS, job)
+        self.rank.device.launch("mpkc_quantize", len(rows), THREADS, job)
         own = np.arange(columns.start, columns.stop, dtype=np.uint32) - whole.start
         return _StagedCodes(fields, np.arange(len(rows), dtype=np.uint32) * width, own, own // group)
 
@@ -244,7 +281,7 @@ class _RankPacker:
             strip_bytes=step.encoding.strip_bytes,
             first_row=first_row,
         )
-        self._rank.device.launch("mpkc_pack_codes", rows, THREADS, job)
+        self.write("mpkc_pack_codes", rows, job)
 
 
 def _pieces_of(step: PackStep, rank: int) -> tuple[list[range], Shard]:

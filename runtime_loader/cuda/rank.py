@@ -8,6 +8,7 @@ from runtime_loader.artifact.manifest import EntryPoint, Kernel
 from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.faults import FaultRecord
 from runtime_loader.cuda.request import Request
+from runtime_loader.cuda.spills import SpillPool
 from runtime_loader.cuda.structs import ARRAY, COUNT_JOB, PEER, launch_struct, status_struct
 from runtime_loader.functions.launches import Pointer
 
@@ -23,6 +24,8 @@ class Rank:
         self.own_buffers: dict[str, dict[str, int]] = {}
         self.pools = [(0, 0)] * len(kernel.states)
         """For each state: its address, and its number of pages or slots."""
+        self.spills: SpillPool | None = None
+        """Packing makes it, if any weights are compressed."""
         self._status = np.zeros(1, status_struct(kernel.requires.sms).dtype)
         self._request_words = 0
 

@@ -74,6 +74,7 @@ def _argument(
 
 class Format1Backend(CudaBackend):
     needs_finite_state = True
+    _reads_gpu_arrays = False
     _argument = staticmethod(_argument)
 
     def expect(self, spans: Sequence[Span]) -> None:

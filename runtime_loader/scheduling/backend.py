@@ -10,8 +10,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.scheduling.guide import Guide
 from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.weights.new_tensors import Update
 
 Floats = NDArray[np.float32]
 
@@ -180,10 +182,15 @@ class Backend(Protocol):
     """One thread at a time may use it."""
 
     name: str
+    checkpoint: Checkpoint | None
+    """The one whose weights it loaded."""
     max_spans: int
     """The most spans in a step, and also the most output rows."""
     needs_finite_state: bool
     """Whether a NaN that one sequence left in a page could reach the next sequence that gets the page."""
+
+    def update_weights(self, update: Update) -> None:
+        """Replaces all the weights that the update has, or raises and replaces none."""
 
     def max_rows(self, position: int) -> int:
         """The most rows in a step that reaches this position. It is never less than `max_spans`."""

@@ -58,7 +58,7 @@ def check_origins(origins: Iterable[Origin], infos: Mapping[str, TensorInfo], ti
 def check_tensors(expected: Mapping[str, Expected], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> None:
     """`tied` maps each name that a checkpoint may leave out to the tensor that stands in for it."""
     if missing := [name for name in expected if name not in infos]:
-        raise MpkcError(f"the checkpoint has no tensor {_first_of(missing)}. {_cure_for(missing, infos, tied)}")
+        raise MpkcError(f"the checkpoint has no tensor {first_of(missing)}. {_cure_for(missing, infos, tied)}")
     for name, each in expected.items():
         _check_tensor(name, each, infos[name])
 
@@ -69,11 +69,11 @@ def check_tensors(expected: Mapping[str, Expected], infos: Mapping[str, TensorIn
     quantized = {name.rpartition(".")[0] for name, each in expected.items() if each.types not in (FLOATS, INTEGERS)}
     if unknown := [name for name in unused if _may_change_values(name, quantized)]:
         raise MpkcError(
-            f"tensor {_first_of(unknown)} is part of a quantized matrix, and mpkc cannot apply it. "
+            f"tensor {first_of(unknown)} is part of a quantized matrix, and mpkc cannot apply it. "
             "Use a checkpoint that was quantized without it, or an unquantized one."
         )
     if unused:
-        logger.info("The model ignores the checkpoint's tensor %s.", _first_of(unused))
+        logger.info("The model ignores the checkpoint's tensor %s.", first_of(unused))
 
 
 def refuse_foreign_quantization(checkpoint: Checkpoint) -> None:
@@ -98,7 +98,7 @@ def check_ties(tied: Mapping[str, str], checkpoint: Checkpoint, origins: Iterabl
     stored_as = {origin.name: origin.view_in(infos).tensor for origin in origins if origin.name in tied.values()}
     for alias, weight in tied.items():
         source = stored_as.get(weight, weight)
-        if alias in infos and not _equal(checkpoint.tensor(alias), checkpoint.tensor(source)):
+        if alias in infos and not are_equal(checkpoint.tensor(alias), checkpoint.tensor(source)):
             raise MpkcError(
                 f"config.json ties {alias!r} to {source!r}, but the checkpoint holds different values for them. "
                 'Set "tie_word_embeddings": false in config.json and build.'
@@ -112,7 +112,7 @@ def _may_change_values(name: str, quantized_modules: set[str]) -> bool:
     return module.rpartition(".")[0] in quantized_modules  # Such as a low-rank correction, `q_proj.lora_A.weight`.
 
 
-def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
     blocks = (slice(start, start + COMPARED_ROWS) for start in range(0, len(second), COMPARED_ROWS))
     return first.shape == second.shape and all(
         np.array_equal(first[block].astype(np.float32), second[block].astype(np.float32)) for block in blocks
@@ -141,5 +141,5 @@ def _cure_for(missing: list[str], infos: Mapping[str, TensorInfo], tied: Mapping
     return "Use a complete checkpoint of the causal language model that config.json describes."
 
 
-def _first_of(names: list[str]) -> str:
+def first_of(names: list[str]) -> str:
     return repr(names[0]) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

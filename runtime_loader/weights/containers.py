@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
-from runtime_loader.checkpoint import Checkpoint, TensorInfo
+from runtime_loader.checkpoint import TensorInfo
 from runtime_loader.errors import MpkcError
 from runtime_loader.weights.codes import Codes, Packing
 from runtime_loader.weights.formats import Floats, FormatName, QuantizedFormat, ZeroPoints, quantized_formats
@@ -20,6 +20,14 @@ _WORDS, _BYTES, _E4M3 = ("I32",), ("U8",), ("F8_E4M3",)
 ContainerName = Literal[
     "floats", "fp8", "awq", "gptq", "gptq_v2", "compressed-tensors", "mxfp4", "modelopt-nvfp4", "compressed-nvfp4"
 ]
+
+
+class Tensors(Protocol):
+    """What weights are read from: a checkpoint, or an update."""
+
+    def tensor_infos(self) -> Mapping[str, TensorInfo]: ...
+
+    def tensor(self, name: str) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ class Container(ABC):
         first = (self.experts,) if self.experts else ()
         return {self._name(suffix): Expected((*first, *x.shape), x.types) for suffix, x in self._expected().items()}
 
-    def read(self, checkpoint: Checkpoint, expert: int = 0) -> Codes:
+    def read(self, checkpoint: Tensors, expert: int = 0) -> Codes:
         """The codes stay in the checkpoint's memory, and so do scales that the packer takes as they are."""
         index = (expert, ...) if self.experts else ...
         stored = {suffix: checkpoint.tensor(self._name(suffix))[index] for suffix in self._expected()}

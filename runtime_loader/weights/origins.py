@@ -4,16 +4,20 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 
-from runtime_loader.checkpoint import Checkpoint, TensorInfo
+from runtime_loader.checkpoint import TensorInfo
 from runtime_loader.checkpoint.drafter import DRAFTER_PREFIX
 from runtime_loader.weights.codes import Codes, quantize
-from runtime_loader.weights.containers import CONTAINERS, FLOATS, INTEGERS, Container, Expected, Scheme
+from runtime_loader.weights.containers import CONTAINERS, FLOATS, INTEGERS, Container, Expected, Scheme, Tensors
+
+if TYPE_CHECKING:
+    from runtime_loader.weights.dlpack import GpuArray
 
 _RANDOM_AT_ONCE = 1 << 16
+_Array = TypeVar("_Array", np.ndarray, "GpuArray")
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class Origin:
             return self._container(view, infos).tensors()
         return {view.tensor: Expected(view.stored_shape, INTEGERS if self.is_integer else FLOATS)}
 
-    def read_floats(self, checkpoint: Checkpoint) -> np.ndarray:
+    def read_floats(self, checkpoint: Tensors) -> np.ndarray:
         """The result shares the checkpoint's memory, unless a recipe computes it."""
         if self.recipe:
             return self.recipe.combine(*(part.values(checkpoint).astype(np.float32) for part in self.recipe.parts))
@@ -139,17 +143,21 @@ class Origin:
         own = self.part_of(checkpoint.tensor(view.tensor), view)
         return own.astype(np.float32) if self.is_integer else own
 
-    def part_of(self, tensor: np.ndarray, view: View) -> np.ndarray:
+    def read_matrix(self, checkpoint: Tensors) -> np.ndarray:
+        """The floats, with all axes but the last as rows."""
+        return self.read_floats(checkpoint).reshape(-1, self.shape[-1])
+
+    def part_of(self, tensor: _Array, view: View) -> _Array:
         """This weight's elements of the view's tensor, in the same memory."""
-        own = tensor[self.expert if view.experts else ...]
+        own = tensor[self.expert] if view.experts else tensor
         return (own.T if view.transposed else own)[view.first_row :: view.row_step][: self.shape[0]]
 
-    def read_codes(self, checkpoint: Checkpoint) -> tuple[Codes, range]:
+    def read_codes(self, checkpoint: Tensors) -> tuple[Codes, range]:
         """The codes of the whole tensor, or of its expert, and which of those rows are this weight's."""
         view = self.view_in(infos := checkpoint.tensor_infos())
         return self._container(view, infos).read(checkpoint, self.expert), view.rows(self.shape[0])
 
-    def values(self, checkpoint: Checkpoint | None) -> np.ndarray:
+    def values(self, checkpoint: Tensors | None) -> np.ndarray:
         """The weight, quantized as the kernel has it. With no checkpoint, it is random."""
         if checkpoint and self.stored_scheme:
             codes, rows = self.read_codes(checkpoint)

@@ -1,4 +1,4 @@
-// The kernels that the loader runs before the first launch. They travel in the cubin so that it needs no compiler.
+// The kernels with which the loader writes weights. They travel in the cubin so that it needs no compiler.
 // Their arguments are declared in runtime_loader/cuda/packing.py and staging.py.
 #pragma once
 #include "format.cuh"
@@ -33,7 +33,32 @@ MPKC_KERNEL(kThreads) mpkc_pack_codes(const CodesJob job) {
   with_packer<MPKC_PACKERS>(job.packer, [&](auto packer) { packer.pack(job); });
 }
 
-constexpr u32 kRandomPerThread = 16;
+constexpr u32 kItemsPerThread = 16;
+
+template <class Item>
+MPKC_INLINE void gather_row(const GatherJob& job) {
+  const u64 row = reinterpret_cast<u64>(job.source) + ptx::block() * job.row_stride, width = job.zeros + job.columns;
+  Item* target = reinterpret_cast<Item*>(job.target) + ptx::block() * width;
+  for (u64 at = ptx::thread(); at < width; at += kThreads) {
+    target[at] = at < job.zeros ? 0 : *reinterpret_cast<const Item*>(row + (at - job.zeros) * job.column_stride);
+  }
+}
+
+// Copies a matrix with any strides into the form that the other kernels read. A block takes one row.
+MPKC_KERNEL(kThreads) mpkc_gather(const GatherJob job) {
+  job.item_bytes == 2 ? gather_row<u16>(job) : gather_row<u32>(job);
+}
+
+// Finds NaN, and numbers beyond a limit.
+MPKC_KERNEL(kThreads) mpkc_check(const CheckJob job) {
+  bool fits = true;
+#pragma unroll 4
+  for (u32 round = 0; round < kItemsPerThread; ++round) {
+    const u64 at = (u64(ptx::block()) * kItemsPerThread + round) * kThreads + ptx::thread();
+    fits &= fabsf(read_source(job, at < job.count ? at : 0)) <= job.limit;
+  }
+  if (!fits) *job.misfit = 1;
+}
 
 // The same BF16 numbers as `random_tensor` in runtime_loader/weights/origins.py, which explains them.
 MPKC_INLINE u16 random_bf16(u64 counter, float mean) {
@@ -46,8 +71,8 @@ MPKC_INLINE u16 random_bf16(u64 counter, float mean) {
 }
 
 MPKC_KERNEL(kThreads) mpkc_random(const RandomJob job) {
-  for (u32 round = 0; round < kRandomPerThread; ++round) {
-    const u64 at = (u64(ptx::block()) * kRandomPerThread + round) * kThreads + ptx::thread();
+  for (u32 round = 0; round < kItemsPerThread; ++round) {
+    const u64 at = (u64(ptx::block()) * kItemsPerThread + round) * kThreads + ptx::thread();
     if (at >= job.count) return;
     job.target[at] = random_bf16(job.first_counter + at, job.mean);
   }

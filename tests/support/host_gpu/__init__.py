@@ -14,6 +14,7 @@ import numpy as np
 from mpkc.codegen.nvrtc import read_headers
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.engine import Engine
+from runtime_loader.errors import MpkcError
 from runtime_loader.functions import Function
 from runtime_loader.loading import backend_for, launcher_for
 from runtime_loader.scheduling import SchedulingOptions
@@ -125,6 +126,8 @@ class HostDevice:
         return self.memory - sum(self.allocations.values())
 
     def allocate(self, size):
+        if size > self.free_bytes():
+            raise MpkcError("CUDA failed on a simulated GPU: out of memory.")
         address = _libc.malloc(max(size, 1))
         ctypes.memset(address, 0xFF, size)
         self.allocations[address] = size
@@ -153,6 +156,13 @@ class HostDevice:
     def download(self, target, address):
         self.synchronize()
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
+
+    def copy(self, target, source, size):
+        self.synchronize()
+        ctypes.memmove(target, source, size)
+
+    def wait_for_gpu(self, index):
+        self.synchronize()
 
     def launch(self, kernel, blocks, threads, argument, shared_bytes=0):
         if shared_bytes and len(self.machine.devices) > 1:

@@ -15,7 +15,8 @@ static Argument argument_of(void (*)(Argument));
 
 // Weak, because not every artifact has them.
 [[gnu::weak]] void mpkc_single(Launch), mpkc_batch(Launch), mpkc_prefill(Launch), mpkc_catch_up(Launch),
-    mpkc_pack(PackJob), mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob), mpkc_compress(CompressJob);
+    mpkc_pack(PackJob), mpkc_random_columns(RandomColumnsJob), mpkc_count(CountJob), mpkc_compress(CompressJob),
+    mpkc_mark_spills(SpillsJob), mpkc_move_spills(SpillsJob);
 
 const Kernel kKernels[] = {KERNEL(mpkc_single),
                            KERNEL(mpkc_batch),
@@ -29,4 +30,8 @@ const Kernel kKernels[] = {KERNEL(mpkc_single),
                            KERNEL(mpkc_quantize),
                            KERNEL(mpkc_pack_codes),
                            KERNEL(mpkc_random_columns),
+                           KERNEL(mpkc_gather),
+                           KERNEL(mpkc_check),
+                           KERNEL(mpkc_mark_spills),
+                           KERNEL(mpkc_move_spills),
                            {}};

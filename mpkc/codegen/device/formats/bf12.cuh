@@ -194,4 +194,29 @@ MPKC_KERNEL(kThreads) mpkc_compress(const CompressJob job) {
   const u64 tile = job.rows.first_row / kTileRows + own / strips;
   if (tile * kTileRows < job.rows.first_row + job.count) Bf12Packer(job, tile, own % strips).pack();
 }
+
+// A thread takes one of the job's strips. This is where that strip has the number of its spill, or null.
+MPKC_INLINE u32* spill_number(const SpillsJob& job) {
+  const u32 own = ptx::block() * kThreads + ptx::thread(), strips = job.strips;
+  if (own / strips >= job.tiles) return nullptr;
+  char* strip = job.first_tile + own / strips * job.tile_stride + own % strips * Bf12::kStripBytes;
+  u32* header = reinterpret_cast<u32*>(strip + Bf12::kHeaderOffset);
+  return header[1] == Bf12::kSpilled ? header + 2 : nullptr;
+}
+
+// Sets the table's word for each spill that is in use.
+MPKC_KERNEL(kThreads) mpkc_mark_spills(const SpillsJob job) {
+  if (const u32* number = spill_number(job)) job.table[*number] = 1;
+}
+
+// Moves each spill to the place that the table has for it. None is moved to a place that is in use.
+MPKC_KERNEL(kThreads) mpkc_move_spills(const SpillsJob job) {
+  u32* number = spill_number(job);
+  if (!number) return;
+  const u64 from = *number, to = job.table[from];
+  if (to == from) return;
+#pragma unroll 4
+  for (u32 n = 0; n < 128; ++n) job.words[128 * to + n] = job.words[128 * from + n];
+  *number = to;
+}
 #endif
