@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpkc.api import build, load, load_function
 from mpkc.version import VERSION as __version__
-from runtime_loader import Engine, Function, KernelError, MpkcError, Sampling, UsageError
+from runtime_loader import Engine, Function, KernelError, MpkcError, Reply, Sampling, UsageError
 
 if TYPE_CHECKING:
     from mpkc.graph import Graph
@@ -22,6 +22,7 @@ __all__ = [
     "Graph",
     "KernelError",
     "MpkcError",
+    "Reply",
     "Sampling",
     "UsageError",
     "Value",

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runtime_loader.artifact.folder import Artifact, open_artifact
-from runtime_loader.artifact.manifest import FORMAT_VERSION
+from runtime_loader.artifact.manifest import CUBIN_FILE, FORMAT_VERSION, IR_FILES
+from runtime_loader.artifact.on_hub import download_artifact, names_a_repository
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.engine import Engine
 from runtime_loader.errors import UsageError, option
@@ -15,7 +16,8 @@ from runtime_loader.loading import load_function as load_function_on_gpu
 from runtime_loader.loading import load_on_gpu
 from runtime_loader.scheduling import SchedulingOptions
 from runtime_loader.support.files import real_path
-from runtime_loader.weights.sources import find_weights
+from runtime_loader.text.files import MODEL_CONFIG
+from runtime_loader.weights.sources import RANDOM, WeightsArgument, find_weights
 
 logger = logging.getLogger("mpkc")
 
@@ -83,7 +85,10 @@ def load(
     prefix_reuse: bool = True,
     speculate: str = "auto",
 ) -> Engine:
-    """Loads the artifact in `out`. "auto" takes the GPU, or the emulator on a machine that has none."""
+    """Loads `out`: an artifact, or a checkpoint, which is built into the cache first. Either is a folder or a Hub id.
+
+    "auto" takes the GPU, or the emulator on a machine that has none.
+    """
     _check_device(device, "devices", devices)
     options = SchedulingOptions(
         kv_cache_tokens=kv_cache_tokens,
@@ -92,7 +97,7 @@ def load(
         prefix_reuse=prefix_reuse,
         speculate=speculate,
     )
-    artifact = open_artifact(out)
+    artifact = open_artifact(locate_artifact(out, weights, devices, options.max_batch))
     artifact.require("generate")
     options.check(artifact.manifest)
     if _takes_gpu(device, names_gpus=devices is not None):
@@ -105,6 +110,27 @@ def load(
     found = find_weights(artifact, weights)
     emulator.load_weights(found.tensors)
     return Engine(artifact, found, emulator, options)
+
+
+def locate_artifact(
+    out: str | os.PathLike[str], weights: WeightsArgument, devices: Sequence[int] | None, max_batch: int | None
+) -> str | os.PathLike[str]:
+    """The folder of the artifact that `out` stands for. A checkpoint is built to suit the other keywords of `load`."""
+    if names_a_repository(out):
+        if downloaded := download_artifact(os.fspath(out)):
+            return downloaded
+    elif not _is_checkpoint(real_path(out)):
+        return out
+
+    from mpkc.pipeline.cache import default_cache_dir
+    from mpkc.pipeline.job import BuildJob, Options
+
+    options = Options(
+        gpus=len(devices) if devices else 1,
+        max_batch=max(max_batch or 1, Options.max_batch),
+        config_only=weights == RANDOM,
+    )
+    return BuildJob(out, options).write_into_cache(real_path(default_cache_dir()))
 
 
 def load_function(
@@ -125,6 +151,12 @@ def load_function(
     artifact.require("call")
     artifact = _for_emulator(artifact)
     return Function(artifact.manifest.kernel, EmulatedLauncher(artifact, find_weights(artifact, weights).tensors))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """An artifact has a config too, and one that has lost a file must be reported as damaged."""
+    config, *of_artifacts = (os.path.lexists(folder / name) for name in (MODEL_CONFIG, CUBIN_FILE, IR_FILES["source"]))
+    return config and not any(of_artifacts)
 
 
 def _for_emulator(artifact: Artifact) -> Artifact:

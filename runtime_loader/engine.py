@@ -1,14 +1,17 @@
 """A loaded artifact. The engine checks requests, its worker runs them, and the backend only launches."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
-from typing import Self
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 
+from runtime_loader.answering import Answerer, texts
+from runtime_loader.answering.batch import Reply
+from runtime_loader.answering.keywords import ChatKeywords, CompleteKeywords
+from runtime_loader.answering.texts import Stream
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.artifact.manifest import ModelInfo
 from runtime_loader.errors import UsageError, option
@@ -21,17 +24,16 @@ from runtime_loader.scheduling.worker import optional_count
 from runtime_loader.text import Tokenizer, end_token_ids
 from runtime_loader.text.generation_config import GREEDY, GenerationConfig, with_options
 from runtime_loader.text.grammar import Grammars
-from runtime_loader.text.prompts import check_prompt
+from runtime_loader.text.prompts import MAX_STOP_TOKENS, check_prompt, check_token_ids
+from runtime_loader.text.template import Message
 from runtime_loader.weights.sources import Weights
 from runtime_loader.weights.update import NamedArrays, update_weights
-
-MAX_STOP_TOKENS = 256
 
 _LOGITS_BYTES_PER_LAUNCH = 1 << 28
 
 
 class Engine:
-    """Made by `load`. Threads may share it. `generate`, `submit`, `logits`, `close` and `with` are public."""
+    """Made by `load`. Threads may share it. docs/python.md names its public members."""
 
     def __init__(self, artifact: Artifact, weights: Weights, backend: Backend, options: SchedulingOptions) -> None:
         self.artifact, self.weights, self.backend = artifact, weights, backend
@@ -45,11 +47,11 @@ class Engine:
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        return tuple(token for token in end_token_ids(self.weights.text) if 0 <= token < self._model.vocab_size)
+        return tuple(token for token in end_token_ids(self.weights.text) if 0 <= token < self.model.vocab_size)
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self._model.vocab_size, self.end_tokens)
+        return Grammars(self.tokenizer, self.model.vocab_size, self.end_tokens)
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
@@ -63,6 +65,34 @@ class Engine:
     def fault(self) -> BaseException | None:
         """The last error of the backend that failed the requests in flight."""
         return self._worker.fault
+
+    @overload
+    def chat(
+        self, messages: Sequence[Message], *, stream: Literal[False] = False, **keywords: Unpack[ChatKeywords]
+    ) -> Reply: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Message], *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
+    ) -> Stream: ...
+    @overload
+    def chat(self, messages: Sequence[Sequence[Message]], **keywords: Unpack[ChatKeywords]) -> list[Reply]: ...
+    def chat(self, messages: Any, *, stream: bool = False, **keywords: Any) -> Reply | list[Reply] | Stream:
+        """The assistant's next turn, or a list of them for a list of conversations. It is greedy by default."""
+        return texts.chat(self._answerer, messages, stream, keywords)
+
+    @overload
+    def complete(
+        self, prompt: str | list[int], *, stream: Literal[False] = False, **keywords: Unpack[CompleteKeywords]
+    ) -> Reply: ...
+    @overload
+    def complete(
+        self, prompt: str | list[int], *, stream: Literal[True], **keywords: Unpack[CompleteKeywords]
+    ) -> Stream: ...
+    @overload
+    def complete(self, prompt: list[str] | list[list[int]], **keywords: Unpack[CompleteKeywords]) -> list[Reply]: ...
+    def complete(self, prompt: Any, *, stream: bool = False, **keywords: Any) -> Reply | list[Reply] | Stream:
+        """Continues text or token ids, with no template. A list of prompts runs as a batch."""
+        return texts.complete(self._answerer, prompt, stream, keywords)
 
     def generate(
         self,
@@ -118,7 +148,7 @@ class Engine:
         `score_prompt` fills the generation's `prompt_scores`. A `grammar` ends its answer, whatever `ignore_eos` says.
         """
         self._require("generate")
-        prompt = check_prompt(self._model, prompt_ids, new_tokens=1)
+        prompt = check_prompt(self.model, prompt_ids, new_tokens=1)
         max_new_tokens = optional_count("max_new_tokens", max_new_tokens)
         if not isinstance(sampling, Sampling):
             raise UsageError(f"sampling must be a Sampling, not {sampling!r}.")
@@ -126,8 +156,8 @@ class Engine:
             raise UsageError(f"notify must be a function without arguments, not {notify!r}.")
         if grammar is not None and not isinstance(grammar, Grammar):
             raise UsageError(f"grammar must come from `engine.grammars.compile`, not be {grammar!r}.")
-        stops = self._token_ids("stop_token_ids", stop_token_ids, MAX_STOP_TOKENS)
-        self._token_ids("logit_bias", sampling.logit_bias, MAX_BIASES)
+        stops = check_token_ids(self.model, "stop_token_ids", stop_token_ids, MAX_STOP_TOKENS)
+        check_token_ids(self.model, "logit_bias", sampling.logit_bias, MAX_BIASES)
         min_tokens = optional_count("min_tokens", min_tokens, least=0) or 0
         if max_new_tokens is not None and min_tokens > max_new_tokens:
             raise UsageError(f"{option('min_tokens')} is {min_tokens}, which is more than the answer may have.")
@@ -141,12 +171,12 @@ class Engine:
         if score_prompt and sampling.logprobs is None:
             sampling = replace(sampling, logprobs=0)
         # The commands and the server apply some of its keys, and have given their own warning by now.
-        self.generation_config.warn_of_unapplied((), self._model.max_seq_len)
+        self.generation_config.warn_of_unapplied((), self.model.max_seq_len)
         if max_new_tokens is None:
             wanted = max(len(prompt), self._worker.cache.max_tokens)
         else:
             wanted = len(prompt) + max_new_tokens - 1
-        positions = min(wanted, self._model.max_seq_len - 1)
+        positions = min(wanted, self.model.max_seq_len - 1)
         ends = tuple(dict.fromkeys([*(() if ignore_eos and not grammar else self.end_tokens), *stops]))
         return self._worker.submit(
             prompt,
@@ -167,10 +197,10 @@ class Engine:
     def logits(self, token_ids: Iterable[int], *, prefill: int = 0) -> Floats:
         """The FP32 logits after each token but the first `prefill`, which are prefilled: [tokens, vocabulary]."""
         self._require("logits")
-        tokens = check_prompt(self._model, token_ids, new_tokens=0)
+        tokens = check_prompt(self.model, token_ids, new_tokens=0)
         if not isinstance(prefill, int | np.integer) or not 0 <= prefill < len(tokens):
             raise UsageError(f"prefill must be from 0 to {len(tokens) - 1} for {len(tokens)} tokens, not {prefill!r}.")
-        logits = np.empty((len(tokens) - prefill, self._model.vocab_size), np.float32)
+        logits = np.empty((len(tokens) - prefill, self.model.vocab_size), np.float32)
         steps_per_run = max(1, _LOGITS_BYTES_PER_LAUNCH // logits[0].nbytes)
         with self.exclusive(len(tokens)) as loan:
             state = loan.sequence()
@@ -212,18 +242,13 @@ class Engine:
         self.close()
 
     @property
-    def _model(self) -> ModelInfo:
+    def model(self) -> ModelInfo:
         assert self.artifact.manifest.model is not None, "only a model has the capabilities that need one"
         return self.artifact.manifest.model
 
-    def _token_ids(self, keyword: str, given: Iterable[int], limit: int) -> list[int]:
-        tokens, size = list(given) if isinstance(given, Iterable) else [given], self._model.vocab_size
-        if len(tokens) > limit:
-            raise UsageError(f"{option(keyword)} has {len(tokens)} tokens, and the limit is {limit}.")
-        for token in tokens:
-            if not isinstance(token, Integral) or not 0 <= int(token) < size:
-                raise UsageError(f"{option(keyword)} has {token!r}, and the model's token ids are 0 to {size - 1}.")
-        return list(map(int, tokens))
+    @cached_property
+    def _answerer(self) -> Answerer:
+        return Answerer(self, self.tokenizer.for_prompts(self.model.max_seq_len, allow_special_tokens=False))
 
     def _require(self, capability: str) -> None:
         self._worker.require_open()

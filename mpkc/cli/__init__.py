@@ -11,10 +11,12 @@ import click
 
 from mpkc.cli.bench import bench
 from mpkc.cli.build import build
+from mpkc.cli.cache import cache
 from mpkc.cli.chat import chat
 from mpkc.cli.doctor import doctor
 from mpkc.cli.inspect import inspect
 from mpkc.cli.profile import profile
+from mpkc.cli.push import push
 from mpkc.cli.run import run
 from mpkc.cli.serve import serve
 from mpkc.cli.targets import targets
@@ -27,8 +29,8 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[build, run, chat, serve, inspect, verify, bench, profile, tune, targets, doctor],
-    context_settings={"max_content_width": 110},
+    commands=[build, run, chat, serve, inspect, verify, bench, profile, tune, push, cache, targets, doctor],
+    context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="mpkc")
 def cli() -> None:

@@ -1,89 +1,51 @@
-"""From generations to their text, for `run` and `chat`."""
+"""Prints answers, for `run` and `chat`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from queue import SimpleQueue
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from runtime_loader.engine import Engine
-from runtime_loader.scheduling.backend import Choice
-from runtime_loader.scheduling.sampling import Sampling
-from runtime_loader.text import AnswerText, Tokenizer
+import click
+
+from runtime_loader.answering import Piece
+from runtime_loader.answering.batch import Answer
 
 
-@dataclass
-class Answerer:
-    """Asks an engine any number of prompts with the same settings."""
-
-    engine: Engine
-    tokenizer: Tokenizer | None
-    is_raw: bool
-    """Whether an answer continues the prompt's text, and is not a turn of its own."""
-    max_new_tokens: int | None
-    sampling: Sampling
-    stops: Sequence[str]
-    _changed: "SimpleQueue[Answer]" = field(default_factory=SimpleQueue, init=False)
-
-    def ask(self, prompt_ids: list[int]) -> "Answer":
-        return Answer(self, prompt_ids, self._changed.put)
-
-    def follow(self, answer: "Answer") -> Iterator[str]:
-        """An answer's text as it arrives. The others are read meanwhile, so that they too end at their stop strings."""
-        shown = 0
-        while True:
-            yield from answer.chunks[shown:]
-            shown = len(answer.chunks)
-            if answer.finish_reason:
-                return
-            self._changed.get().read()
+def show(pieces: Iterable[Piece]) -> None:
+    """Prints an answer as it arrives. Reasoning that was set apart is no result, so it goes to stderr."""
+    is_reasoning = False
+    for piece in pieces:
+        if piece.reasoning:
+            click.secho(piece.reasoning, nl=False, err=True, dim=True)
+            is_reasoning = True
+        if is_reasoning and (piece.content or piece.finish_reason):
+            click.echo(err=True)
+            is_reasoning = False
+        print(piece.content, end="", flush=True)
 
 
-class Answer:
-    def __init__(self, asker: Answerer, prompt_ids: list[int], on_change: "Callable[[Answer], None]") -> None:
-        self.prompt_ids = prompt_ids
-        self.choices: list[Choice] = []
-        self.chunks: list[str] = []
-        self.finish_reason: str | None = None
-        after = prompt_ids if asker.is_raw else ()
-        self._text = AnswerText(asker.tokenizer, asker.stops, asker.engine.end_tokens, after=after)
-        self._generation = asker.engine.submit(
-            prompt_ids, max_new_tokens=asker.max_new_tokens, sampling=asker.sampling, notify=lambda: on_change(self)
-        )
+def describe(answer: Answer) -> dict[str, Any]:
+    reply, generation = answer.reply(), answer.generation
+    description: dict[str, Any] = {
+        "text": reply.text,
+        "prompt_token_ids": reply.prompt_token_ids,
+        "token_ids": reply.token_ids,
+        "finish_reason": reply.finish_reason,
+        "steps": min(generation.steps, len(reply.token_ids)),  # It may have run on past a stop string.
+    }
+    if reply.reasoning:
+        description["reasoning"] = reply.reasoning
+    if generation.drafted_tokens:
+        description["drafted_tokens"] = generation.drafted_tokens
+        description["accepted_tokens"] = generation.accepted_tokens
+    if reply.logprobs is not None:
+        description["logprobs"] = [{"logprob": x.logprob, "top_logprobs": x.top_logprobs} for x in reply.logprobs]
+    return description
 
-    @property
-    def text(self) -> str:
-        return "".join(self.chunks)
 
-    def read(self) -> None:
-        """Turns the tokens that have arrived into text."""
-        if self.finish_reason:
-            return
-        for choice in self._generation.poll():
-            self.choices.append(choice)
-            self.chunks.append(self._text.push(choice.token))
-            if self._text.has_stopped:
-                break
-        if self._text.has_stopped or self._generation.done:
-            self.chunks.append(self._text.finish())
-            self.finish_reason = "stop" if self._text.has_stopped else self._generation.finish_reason
-            self._generation.cancel()
-
-    def cancel(self) -> None:
-        self._generation.cancel()
-        self.finish_reason = "cancelled"
-
-    def describe(self) -> dict[str, Any]:
-        description = {
-            "text": self.text,
-            "prompt_token_ids": self.prompt_ids,
-            "token_ids": [choice.token for choice in self.choices],
-            "finish_reason": self.finish_reason,
-            "steps": min(self._generation.steps, len(self.choices)),  # It may have run on past a stop string.
-        }
-        if self._generation.drafted_tokens:
-            description["drafted_tokens"] = self._generation.drafted_tokens
-            description["accepted_tokens"] = self._generation.accepted_tokens
-        if self.choices[0].logprob is None:
-            return description
-        logprobs = [{"logprob": choice.logprob, "top_logprobs": choice.top_logprobs} for choice in self.choices]
-        return description | {"logprobs": logprobs}
+def describe_speed(answers: Sequence[Answer], began_at: float) -> str:
+    """The rate leaves out the wait for the first token, which is the prompt's time."""
+    tokens = sum(len(piece.choices) for answer in answers for piece in answer.pieces)
+    first, last = min(x.changed_at[0] for x in answers), max(x.changed_at[1] for x in answers)
+    summary = f"{tokens} token{'s' * (tokens != 1)} in {last - began_at:.2f} s"
+    if tokens == 1 or last == first:
+        return summary
+    return f"{summary}: the first after {first - began_at:.3f} s, then {(tokens - 1) / (last - first):.1f} tokens/s"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mpkc.api import DEVICES
+from mpkc.api import DEVICES, locate_artifact
 from mpkc.cli.prompt_files import decode_text
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.scheduling.speculation_policy import MODES
@@ -37,6 +37,16 @@ def loading_options(command: Command) -> Command:
         ),
         click.option("--devices", callback=numbers, metavar="N,...", help="The GPU of each rank.  [default: 0,1,...]"),
     )
+
+
+def lora_option(command: Command) -> Command:
+    meaning = "A PEFT adapter, as a folder or a Hub id, to merge into the weights as they load."
+    return click.option("--lora", metavar="ADAPTER", help=meaning)(command)
+
+
+def with_artifact(loading: dict[str, Any]) -> dict[str, Any]:
+    """Replaces a model or a Hub id with an artifact's folder, so that it is looked up and built only once."""
+    return loading | {"out": locate_artifact(*(loading[name] for name in ("out", "weights", "devices", "max_batch")))}
 
 
 def without_fallback(loading: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads what a user supplies as text: a template, a prompt on stdin, or a file of prompts."""
+"""Reads what a user supplies as text: a template, a schema, a prompt on stdin, or a file of prompts."""
 
 import codecs
 import json
@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runtime_loader.errors import MpkcError, UsageError
+from runtime_loader.support.files import parse_json
 from runtime_loader.text.media import media_refusal
 
 MAX_PIPED_BYTES = 64 << 20
@@ -53,6 +55,14 @@ def read_standard_input(read: Callable[[int], bytes]) -> str:
             f"The prompt on standard input is longer than the limit of {MAX_PIPED_BYTES >> 20} MiB. Shorten it."
         )
     return decode_text(data, "Standard input")
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    where = repr(str(path))
+    try:
+        return parse_json(decode_text(path.read_bytes(), where).encode(), where)
+    except MpkcError as error:
+        raise UsageError(error.message) from None
 
 
 def read_prompts(path: Path) -> list[Prompt]:

@@ -6,7 +6,13 @@ from typing import Any
 import click
 
 from mpkc import api
-from mpkc.cli.options import loading_options, scheduling_options, template_options, without_fallback
+from mpkc.cli.options import (
+    loading_options,
+    scheduling_options,
+    template_options,
+    with_artifact,
+    without_fallback,
+)
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.server import Settings
@@ -28,7 +34,9 @@ def _as_browsers_send(text: str) -> str:
 @click.option("--host", default=Settings.host, help="0.0.0.0 listens on every address.")
 @click.option("--port", type=click.IntRange(0, 65535), default=Settings.port, help="0 takes a free one.")
 @click.option("--served-model-name", metavar="NAME", help="What clients call the model.  [default: the name in OUT]")
-@click.option("--api-key", metavar="KEY", envvar="MPKC_API_KEY", show_envvar=True, help="Required on /v1 if given.")
+@click.option(
+    "--api-key", metavar="KEY", envvar="MPKC_API_KEY", show_envvar=True, help="Clients must send it, if given."
+)
 @click.option(
     "--max-queue",
     type=click.IntRange(min=0),
@@ -60,7 +68,10 @@ def _as_browsers_send(text: str) -> str:
 @scheduling_options
 @template_options
 def serve(**options: Any) -> None:
-    """Serve the artifact in OUT over HTTP, with OpenAI's API."""
+    """Serve a model over HTTP, with the APIs of OpenAI, Anthropic and Ollama.
+
+    OUT is an artifact, or a model, which is built into the cache first. Either is a folder or a Hub id.
+    """
     settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
     if settings.api_key is not None and not settings.api_key.strip():
         raise UsageError("--api-key is empty. Give a key, or leave the flag out to accept every client.")
@@ -68,6 +79,7 @@ def serve(**options: Any) -> None:
         raise UsageError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for all of them.")
     if missing := [module for module in _EXTRA_MODULES if importlib.util.find_spec(module) is None]:
         raise MpkcError(f"Serving needs {', '.join(missing)}. Install mpkc with the extra [serve].")
+    options = with_artifact(options)
     open_artifact(options["out"]).require("generate")
 
     from runtime_loader.server import lifecycle

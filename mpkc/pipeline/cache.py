@@ -16,10 +16,13 @@ from mpkc.pipeline.staging import check_creatable, replacing_file
 from mpkc.targets.target import Target
 from runtime_loader.artifact.manifest import Kernel
 from runtime_loader.errors import MpkcError
+from runtime_loader.support.progress import stage_progress
 
 logger = logging.getLogger("mpkc")
 
-_DESCRIPTION = "kernel.json"
+DESCRIPTION = "kernel.json"
+ARTIFACTS_FOLDER = "artifacts"
+"""Holds the whole artifacts that were built for a checkpoint given to `load`, each named by its key."""
 
 
 def default_cache_dir() -> Path:
@@ -72,7 +75,8 @@ def _attempt(writing: Callable[[], None]) -> bool:
 def _compile(graph: Graph, target: Target) -> Compiled:
     from mpkc.pipeline.compiler import compile_graph  # A hit is faster without the passes.
 
-    return compile_graph(graph, target)
+    with stage_progress(f"Compiling for {target.name}") as begin:
+        return compile_graph(graph, target, begin)
 
 
 def _read(entry: Path) -> Compiled | None:
@@ -80,12 +84,12 @@ def _read(entry: Path) -> Compiled | None:
     try:
         with zipfile.ZipFile(entry) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
-        return Compiled(Kernel.model_validate_json(files.pop(_DESCRIPTION)), files)
+        return Compiled(Kernel.model_validate_json(files.pop(DESCRIPTION)), files)
     except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return None
 
 
 def _write(entry: Path, compiled: Compiled) -> None:
     with replacing_file(entry) as new, zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in (compiled.files | {_DESCRIPTION: compiled.kernel.model_dump_json().encode()}).items():
+        for name, data in (compiled.files | {DESCRIPTION: compiled.kernel.model_dump_json().encode()}).items():
             archive.writestr(name, data)

@@ -21,8 +21,11 @@ from runtime_loader.artifact.manifest import CUBIN_FILE, GRAPH_FILE, IR_FILES, P
 from runtime_loader.weights.layout import round_up
 
 
-def compile_graph(graph: Graph, target: Target) -> Compiled:
-    return emit(lower_entry_points(graph, target), target)
+def compile_graph(graph: Graph, target: Target, on_stage: Callable[[str], None] = lambda stage: None) -> Compiled:
+    on_stage("1/2, scheduling and proving")
+    entries = lower_entry_points(graph, target)
+    on_stage("2/2, making machine code")
+    return emit(entries, target)
 
 
 def lower_entry_points(graph: Graph, target: Target) -> list[Lowered]:

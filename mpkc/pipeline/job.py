@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -12,14 +13,15 @@ from mpkc.frontend import Model, lower_model
 from mpkc.frontend.kv_cache import with_cache_dtype
 from mpkc.frontend.model import is_only_a_drafter
 from mpkc.ir.rows import MAX_DRAFTS
-from mpkc.pipeline.cache import compile_cached, digest, kernel_key
+from mpkc.pipeline.cache import ARTIFACTS_FOLDER, compile_cached, digest, kernel_key
 from mpkc.pipeline.compression import pays_to_compress
 from mpkc.pipeline.model_source import name_of, open_model, read_text_files
-from mpkc.pipeline.output import write_artifact
+from mpkc.pipeline.output import listed_files, write_artifact
+from mpkc.pipeline.staging import check_creatable
 from mpkc.pipeline.target_selection import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
 from mpkc.targets.target import MAX_GPUS, TargetArgument, presets
-from runtime_loader.artifact.folder import describe_file
+from runtime_loader.artifact.folder import describe_file, open_artifact
 from runtime_loader.artifact.manifest import (
     BUNDLE_FOLDER,
     CACHE_DTYPES,
@@ -174,6 +176,24 @@ class BuildJob:
             drafter=self._drafter_info,
         )
         write_artifact(out, manifest, files)
+
+    def write_into_cache(self, cache_dir: Path) -> Path:
+        """Gives the folder of the artifact, which is built unless the cache has it whole."""
+        out = cache_dir / ARTIFACTS_FOLDER / self.key()
+        try:
+            open_artifact(out)
+        except MpkcError:
+            logger.info("Artifact: building %r into %s", self._info.name, out)
+            if out.exists() and listed_files(out) is None:
+                shutil.rmtree(out, ignore_errors=True)  # Its manifest is damaged, so a build would not replace it.
+            try:
+                check_creatable(out)
+            except MpkcError as error:
+                raise MpkcError(f"{error.message} The cache is in MPKC_CACHE_DIR.") from None
+            self.write(out, cache_dir)
+        else:
+            logger.info("Artifact: from the cache in %s", out)
+        return out
 
     @property
     def _source(self) -> Source | None:

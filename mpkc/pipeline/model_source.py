@@ -48,7 +48,7 @@ def _warn_of_what_is_ignored(checkpoint: Checkpoint) -> None:
     for key in repeated_keys(checkpoint.read_bytes(MODEL_CONFIG) or b"{}"):
         logger.warning("%s has the key %r more than once, and only the last counts.", MODEL_CONFIG, key)
     if checkpoint.read_bytes(_ADAPTER_CONFIG) is not None:
-        logger.warning("The adapter that %s describes is not applied. To use it, merge it first.", _ADAPTER_CONFIG)
+        logger.warning("The adapter that %s describes is not applied unless --lora names it.", _ADAPTER_CONFIG)
 
 
 def read_text_files(checkpoint: Checkpoint) -> dict[str, bytes]:

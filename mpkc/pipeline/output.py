@@ -28,14 +28,15 @@ def check_replaceable(out: Path) -> None:
         raise MpkcError(f"{str(out)!r} is a file. Give a new folder, or an artifact to replace.")
     if not any(out.iterdir()):
         return
-    if (listed := _listed_files(out)) is None:
+    if (listed := listed_files(out)) is None:
         raise MpkcError(f"{str(out)!r} is not an artifact, so it is left alone. Give a new or empty folder.")
     for path in out.rglob("*"):
         if (path.is_symlink() or not path.is_dir()) and (name := path.relative_to(out).as_posix()) not in listed:
             raise MpkcError(f"Replacing {str(out)!r} would delete {name!r}, which mpkc did not write. Move it away.")
 
 
-def _listed_files(out: Path) -> set[str] | None:
+def listed_files(out: Path) -> set[str] | None:
+    """The names of the files that mpkc wrote, or None if the folder holds no artifact."""
     try:
         manifest = json.loads((out / MANIFEST_FILE).read_bytes())
         return {MANIFEST_FILE, *manifest["files"]} if manifest["format"] == FORMAT else None

@@ -56,17 +56,22 @@ def replacing_file(path: Path) -> Iterator[Path]:
 def staging_folder(parent: Path) -> Iterator[Path]:
     """It is locked while in use. The lock ends with the process, so the next build clears up after a killed one."""
     parent.mkdir(parents=True, exist_ok=True)
-    for other in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if time.time() - other.stat().st_mtime > _GRACE_SECONDS:
-                with _locked(other):
-                    shutil.rmtree(other)
+    remove_abandoned(parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     with _locked(folder, required=False):
         try:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Removes the staging folders of builds that were killed."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
+                with _locked(folder):
+                    shutil.rmtree(folder)
 
 
 @contextmanager

@@ -13,17 +13,17 @@ from runtime_loader.artifact.manifest import (
     FORMAT,
     FORMAT_VERSION,
     MANIFEST_FILE,
+    MAX_MANIFEST_DEPTH,
     Manifest,
     StoredFile,
 )
+from runtime_loader.artifact.on_hub import download_artifact, names_a_repository
 from runtime_loader.artifact.settings import show
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.format1.manifest import migrate
 from runtime_loader.support.files import checked_relative_path, int64, parse_json, real_path
 
 _CURE = "Copy the artifact again, or rebuild it."
-_MAX_MANIFEST_DEPTH = 600
-"""Weights that are computed from others nest. This is past the deepest that pydantic writes."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,10 @@ def describe_file(path: Path) -> StoredFile:
 
 
 def open_artifact(folder: str | os.PathLike[str]) -> Artifact:
-    path = real_path(folder) / MANIFEST_FILE
-    fields = parse_json(path.read_bytes(), repr(str(path)), _MAX_MANIFEST_DEPTH, int64) if path.is_file() else {}
+    """`folder` may also be the id of a Hub repository that holds an artifact."""
+    downloaded = download_artifact(os.fspath(folder)) if names_a_repository(folder) else None
+    path = (downloaded or real_path(folder)) / MANIFEST_FILE
+    fields = parse_json(path.read_bytes(), repr(str(path)), MAX_MANIFEST_DEPTH, int64) if path.is_file() else {}
     if fields.get("format") != FORMAT:
         raise MpkcError(f"{os.fspath(folder)!r} is not an artifact. Make one with `mpkc build MODEL -o OUT`.")
     if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):

@@ -22,6 +22,8 @@ BUNDLE_FOLDER = "weights"
 DRAFTER_BUNDLE_FOLDER = "weights/drafter"
 IR_FILES = {"graph": "ir/graph.txt", "tasks": "ir/tasks.txt", "schedule": "ir/schedule.txt", "source": "ir/kernel.cu"}
 
+MAX_MANIFEST_DEPTH = 600
+"""Weights that are computed from others nest. This is past the deepest that pydantic writes."""
 MAX_BATCH = 256
 """The most sequences that a kernel can be built for."""
 

@@ -22,7 +22,7 @@ from runtime_loader.support.files import checked_relative_path, parse_json, real
 _MAX_CONFIG_BYTES = 16 * 2**20
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
-_HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{_NAME}/)?{_NAME}", re.ASCII)
+HUB_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$))(?:{_NAME}/)?{_NAME}", re.ASCII)
 _LAYER = re.compile(r".*?\.\d+\.")
 _NOT_A_GIT_REVISION = re.compile(r"^$|^/|\.\.|[\s\\\0]")
 
@@ -157,7 +157,7 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         return Checkpoint(FolderStore(path))
     if exists:
         raise MpkcError(f"{name!r} is a file. Give the folder that holds config.json and the safetensors weights.")
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+    if not isinstance(model, str) or not HUB_ID.fullmatch(name):
         raise MpkcError(f"There is no folder {name!r}. Check the path, or give a Hub id such as 'Qwen/Qwen3-0.6B'.")
     return _open_on_hub(name, revision)
 
@@ -166,7 +166,7 @@ def open_source(source: Source) -> Checkpoint:
     """Open what a manifest records. Its kind decides, whatever the current folder holds."""
     if source.kind == "folder":
         return open_checkpoint(Path(source.location))
-    if not _HUB_ID.fullmatch(source.location):
+    if not HUB_ID.fullmatch(source.location):
         raise MpkcError(f"{source.location!r} is not a Hub id. Rebuild the artifact.")
     return _open_on_hub(source.location, source.revision)
 

@@ -25,8 +25,9 @@ logger = logging.getLogger("mpkc")
 class HubStore:
     """Only the commit's file list shows that a file is absent: a cache may be partial, and not all mirrors say 404."""
 
-    def __init__(self, repo_id: str, revision: str) -> None:
-        self._repo_id = repo_id
+    def __init__(self, repo_id: str, revision: str, anchors: tuple[str, ...] = (CONFIG_FILE,)) -> None:
+        """The cache knows a revision through one of `anchors`: files at the top level that every use downloads."""
+        self._repo_id, self._anchors = repo_id, anchors
         self._names: frozenset[str] | None = None
         self._commit = self._pin(revision)
         self.source = Source(kind="hub", location=repo_id, revision=self._commit)
@@ -68,8 +69,9 @@ class HubStore:
             return cached_commit
         self._names = listing.names
         _remember_names(self._repo_id, listing)
-        if listing.commit != cached_commit and CONFIG_FILE in listing.names and not COMMIT_HASH.fullmatch(revision):
-            download_file(self._repo_id, revision, CONFIG_FILE)  # This is how the cache learns a branch's commit.
+        anchor = next((name for name in self._anchors if name in listing.names), None)
+        if listing.commit != cached_commit and anchor and not COMMIT_HASH.fullmatch(revision):
+            download_file(self._repo_id, revision, anchor)  # This is how the cache learns a branch's commit.
         return listing.commit
 
     def _ask_for_names(self) -> frozenset[str]:
@@ -95,8 +97,7 @@ class HubStore:
 
     def _snapshot(self, revision: str) -> Path | None:
         """The cache's folder for a revision, which is named after the commit."""
-        config = self._cached(CONFIG_FILE, revision)
-        return config.parent if config else None
+        return next((path.parent for name in self._anchors if (path := self._cached(name, revision))), None)
 
     def _cached(self, name: str, revision: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache

@@ -124,6 +124,23 @@ def explained_hub_errors(repo_id: str, revision: str) -> Iterator[None]:
         raise _explain(error, repo_id, revision) from error
 
 
+@contextmanager
+def explained_upload_errors(repo_id: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except Exception as error:
+        reason, cure = str(error).strip().partition("\n")[0] or type(error).__name__, "Check the network, and try again"
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            reason, cure = "HF_HUB_OFFLINE is set", "Unset it"
+        elif isinstance(error, errors.HfHubHTTPError):
+            status = error.response.status_code
+            reason = f"HTTP {status}" + (f", {error.server_message}" if error.server_message else "")
+            cure = f"Check the name, and {_LOG_IN} with a token that may write" if status in (401, 403) else "Try again"
+        raise MpkcError(f"Can't push to {repo_id!r} at {constants.ENDPOINT} ({reason}). {cure}.") from error
+
+
 def _explain(error: BaseException, repo_id: str, revision: str) -> MpkcError:
     from huggingface_hub import constants, errors
 

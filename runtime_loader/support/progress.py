@@ -11,6 +11,7 @@ from rich.progress import (
     DownloadColumn,
     Progress,
     ProgressColumn,
+    SpinnerColumn,
     Task,
     TextColumn,
     TimeElapsedColumn,
@@ -34,6 +35,14 @@ def time_progress(seconds: float) -> Iterator[Callable[[str], None]]:
     with _bar(_Clock(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)) as bar:
         task = bar.add_task("", total=seconds)
         yield lambda text: bar.update(task, description=text)
+
+
+@contextmanager
+def stage_progress(title: str) -> Iterator[Callable[[str], None]]:
+    """For work whose length is unknown. Yields a function that names the stage that begins."""
+    with _bar(SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda stage: bar.update(task, description=f"{title}: {stage}", refresh=True)
 
 
 class _Clock(ProgressColumn):

@@ -13,7 +13,8 @@ class AnswerText:
 
     The text continues that of the tokens in `after`: a raw prompt, or none for an assistant's turn, which starts anew.
     It leaves out end tokens and all special tokens but `shown_tags`. Those that a stop string contains reach the
-    matcher as lone surrogates, which no text holds, and are dropped behind it.
+    matcher as lone surrogates, which no text holds, and are dropped behind it. No stop string ends within the
+    first `min_tokens`.
     """
 
     def __init__(
@@ -24,12 +25,14 @@ class AnswerText:
         *,
         after: Sequence[int] = (),
         shown_tags: Collection[str] = (),
+        min_tokens: int = 0,
     ) -> None:
         self.offset = 0
         """Where the last token starts in the text, in characters. The tokens of one character all start with it."""
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
         self._stream = tokenizer.stream(after) if tokenizer else None
         self._decoded_characters = self._held_characters = 0
+        self._tokens_before_stops = min_tokens
 
         names = tokenizer.special_names if tokenizer else {}
         self._tags = {token: name for token, name in names.items() if name in shown_tags}
@@ -40,21 +43,29 @@ class AnswerText:
         with_stand_ins = list(stops)
         for token in sorted(awaited, key=lambda token: -len(names[token])):
             with_stand_ins = [stop.replace(names[token], self._stand_ins[token]) for stop in with_stand_ins]
-        self._stops = StopStrings({*stops, *with_stand_ins})
+        self._as_given = dict(zip([*with_stand_ins, *stops], [*stops, *stops], strict=True))
+        self._stops = StopStrings(self._as_given)
 
     @property
     def has_stopped(self) -> bool:
         return self._stops.hit
 
+    @property
+    def stop_string(self) -> str | None:
+        return None if self._stops.found is None else self._as_given[self._stops.found]
+
     def push(self, token: int) -> str:
         """The text that this token settles, which may be none."""
         decoded = self._decode(token)
         self._place(token, decoded)
-        return self._stops.push(decoded + self._stand_ins.get(token, "")).translate(self._drop_stand_ins)
+        self._tokens_before_stops -= 1
+        text = self._stops.push(decoded + self._stand_ins.get(token, ""), self._tokens_before_stops < 0)
+        return text.translate(self._drop_stand_ins)
 
     def finish(self) -> str:
         """The text that was held back."""
-        text = self._stops.push(self._stream.flush() if self._stream else "") + self._stops.finish()
+        rest = self._stream.flush() if self._stream else ""
+        text = self._stops.push(rest, self._tokens_before_stops < 0) + self._stops.finish()
         return text.translate(self._drop_stand_ins)
 
     def _decode(self, token: int) -> str:
@@ -94,16 +105,24 @@ class StopStrings:
         if not all(self._stops):
             raise UsageError("A stop string is empty, and would end every answer at once. Leave it out.")
         self._held = ""
-        self.hit = False
+        self.found: str | None = None
 
-    def push(self, text: str) -> str:
+    @property
+    def hit(self) -> bool:
+        return self.found is not None
+
+    def push(self, text: str, may_stop: bool = True) -> str:
         """The text that is now known to come before any stop string."""
         if self.hit:
             return ""
         text = self._held + text
-        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.hit, self._held = True, ""
-            return text[: min(matches)[1]]
+        # The held text may contain a stop string that came too early to count.
+        starts = {stop: text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops}
+        matches = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
+        if matches and may_stop:
+            _, start, self.found = min(matches)
+            self._held = ""
+            return text[:start]
         settled = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[settled:]
         return text[:settled]

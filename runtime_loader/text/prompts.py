@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from runtime_loader.artifact.manifest import ModelInfo
@@ -15,6 +16,8 @@ from runtime_loader.text.control_tokens import ChatText, any_of
 
 if TYPE_CHECKING:
     import tokenizers
+
+MAX_STOP_TOKENS = 256
 
 _CHUNK_CHARACTERS = 8192
 _CUT_TOKENS = 1024
@@ -49,6 +52,16 @@ def check_prompt(model: ModelInfo, prompt: Iterable[int], new_tokens: int) -> li
     if strays := [token for token in tokens if not 0 <= token < model.vocab_size]:
         raise UsageError(f"Token {strays[0]} is not in the model's vocabulary of {model.vocab_size}.")
     return tokens
+
+
+def check_token_ids(model: ModelInfo, keyword: str, given: Iterable[int], limit: int) -> list[int]:
+    tokens, size = list(given) if isinstance(given, Iterable) else [given], model.vocab_size
+    if len(tokens) > limit:
+        raise UsageError(f"{option(keyword)} has {len(tokens)} tokens, and the limit is {limit}.")
+    for token in tokens:
+        if not isinstance(token, Integral) or not 0 <= int(token) < size:
+            raise UsageError(f"{option(keyword)} has {token!r}, and the model's token ids are 0 to {size - 1}.")
+    return list(map(int, tokens))
 
 
 class Encoder:

@@ -26,6 +26,7 @@ _CHARACTERS_PER_TOKEN = 256
 """The longest tokens of published vocabularies, which are runs of one character, have about half as many."""
 _SPARE_CHARACTERS = 4 << 20
 """Room for text that a tokenizer drops, such as white space beside a special token."""
+_END_FLAG = "THE_FINAL_MESSAGE_ENDS_HERE"
 
 
 class TemplateError(MpkcError):
@@ -38,6 +39,15 @@ class TemplateError(MpkcError):
         error = cls(f"The chat template, {where}, {reason}. {cure}, or send the prompt without the template (--raw).")
         error.reason = reason
         return error
+
+
+class NoTemplate(MpkcError):
+    @classmethod
+    def new(cls) -> Self:
+        return cls(
+            "The model has no chat template. Send a raw prompt, give --chat-template FILE, "
+            "or use an instruction-tuned model."
+        )
 
 
 @dataclass(frozen=True)
@@ -54,8 +64,7 @@ class ChatTemplate:
     _compiled: "dict[str, Compiled]" = field(default_factory=dict, init=False)
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> ChatText:
-        if not messages or not all(isinstance(message, Mapping) for message in messages):
-            raise UsageError("A chat needs a list of one or more messages, each with a role and content.")
+        check_messages(messages)
         if refusal := next(filter(None, map(media_refusal, messages)), None):
             raise UsageError(f"A message {refusal}.")
         own = self._marked({**self.special_tokens, **self.own_variables})
@@ -69,6 +78,20 @@ class ChatTemplate:
             reason = f"failed on these messages: {without_marks(str(error))}"
             raise TemplateError.of(self.where, reason, "Change the messages") from error
         return ChatText.from_marked(marked, words | {first_word(str(message.get("role"))) for message in messages})
+
+    def render_unfinished(self, messages: Sequence[Message], /, **variables: Any) -> ChatText:
+        """The conversation up to the end of its last message's text, as in transformers' `continue_final_message`."""
+        check_messages(messages)
+        final, text = _with_end_flag(messages[-1])
+        chat = self.render([*messages[:-1], final], **variables | {"add_generation_prompt": False})
+        before, flag, after = chat.rpartition(_END_FLAG)
+        if not flag or text.strip() not in chat:
+            reason = "drops or changes the final message, so that it can't be continued"
+            raise TemplateError.of(self.where, reason, "Change the messages")
+        # A template that trims the space behind the flag would have trimmed the message's own.
+        unfinished = ChatText(before if after.startswith(" ") else before.rstrip())
+        unfinished.marks = [mark for mark in chat.marks if mark < len(unfinished)]
+        return unfinished
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -113,6 +136,21 @@ class ChatTemplate:
                 variant = "" if name == "default" else f" in its variant {name!r}"
                 raise TemplateError.of(self.where, f"is not valid Jinja{variant}: {error}") from error
         return self._compiled[name]
+
+
+def check_messages(messages: object) -> None:
+    if not (isinstance(messages, Sequence) and messages and all(isinstance(x, Mapping) for x in messages)):
+        raise UsageError("A chat needs a list of one or more messages, each with a role and content.")
+
+
+def _with_end_flag(message: Message) -> tuple[Message, str]:
+    """The message with a flag and a space behind its last text, and that text."""
+    match message.get("content"):
+        case str(text):
+            return {**message, "content": f"{text}{_END_FLAG} "}, text
+        case [*parts, {"text": str(text)} as last]:
+            return {**message, "content": [*parts, {**last, "text": f"{text}{_END_FLAG} "}]}, text
+    raise UsageError("The final message has no text to continue. Give it content.")
 
 
 def find_chat_template(

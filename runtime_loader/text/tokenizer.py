@@ -1,7 +1,9 @@
 """Prompts and conversations to token ids, and token ids to text."""
 
 import json
+import operator
 import re
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,14 +11,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.checkpoint import Checkpoint
-from runtime_loader.errors import MpkcError, option
+from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.support.files import parse_json, refuse_lfs_pointer
 from runtime_loader.text.control_tokens import TAGS, ChatText, Marker
 from runtime_loader.text.detokenizer import TextStream, piece_bytes
 from runtime_loader.text.files import TOKENIZER, TOKENIZER_CONFIG, Json, convention_for, has_byte_level
 from runtime_loader.text.prompts import ChatEncoder, Encoder
 from runtime_loader.text.special_tokens import DeclaredTokens
-from runtime_loader.text.template import ChatTemplate, Message, TemplateError, find_chat_template
+from runtime_loader.text.template import ChatTemplate, Message, NoTemplate, TemplateError, find_chat_template
 
 if TYPE_CHECKING:
     import tokenizers
@@ -28,6 +30,8 @@ _PUNCTUATION = re.compile(r"[^\w\s]")
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
+    """`encode` and `decode` are public."""
+
     _backend: "tokenizers.Tokenizer"
     _template: ChatTemplate | None
     _declared: DeclaredTokens
@@ -76,13 +80,23 @@ class Tokenizer:
         """As in tokenizer.json, with the tokens that other files declare."""
         return str(self._backend.to_str())
 
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """As transformers' `encode`. The text may spell special tokens."""
+        if not isinstance(text, str):
+            raise UsageError(f"Only a string can be encoded, not {reprlib.repr(text)}.")
+        return list(self._encoder.encode(text, add_special_tokens).ids)
+
     def encode_raw(self, text: str) -> list[int]:
         """The text's ids, and those that the tokenizer adds, such as a BOS. The text may spell special tokens."""
-        return list(self._encoder.encode(text, add_special_tokens=True).ids)
+        return self.encode(text)
 
     def render_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> ChatText:
         """The conversation and the opening of the assistant's turn. The keywords, such as `tools`, go to Jinja."""
         return self._marking_template.render(messages, **template_kwargs)
+
+    def render_unfinished_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> ChatText:
+        """The conversation with its last turn still open."""
+        return self._marking_template.render_unfinished(messages, **template_kwargs)
 
     def encode_rendered(self, chat: ChatText) -> list[int]:
         """Only the template adds a BOS, or any other special token."""
@@ -91,9 +105,14 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> list[int]:
         return self.encode_rendered(self.render_chat(messages, **template_kwargs))
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens, and ids that the tokenizer lacks: a model's vocabulary is often padded."""
-        visible_ids = [token_id for token_id in ids if self._visible_token(token_id)]
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """Leaves out ids that the tokenizer lacks: a model's vocabulary is often padded."""
+        try:
+            tokens = list(map(operator.index, ids))
+        except TypeError:
+            raise UsageError(f"Only a list of token ids can be decoded, not {reprlib.repr(ids)}.") from None
+        shown = () if skip_special_tokens else self.special_names
+        visible_ids = [token for token in tokens if self._visible_token(token) or token in shown]
         text: str = self._backend.decode(visible_ids, skip_special_tokens=False)
         return text
 
@@ -122,10 +141,7 @@ class Tokenizer:
     @cached_property
     def _marking_template(self) -> ChatTemplate:
         if self._template is None:
-            raise MpkcError(
-                "The model has no chat template. Send a raw prompt, give --chat-template FILE, "
-                "or use an instruction-tuned model."
-            )
+            raise NoTemplate.new()
         marker = Marker({token.content for token in self._control_tokens.values()})
         return replace(
             self._template, marker=marker, max_tokens=self._max_tokens, own_variables=self._template_variables

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from mpkc.cli.answers import Answerer
 from runtime_loader import Sampling, UsageError
+from runtime_loader.answering.batch import Batch
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.text import Tokenizer
 from tests.support.fake_backend import FakeBackend, expected_answer, fake_artifact, fake_engine
@@ -45,7 +45,7 @@ class Commands:
     def reply(self, prompt_ids, count):
         return self.tokenizer.decode(expected_answer(prompt_ids, count))
 
-    def _load(self, out, device, weights, devices, **options):
+    def _load(self, out, device, weights, devices, lora=None, **options):
         self.engine = fake_engine(text=open_checkpoint(weights), max_seq_len=CONTEXT, **options)
         submit = self.engine.submit
 
@@ -194,15 +194,15 @@ def test_a_full_context_is_explained(commands, terminal, status, answers):
 
 
 def test_ctrl_c_cancels_an_answer_and_the_chat_goes_on(commands, monkeypatch):
-    follow, interrupted = Answerer.follow, []
+    follow, interrupted = Batch.follow, []
 
-    def interrupt_the_first(answerer, answer):
+    def interrupt_the_first(batch, answer):
         if not interrupted:
             interrupted.append(answer)
             raise KeyboardInterrupt
-        return follow(answerer, answer)
+        return follow(batch, answer)
 
-    monkeypatch.setattr(Answerer, "follow", interrupt_the_first)
+    monkeypatch.setattr(Batch, "follow", interrupt_the_first)
     outcome = commands("chat", "--max-new-tokens", 50, stdin=b"one\ntwo\n")
     assert outcome[:2] == (0, "\n" + commands.reply(commands.encode("one", "", "two"), 50) + "\n")
     assert interrupted[0].finish_reason == "cancelled"

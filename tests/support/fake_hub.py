@@ -6,6 +6,7 @@ with FakeHub(tmp_path / "hf_home") as hub:
     subprocess.run(command, env=hub.environment())  # for another
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ from urllib.parse import unquote, urlsplit
 
 MODEL_INFO = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/revision/(?P<revision>[^/]+))?")
 TREE = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)")
+UPLOAD = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/(?P<step>preupload|commit)/main")
 FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 
 
@@ -33,6 +35,7 @@ class Request:
 @dataclass
 class Repo:
     gated: bool = False
+    private: bool = False
     commits: dict[str, str] = field(default_factory=dict)
     files: dict[str, dict[str, bytes]] = field(default_factory=dict)
 
@@ -88,11 +91,17 @@ class FakeHub:
 
     def add(self, repo_id, folder, revision="main", gated=False):
         """Commits the folder's present contents, points `revision` at the commit, and returns its hash."""
-        repo = self.repos.setdefault(repo_id, Repo())
-        repo.gated = gated
-        commit = hashlib.sha1(f"{repo_id} {len(repo.files)}".encode()).hexdigest()
+        self.repos.setdefault(repo_id, Repo()).gated = gated
         paths = [path for path in Path(folder).rglob("*") if path.is_file()]
-        repo.files[commit] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return self.commit(repo_id, {x.relative_to(folder).as_posix(): x.read_bytes() for x in paths}, revision)
+
+    def latest_files(self, repo_id):
+        return self.repos[repo_id].files[self.repos[repo_id].commits["main"]]
+
+    def commit(self, repo_id, files, revision="main"):
+        repo = self.repos[repo_id]
+        commit = hashlib.sha1(f"{repo_id} {len(repo.files)}".encode()).hexdigest()
+        repo.files[commit] = files
         repo.commits |= {revision: commit, commit: commit}
         return commit
 
@@ -150,7 +159,7 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(self.fault, int) or not route:
             return self.answer(self.fault or 404)
         repo = hub.repos.get(route["repo"])
-        if repo is None:
+        if repo is None or (repo.private and not self.is_logged_in):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         commit = repo.commits.get(unquote(route["revision"] or "main"))
         if commit is None:
@@ -164,12 +173,55 @@ class Handler(BaseHTTPRequestHandler):
             files = repo.files[commit].items()
             entries = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files]
             return self.answer(200, body=json.dumps(entries).encode())
-        if repo.gated and self.headers["Authorization"] != f"Bearer {hub.TOKEN}":
+        if repo.gated and not self.is_logged_in:
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         self.record.file = unquote(route["file"])
         return self.send_file(commit, repo.files[commit].get(self.record.file))
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Uploads. Every file is asked for inside the commit, and none through LFS or Xet."""
+        hub, path = self.server.hub, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        hub.requests.append(record := Request(self.command, path))
+        self.fault = hub.status or hub.fault(record)
+        if self.fault or not self.is_logged_in:
+            return self.answer(self.fault or 401)
+        if path == "/api/repos/create":
+            return self.create_repo(json.loads(body))
+        if not (route := UPLOAD.fullmatch(path)):
+            return self.answer(404)
+        if route["step"] == "commit":
+            return self.commit(route["repo"], map(json.loads, body.splitlines()))
+        files = [{"path": x["path"], "uploadMode": "regular", "shouldIgnore": False} for x in json.loads(body)["files"]]
+        return self.answer(200, body=json.dumps({"files": files}).encode())
+
+    @property
+    def is_logged_in(self):
+        return self.headers["Authorization"] == f"Bearer {self.server.hub.TOKEN}"
+
+    def create_repo(self, request):
+        hub, repo_id = self.server.hub, f"{request['organization'] or 'me'}/{request['name']}"
+        if not (exists := repo_id in hub.repos):
+            hub.repos[repo_id] = Repo(private=request.get("private") or request.get("visibility") == "private")
+            hub.commit(repo_id, {".gitattributes": b""})
+        return self.answer(409 if exists else 200, body=json.dumps({"url": f"{hub.endpoint}/{repo_id}"}).encode())
+
+    def commit(self, repo_id, lines):
+        hub = self.server.hub
+        files = dict(hub.latest_files(repo_id))
+        for line in lines:
+            match line["key"], line["value"]:
+                case "header", {"parentCommit": parent} if parent != hub.repos[repo_id].commits["main"]:
+                    return self.answer(412)
+                case "file", file:
+                    files[file["path"]] = base64.b64decode(file["content"])
+                case "deletedFile", file:
+                    del files[file["path"]]
+        commit = hub.commit(repo_id, files)
+        result = {"commitOid": commit, "commitUrl": f"{hub.endpoint}/{repo_id}/commit/{commit}"}
+        return self.answer(200, body=json.dumps(result).encode())
 
     def send_file(self, commit, data):
         headers = {"X-Repo-Commit": commit}
@@ -193,7 +245,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
 
     def log_message(self, *arguments):
