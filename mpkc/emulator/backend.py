@@ -22,6 +22,7 @@ from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.faults import explain
 from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span
+from runtime_loader.scheduling.guide import allowed_tokens
 from runtime_loader.support.progress import byte_progress, format_bytes
 from runtime_loader.weights.new_tensors import Update
 
@@ -169,6 +170,7 @@ class Emulator:
     def _outcome(self, span: Span, logits: list[Floats], keeps_logits: bool) -> Outcome:
         tokens, prompt = [*span.token_ids, *span.drafts], len(span.token_ids) - span.generated
         results: list[Choice | None] = []
+        masks = allowed_tokens(span.guide, span.token_ids, span.drafts) if span.guide and logits else None
         with np.errstate(all="ignore"):
             for seen, row in enumerate(logits, span.stop - span.outputs + 1):
                 if not np.isfinite(row.max()):
@@ -176,6 +178,9 @@ class Emulator:
                 elif seen < len(span.token_ids):
                     results.append(score(row, tokens[seen], span.sampling))
                 else:
-                    results.append(choose(row, span.sampling, tokens[:prompt], tokens[prompt:seen]))
+                    early = span.end_tokens if seen - prompt < span.min_tokens else ()
+                    allowed = None if masks is None else masks[seen - len(span.token_ids)]
+                    history = tokens[:prompt], tokens[prompt:seen]
+                    results.append(choose(row, span.sampling, *history, too_early=early, allowed=allowed))
         kept = np.array(logits, np.float32).reshape(len(logits), self._vocab_size) if keeps_logits else None
         return span.outcome(results, kept)

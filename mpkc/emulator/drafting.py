@@ -63,14 +63,14 @@ class Drafting:
         sampling, tokens = replace(span.sampling, logprobs=None), np.arange(len(logits))
         if offsets is not None:
             tokens = np.clip(np.rint(tokens + offsets), 0, self._vocab_size - 1).astype(np.intp)
-            sampling = replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
+            sampling = replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, logit_bias={})
         if not np.isfinite(logits.max()):
             return 0
         scattered = np.full(self._vocab_size, -np.inf, np.float32)
         np.maximum.at(scattered, tokens, logits)
         prompt, output = np.split(np.array(span.token_ids), [len(span.token_ids) - span.generated])
         seen = drafts if self._rules.span_rows else []
+        history = prompt.tolist(), [*output.tolist(), *seen]
+        early = span.end_tokens if offsets is None and span.generated + len(drafts) < span.min_tokens else ()
         with np.errstate(all="ignore"):
-            return choose(
-                scattered, sampling, prompt.tolist(), [*output.tolist(), *seen], len(drafts) - len(seen)
-            ).token
+            return choose(scattered, sampling, *history, len(drafts) - len(seen), too_early=early).token

@@ -18,6 +18,7 @@ from runtime_loader.artifact.manifest import CUBIN_FILE, EntryKind, EntryPoint
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.cuda.device import Device
 from runtime_loader.cuda.faults import FaultRecord, explain
+from runtime_loader.cuda.masks import MaskFeed
 from runtime_loader.cuda.packing import pack_weights
 from runtime_loader.cuda.rank import Rank, launch_argument
 from runtime_loader.cuda.request import PENDING, Request, count_accepted, decode_result, encode_request, result_words
@@ -25,7 +26,7 @@ from runtime_loader.cuda.staging import STAGING_BYTES
 from runtime_loader.cuda.time_limit import LaunchPacer, patience_us
 from runtime_loader.cuda.weight_update import write_update
 from runtime_loader.errors import MpkcError
-from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span, count_decoding
+from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span, StepLost, count_decoding
 from runtime_loader.support.progress import format_bytes
 from runtime_loader.weights.new_tensors import Update
 
@@ -46,6 +47,7 @@ class CudaBackend:
         self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
         self.ranks = [Rank(number, device, self._kernel) for number, device in enumerate(devices)]
         self._leader, self._results = self.ranks[0], np.empty(0, np.int32)
+        self._mask_staging, self._mask_staging_address = np.empty(0, np.int32), 0
         self._expected: tuple[Sequence[Span], Request] | None = None
         self.gpus = list({device.index: device for device in devices}.values())
         """One device of each GPU in use."""
@@ -164,6 +166,7 @@ class CudaBackend:
         outputs = request.fields["outputs"]
         results = self._pending_results(steps, outputs, words)
         copies = self._room_for_logits(spans, steps, outputs) if logits else {}
+        feed = MaskFeed(self._leader, request, spans, self._staging_for(request)) if request.mask_words else None
         held: list[list[Outcome]] = []
         with ExitStack() as stack:
             fields = request.fields | {"steps": steps, "result_words": words}
@@ -172,8 +175,8 @@ class CudaBackend:
                 fields[name] = self._leader.device.allocate(copy.nbytes)
                 stack.callback(self._leader.device.free, fields[name])
             units = range(request.fields["rows"]) if is_prefill else held
-            with self.pacer.timed(kind, positions, units), self._launched(entry, request, positions, fields):
-                for outcomes in self._outcomes(spans, request, results, copies, interrupted):
+            with self.pacer.timed(kind, positions, units), self._launched(entry, request, positions, fields, feed):
+                for outcomes in self._outcomes(spans, request, results, copies, interrupted, feed):
                     held.append(outcomes)
                     # Logits come once the kernel has ended, and only its end shows that a step without outputs has.
                     if outputs and not logits:
@@ -213,8 +216,16 @@ class CudaBackend:
             mapped = self._leader.device.allocate_mapped(max(2 * needed, 1 << 16))
             self._results, self._leader.bound["results"] = mapped
         results = self._results[:needed].reshape(steps, rows, words)
-        results[:, :, 0] = PENDING
+        results[:, :, 0] = results[:, :, -1] = PENDING
         return results
+
+    def _staging_for(self, request: Request) -> NDArray[np.int32]:
+        if request.mask_words > len(self._mask_staging):
+            if len(self._mask_staging):
+                self._mask_staging = np.empty(0, np.int32)
+                self._leader.device.free(self._mask_staging_address)
+            self._mask_staging, self._mask_staging_address = self._leader.device.allocate_mapped(2 * request.mask_words)
+        return self._mask_staging
 
     def _outcomes(
         self,
@@ -223,12 +234,17 @@ class CudaBackend:
         results: np.ndarray,
         copies: dict[str, Floats],
         interrupted: Callable[[], bool],
+        feed: MaskFeed | None,
     ) -> Iterator[list[Outcome]]:
         """Each step's, once all its rows have their results, until the kernel has ended."""
         rows, awaited, stopping = request.result_rows, request.fields["outputs"], False
         positions, logits = [span.start for span in spans], copies.get("logits")
         for number, step in enumerate(results):
+            owes_masks = feed is not None
             while True:
+                if feed and owes_masks and feed.has_drafts(step, rows):
+                    feed.send(step, rows, positions)
+                    owes_masks = False
                 if interrupted() and not stopping and number + 1 < len(results):
                     self._leader.request_stop()
                     stopping = True
@@ -251,6 +267,8 @@ class CudaBackend:
                     found = [self._result(words[row], span, span.stop - own.stop + row) for row in own]
                     outcomes.append(span.outcome(found, own_logits))
             yield outcomes
+            if feed:
+                feed.note(outcomes)
             positions = [position + outcome.fed for position, outcome in zip(positions, outcomes, strict=True)]
             if number == 0 and not spans[0].round_drafts:
                 rows, awaited = [range(n, n + 1) for n in range(len(spans))], len(spans)
@@ -271,7 +289,12 @@ class CudaBackend:
 
     @contextmanager
     def _launched(
-        self, entry: EntryPoint, request: Request, positions: Sequence[int], fields: dict[str, int]
+        self,
+        entry: EntryPoint,
+        request: Request,
+        positions: Sequence[int],
+        fields: dict[str, int],
+        feed: MaskFeed | None,
     ) -> Iterator[None]:
         """The kernels run during the body. All have ended afterwards, however the body ends."""
         # A rank writes to the others from its start, so all are cleared before any is launched.
@@ -290,10 +313,14 @@ class CudaBackend:
             # Ranks that miss one of the others give up in time. No memory may be freed while any still writes to it.
             try:
                 self._leader.request_stop()
+                if feed:
+                    self._leader.waive_masks()
             finally:
                 self._on_every_device(lambda device: device.synchronize())
             raise
         if records := self._faults():
+            if feed and feed.longest_gap > self.patience_us / 2e6:
+                raise StepLost
             drafter, drafts = self._kernel.drafter, fields.get("drafts")
             steps_a_round = drafter.follows + drafter.steps(drafts) + 1 if drafter and drafts else 0
             raise explain(records, entry, positions[0], steps_a_round)

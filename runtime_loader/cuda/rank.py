@@ -13,7 +13,16 @@ from runtime_loader.cuda.structs import ARRAY, COUNT_JOB, PEER, launch_struct, s
 from runtime_loader.functions.launches import Pointer
 
 _COUNT_THREADS = 256
-_OPTIONAL_FIELDS = "logits", "draft_logits", "decoding", "drafts", "result_words", "first_position"
+_OPTIONAL_FIELDS = (
+    "logits",
+    "draft_logits",
+    "decoding",
+    "drafts",
+    "result_words",
+    "first_position",
+    "masks",
+    "last_mask",
+)
 
 
 class Rank:
@@ -54,7 +63,7 @@ class Rank:
         """All that other ranks reach is in place when this returns, because an upload waits for the stream."""
         self.clear_status()
         self.clear_buffers(entry)
-        self.put_request(request.words, request.count_words)
+        self.put_request(request.words, request.count_words + request.mask_words)
         if request.count_words and self.number == 0:
             self.device.clear(self.bound["request"] + request.words.nbytes, 4 * request.count_words)
             job = COUNT_JOB.pack(request=self.bound["request"])
@@ -83,6 +92,16 @@ class Rank:
     def request_stop(self) -> None:
         """It sets `stop_requested`, the first word of the status."""
         self.device.upload_beside_kernel(self.bound["status"], np.ones(1, np.uint32))
+
+    def put_masks(self, offset: int, words: np.ndarray, steps: int) -> None:
+        """The first copy has ended before the second tells the kernel of it."""
+        count = self.bound["status"] + status_struct(self._kernel.requires.sms).offset("masked_steps")
+        self.device.upload_beside_kernel(self.bound["request"] + 4 * offset, words)
+        self.device.upload_beside_kernel(count, np.array([steps], np.uint32))
+
+    def waive_masks(self) -> None:
+        """Lets a kernel whose results nobody will read go on with the masks that it has."""
+        self.put_masks(0, np.empty(0, np.uint32), 2**32 - 1)
 
     def faults(self) -> list[FaultRecord]:
         self.device.download(self._status, self.bound["status"])

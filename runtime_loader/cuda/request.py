@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_loader.cuda.structs import NO_SLOT, SLOTS, sequence_struct
+from runtime_loader.cuda.structs import BIAS, NO_SLOT, SLOTS, sequence_struct
 from runtime_loader.scheduling.backend import Choice, Slots, Span, Table
 from runtime_loader.weights.layout import round_up
 
@@ -30,7 +30,9 @@ class Request:
     last_tokens: Sequence[tuple[int, int]] = ()
     """Each word that holds the last known token of a span, and that span's number."""
     count_words: int = 0
-    """The size of the tables of counts for penalties. They follow the words, and are filled on the GPU."""
+    """The size of the tables of counts. They follow the words, and are filled on the GPU."""
+    mask_words: int = 0
+    """The room for masks, which follows those."""
 
     def renew_last_tokens(self, spans: Sequence[Span]) -> None:
         self.words[[at for at, _ in self.last_tokens]] = [spans[n].token_ids[-1] for _, n in self.last_tokens]
@@ -81,7 +83,9 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
             last_tokens.append((position_0 + known - 1, number))
         if known == span.start + 1:
             last_tokens.append((number * struct_words + first_token_word, number))
-        fields = sampling_fields(span, words, vocab_size) | {
+        fields = sampling_fields(span, words, vocab_size)
+        words.add(_bias_words(span) if needs_counts(span) else ())
+        fields |= {
             "start": span.start,
             "first_row": len(row_spans),
             "rows": span.rows,
@@ -106,15 +110,32 @@ def encode_request(spans: Sequence[Span], steps: int, vocab_size: int, picks_out
         "output_rows": words.add(output_rows),
     }
     head, table_words = np.array(sequences, struct.dtype), round_up(vocab_size, 4)
-    head["counts"][penalized] = words.add_aligned(np.empty(0, np.uint32)) + table_words * np.arange(len(penalized))
-    return Request(words.after(head), launch, result_rows, last_tokens, len(penalized) * table_words)
+    end, count_words = words.add_aligned(np.empty(0, np.uint32)), len(penalized) * table_words
+    head["counts"][penalized] = end + table_words * np.arange(len(penalized))
+    masks = [x.guide.grammar.mask_words for x in spans if x.guide for _ in range(1 + len(x.drafts) + x.round_drafts)]
+    mask_words = launch["outputs"] + sum(masks) if masks and launch["outputs"] else 0
+    if mask_words:
+        launch |= {"masks": end + count_words, "last_mask": end + count_words + mask_words - masks[-1]}
+    return Request(words.after(head), launch, result_rows, last_tokens, count_words, mask_words)
 
 
 def needs_counts(span: Span) -> bool:
-    return span.sampling.has_penalties and span.outputs > 0
+    is_adjusted = span.sampling.has_penalties or span.sampling.logit_bias or span.generated < span.min_tokens
+    return bool(is_adjusted) and span.outputs > 0
+
+
+def _bias_words(span: Span) -> list[int]:
+    values, first_end = span.sampling.logit_bias, span.known - span.generated + span.min_tokens
+    early = dict.fromkeys(span.end_tokens if span.generated < span.min_tokens else (), min(first_end, 2**32 - 1))
+    biases = [
+        BIAS.record({"token": token, "value": values.get(token, 0), "first_position": early.get(token, 0)})
+        for token in {*values, *early}
+    ]
+    return [len(biases), *np.array(biases, BIAS.dtype).view(np.uint32).tolist()]
 
 
 def sampling_fields(span: Span, words: Words, vocab_size: int) -> dict[str, Any]:
+    """The end tokens are the last words that it adds."""
     sampling = span.sampling
     seed_high, seed_low = divmod((sampling.seed or 0) % 2**64, 2**32)
     return vars(sampling) | {
@@ -136,8 +157,9 @@ def _table_words(table: Table) -> Sequence[int]:
 
 
 def result_words(spans: Sequence[Span]) -> int:
-    """A token, its log-probability, and the likeliest tokens with theirs."""
-    return max((2 + 2 * span.sampling.logprobs for span in spans if span.sampling.logprobs is not None), default=1)
+    """A token, its log-probability, and the likeliest tokens with theirs. Rounds with masks add the row's draft."""
+    words = max((2 + 2 * span.sampling.logprobs for span in spans if span.sampling.logprobs is not None), default=1)
+    return words + bool(spans[0].round_drafts and any(span.guide for span in spans))
 
 
 def count_accepted(rows: Sequence[list[int]]) -> int:

@@ -56,6 +56,7 @@ def status_struct(sms: int) -> Struct:
         stop_requested="u32",  # The host writes it while the kernel runs.
         gave_up="u32",  # Whether an SM of any rank has.
         records=(FAULT_RECORD, sms),
+        masked_steps="u32",  # For how many steps the host has given masks.
     )
 
 
@@ -71,14 +72,14 @@ def sequence_struct(states: int) -> Struct:
         drafts="u32",
         first_token="u32",
         known="u32",  # How many tokens of the sequence are known.
-        # The known tokens from `start` on, as far as the launch can reach, and then the drafts. With penalties it has
+        # The known tokens from `start` on, as far as the launch can reach, and then the drafts. With `counts` it has
         # all known tokens, and the length of the prompt before the one at position 0. For rounds it has all known
         # tokens too, and room in which the kernel writes its drafts and its choices.
         tokens="u32",
         tables=("u32", max(1, states)),  # For each state, a list of pages or a `Slots`.
-        end_tokens="u32",
+        end_tokens="u32",  # With `counts`, the number of biases follows them, and then each `Bias`.
         end_token_count="u32",
-        counts="u32",  # For each token: bit 31 if it is in the prompt, and its count in the output. 0 for no penalties.
+        counts="u32",  # A word for each token, as counts.cuh says. 0 for neither penalties nor biases.
         top_k="u32",
         seed_low="u32",
         seed_high="u32",
@@ -95,6 +96,9 @@ def sequence_struct(states: int) -> Struct:
 NO_SLOT = 2**32 - 1
 SLOTS = Struct("Slots", initial="u32", snapshot="u32", ring_size="u32")
 """As `Slots` in the backend's protocol. The ring's slots follow it."""
+
+BIAS = Struct("Bias", token="u32", value="float", first_position="u32")
+"""Before that position, the token is chosen only if no other is allowed."""
 
 COUNT_JOB = Struct("CountJob", request="u32*")
 """The argument of `mpkc_count`, which fills the `counts` of a request's sequences."""
@@ -130,6 +134,8 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
         steps="u32",  # Rounds end once a sequence has moved on by this many positions.
         drafts="u32",  # Unless 0, each step is a round, in which the drafter gives each sequence this many.
         result_words="u32",
+        masks="u32",  # The offset in the request of what masks.py writes, or 0 if no span has a grammar.
+        last_mask="u32",  # The offset of the last one that has room.
         patience_us="u32",
         first_position="u32",  # Of a function, whose request is the same for all calls.
         rank="u32",
@@ -141,5 +147,5 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
 
 def kernel_structs(sms: int, ranks: int, states: int, arrays: int) -> list[Struct]:
     """Each after those that it uses."""
-    fixed = [SLOTS, COUNT_JOB, SPILLS, PEER, POOL, ARRAY]
+    fixed = [SLOTS, BIAS, COUNT_JOB, SPILLS, PEER, POOL, ARRAY]
     return [FAULT_RECORD, status_struct(sms), sequence_struct(states), *fixed, launch_struct(ranks, states, arrays)]

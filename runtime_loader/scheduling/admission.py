@@ -108,6 +108,13 @@ class RequestQueue:
         while self.running:
             self._preempt_newest()
 
+    def start_over(self) -> None:
+        """After a run that ended with its state spoilt."""
+        for request in self.running:
+            request.lose_run()
+        self.preempt_all()
+        self._cache.forget_contents()
+
     def dismiss(self, requests: Sequence[Request], outcome: FinishReason | BaseException) -> None:
         """Callers hear of it last, so that `stats` is already true for them."""
         for request in requests:

@@ -99,7 +99,7 @@ class Span:
     min_tokens: int = 0
     """Until the output has this many tokens, an end token is chosen only if the guide allows nothing else."""
     guide: Guide | None = None
-    """It has seen none but known tokens. The backend takes it further, and applies its masks before all sampling."""
+    """The backend keeps it in step with the sequence, and applies its masks before all sampling."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "known", len(self.token_ids))
@@ -176,6 +176,11 @@ class Span:
 def count_decoding(spans: Sequence[Span]) -> int:
     """How many spans of one row a step starts with. In a step of many rows, they take faster tasks than the others."""
     return next((number for number, span in enumerate(spans) if span.rows > 1), len(spans))
+
+
+class StepLost(Exception):
+    """The host was held up, and a kernel gave up waiting for its masks. The steps that were yielded stand, but the
+    spans' state does not."""
 
 
 class Backend(Protocol):

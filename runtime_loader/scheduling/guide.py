@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
 from runtime_loader.errors import UsageError
-from runtime_loader.weights.layout import ceil_div
 
 _THREADS = 8
 
@@ -25,10 +25,8 @@ class Grammar:
     matcher: LLMatcher
     vocab_size: int
     end_tokens: tuple[int, ...]
-
-    @property
-    def mask_words(self) -> int:
-        return ceil_div(self.vocab_size, 32)
+    mask_words: int
+    """Enough for the model's vocabulary and for the tokenizer's."""
 
 
 class Guide:
@@ -43,12 +41,17 @@ class Guide:
             return None
         return UsageError(f"The grammar could not be followed to its end: {self.matcher.get_error().splitlines()[0]}")
 
-    def follow(self, tokens: Sequence[int], stop: int) -> None:
-        """`tokens` are the sequence's last ones before position `stop`, and reach back to those that it has seen."""
-        for token in tokens[len(tokens) - (stop - self._length) :]:
-            if token not in self.grammar.end_tokens:
-                self.matcher.consume_token(token)
-        self._length = stop
+    def follow(self, token_ids: Sequence[int], known: int) -> None:
+        """Takes those of the sequence's known tokens that it has not seen, or gives back those that were cut off."""
+        if self._length > known:
+            self.matcher.rollback(self._length - known)
+            self._length = known
+        self.take(token_ids[self._length : known])
+
+    def take(self, tokens: Sequence[int]) -> None:
+        for token in takewhile(lambda token: token not in self.grammar.end_tokens, tokens):
+            self.matcher.consume_token(token)
+            self._length += 1
 
 
 def fill_masks(guides: Sequence[Guide], drafts: Sequence[Sequence[int]], masks: NDArray[np.int32]) -> None:

@@ -141,6 +141,7 @@ class Request:
     drafter: DrafterState | None = None
     """The same of its drafter, from its first round on."""
     _is_presumed: bool = False
+    _stand_ins: int = 0
     _last_anchor: int | None = None
     _fed_in_run: int = 0
     _chosen_in_run: list[int] = field(default_factory=list)
@@ -201,7 +202,8 @@ class Request:
         The stand-in is the last token, which is in no page's key.
         """
         if self.is_running:
-            self._fed_in_run, self._chosen_in_run = span.rows, [0] * (span.stop == span.known)
+            self._stand_ins = int(span.stop == span.known)
+            self._fed_in_run, self._chosen_in_run = span.rows, [0] * self._stand_ins
             self.end_run()
             self._is_presumed = True
 
@@ -236,6 +238,13 @@ class Request:
         if self.drafter:
             self.drafter.own.release()
         self.drafter = None
+
+    def lose_run(self) -> None:
+        """Keeps the tokens that were recorded. Its state must then be computed again."""
+        if self._is_presumed:
+            del self.token_ids[len(self.token_ids) - self._stand_ins :]
+        self.token_ids += self._chosen_in_run
+        self._is_presumed, self._last_anchor, self._fed_in_run, self._chosen_in_run = False, None, 0, []
 
     def end_run(self) -> None:
         if self._is_presumed:

@@ -9,7 +9,7 @@ from contextlib import closing
 
 from runtime_loader.errors import NonFiniteLogits
 from runtime_loader.scheduling.admission import RequestQueue
-from runtime_loader.scheduling.backend import Backend, Span
+from runtime_loader.scheduling.backend import Backend, Span, StepLost
 from runtime_loader.scheduling.request import FinishReason, Request
 from runtime_loader.scheduling.sequence import positions_that_fit
 from runtime_loader.scheduling.speculator import Speculator
@@ -61,6 +61,9 @@ class Scheduler:
             while plan:
                 self._run(plan, steps, is_needed_elsewhere, speculator)
                 plan, self._next = self._next, {}
+        except StepLost:
+            self._dismiss_ended()
+            self._queue.start_over()
         finally:
             self._dismiss_ended()
             if speculator:

@@ -82,6 +82,7 @@ class Worker:
         )
         self.fault: BaseException | None = None
         self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
+        self._vocab_size = manifest.model.vocab_size if manifest.model else 0
         self._options, self._stopping, self._closed = options, False, False
         self._speculator = None
         if manifest.kernel.drafter and options.speculate != "never":
@@ -110,6 +111,8 @@ class Worker:
         scores_prompt: bool = False,
     ) -> Generation:
         self.cache.require_room(max_positions)
+        if grammar and grammar.vocab_size != self._vocab_size:
+            raise UsageError("This grammar was compiled for another model. Use this engine's `grammars.compile`.")
         request = Request(
             token_ids=prompt,
             prompt_length=len(prompt),

@@ -11,11 +11,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from runtime_loader.errors import UsageError
 from runtime_loader.scheduling.guide import Grammar
 from runtime_loader.text.tokenizer import Tokenizer
+from runtime_loader.weights.layout import ceil_div
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 
 _JSON_OPTIONS = {"whitespace_pattern": r"[ ]?|\r?\n[ \t]{0,40}", "coerce_one_of": False, "lenient": False}
 """Unbounded white space would let a model go on for ever. A keyword that can't be honoured is to be an error."""
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+"""Text that a grammar forces would otherwise go through the tokenizer, which reads the names of special tokens in it."""
 _LIMITS = LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 32
 
@@ -76,11 +79,13 @@ class Grammars:
         return self._compile(source)
 
     def _compile_anew(self, source: str) -> Grammar:
-        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(
+            self._vocabulary, LLMatcher.grammar_from_lark(_OPTIONS + source), log_level=0, limits=_LIMITS
+        )
         matcher.compute_bitmask()  # Some faults show only now. Every copy also starts with this work done.
         if matcher.is_error():
             raise UsageError(f"The grammar can't be honoured: {_reason(matcher.get_error())}.")
-        return Grammar(matcher, self._vocabulary.vocab_size, self._end_tokens)
+        return Grammar(matcher, self._vocab_size, self._end_tokens, ceil_div(self._vocabulary.vocab_size, 32))
 
 
 def _reason(error: str) -> str:

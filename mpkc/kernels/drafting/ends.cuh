@@ -1,6 +1,7 @@
 // The ends of steps that sample nothing.
 #pragma once
 #include "commands.cuh"
+#include "sampling/masks.cuh"
 
 // Only its waits and its signal matter.
 template <class S>
@@ -35,7 +36,9 @@ struct LookUp : Task {
       // What followed may reach the anchor, and then goes on in a cycle. With no match, the anchor repeats.
       const u32 first = best ? (best & kPositionMask) + 1 : anchor;
       if (const u32 n = ptx::thread(); n < c.launch.drafts) {
-        ptx::store_relaxed<1>(c.token_place(anchor + 1 + n), {c.token_at(first + n % (anchor + 1 - first))});
+        const u32 draft = c.token_at(first + n % (anchor + 1 - first));
+        ptx::store_relaxed<1>(c.token_place(anchor + 1 + n), {draft});
+        tell_host_of_draft(c, anchor + 1 + n, draft);
       }
       sync_task();
     }

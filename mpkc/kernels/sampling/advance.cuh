@@ -68,6 +68,7 @@ struct KeepDrafts : Task {
         Words<2> decision;
         S::Decisions::fetch(decision, c, 0);
         ptx::store_relaxed<1>(c.token_place(c.chooses_after() + 1), {decision.word[0]});
+        tell_host_of_draft(c, c.chooses_after() + 1, decision.word[0]);
       }
       ptx::sync_warp();
       if (lane() == 0) c.end_step();

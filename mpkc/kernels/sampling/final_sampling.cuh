@@ -139,13 +139,13 @@ struct FinalSampling : Task {
     const float log_min_p = ptx::log2(sequence.min_p) * (1 / kLog2E);
     const u32 min_p_floor = smaller(top_key, ordered(top + ptx::divide(log_min_p, sequence.inverse_temperature)));
 
-    // First, top-k bisects for a floor that keeps exactly k tokens, or the fewest above k where some tie. Its last
-    // survey is of that floor, for the mass that top-p is a fraction of. Then top-p keeps the winner if the tokens
-    // above it have less than p of the mass. Otherwise the race goes on among those. The two share one loop, because
-    // each place that calls `survey` adds a second to a build.
+    // The likeliest token passes every filter. For any other winner, top-k first bisects for a floor that keeps exactly
+    // k tokens, or the fewest above k where some tie. Its last survey is of that floor, for the mass that top-p is a
+    // fraction of. Then top-p keeps the winner if the tokens above it have less than p of the mass. Otherwise the race
+    // goes on among those. The two share one loop, because each place that calls `survey` adds a second to a build.
     u32 floor = ordered(minus_infinity()), too_high = top_key + 1;
     float mass_limit = sequence.top_p * kept.mass;
-    for (bool bisects = sequence.top_k > 0; bisects || kept.winner_key < top_key;) {
+    for (bool bisects = sequence.top_k > 0; kept.winner_key < top_key;) {
       const u32 middle = floor + (too_high - floor) / 2;
       if (bisects && middle > floor && shares_reaching(middle) > sequence.top_k) {
         floor = middle;

@@ -9,6 +9,8 @@ struct PartialSampling : Task {
 
   static MPKC_INLINE void run(RingConsumer&, const Context& task, u32 share, u32) {
     if (task.rank() > 0) return;
+    wait_for_masks(task);
+    ptx::sync_warp();
 #pragma unroll 1
     for (u32 row = warp(); row < task.rows(); row += kWarps) summarize(task.at_row(row), share);
     sync_task();

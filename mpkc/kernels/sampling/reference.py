@@ -10,6 +10,8 @@ from mpkc.kernels.sampling.tasks import CANDIDATE_WORDS, DECISION_WORDS, Advance
 from runtime_loader.scheduling.backend import Choice, Floats
 from runtime_loader.scheduling.sampling import Sampling
 
+_TOO_EARLY = np.float32(-1e30)
+
 
 @reference.register
 def _partial_sampling(stage: PartialSampling, share: int, count: int) -> Runner:
@@ -36,9 +38,22 @@ def _advance(stage: Advance, first: int, count: int) -> Runner:
     return lambda memory, rows: None
 
 
-def choose(logits: Floats, sampling: Sampling, prompt: Sequence[int], output: Sequence[int], gap: int = 0) -> Choice:
-    """`gap` tokens that are not known lie between the output and the one to choose."""
-    scores: np.ndarray = _penalized(logits, sampling, prompt, output) if sampling.has_penalties else logits
+def choose(
+    logits: Floats,
+    sampling: Sampling,
+    prompt: Sequence[int],
+    output: Sequence[int],
+    gap: int = 0,
+    *,
+    too_early: Sequence[int] = (),
+    allowed: NDArray[np.bool_] | None = None,
+) -> Choice:
+    """`gap` tokens that are not known lie between the output and the one to choose. `allowed` is a grammar's mask."""
+    scores: np.ndarray = logits.copy()
+    scores[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
+    scores[list(too_early)] += _TOO_EARLY
+    scores = _penalized(scores, sampling, prompt, output) if sampling.has_penalties else scores
+    scores = scores if allowed is None else np.where(allowed[: len(scores)], scores, -np.inf)
     if not sampling.is_greedy:
         scores = scores.astype(np.float64) / sampling.temperature
         race = scores + noise(sampling.seed or 0, len(prompt) + len(output) + gap - 1, len(logits))

@@ -5,6 +5,7 @@
 #pragma once
 #include "formula.cuh"
 #include "sampling/counts.cuh"
+#include "sampling/masks.cuh"
 
 // What is known of a set of tokens.
 struct Tally {
@@ -69,21 +70,24 @@ struct Vocabulary {
   }
 
   // Calls `visit(token, logit, is_real)`, on each lane in rising order of tokens. A short `visit` is worth unrolling.
-  template <bool kPenalized, bool kUnrolled, class Visit>
+  // Adjusted logits have had biases, penalties and the mask.
+  template <bool kAdjusted, bool kUnrolled, class Visit>
   static MPKC_INLINE void scan(const Context& c, u32 share, Visit visit) {
     constexpr u32 kBatch = smaller(kUnrolled ? 9 : 3, ceil_div(kShareSize, 128));
-    const u32 end = smaller((share + 1) * kShareSize, S::kVocabulary);
+    const u32 end = smaller((share + 1) * kShareSize, S::kVocabulary), mask = kAdjusted ? mask_of(c) : 0;
 #pragma unroll 1
     for (u32 base = share * kShareSize; base < end; base += kBatch * 128) {
       Words<4> logits[kBatch], seen[kBatch] = {};
+      u32 allowed[kBatch] = {};
       const auto start = [&](u32 n) { return base + n * 128 + lane() * 4; };
       const auto loaded = [&](u32 n) { return smaller(start(n), (end - 1) / 4 * 4); };
       const auto fetch = [&](u32 n) { Logits::fetch(logits[n], c, loaded(n)); };
-      const u32 counts = kPenalized && S::kTokens == 0 ? c.sequence().counts : 0;
+      const u32 counts = kAdjusted && S::kTokens == 0 ? c.sequence().counts : 0;
 #pragma unroll
       for (u32 n = 0; n < kBatch; ++n) {
         fetch(n);
         if (counts) ptx::load_relaxed(seen[n].word, c.launch.request + counts + loaded(n));
+        if (mask) allowed[n] = load_system_word(c.launch.request + mask + loaded(n) / 32);
       }
       poll<kBatch>(fetch, [&](u32 n) {
         Words<4> real = logits[n];
@@ -98,25 +102,28 @@ struct Vocabulary {
         float values[4];
 #pragma unroll
         for (u32 e = 0; e < 4; ++e) values[e] = Logits::value(logits[0], e);
-        if (counts) penalize(c, start(n), values, seen[0]);
+        if (counts) adjust(c, start(n), values, seen[0]);
+        if (mask) forbid(allowed[0] >> start(n) % 32, values);
 #pragma unroll
         for (u32 e = 0; e < 4; ++e) visit(start(n) + e, values[e], start(n) + (S::kVocabulary % 4 ? e : 0) < end);
 #pragma unroll
-        for (u32 later = 1; later < kBatch; ++later) logits[later - 1] = logits[later], seen[later - 1] = seen[later];
+        for (u32 later = 1; later < kBatch; ++later) {
+          logits[later - 1] = logits[later], seen[later - 1] = seen[later], allowed[later - 1] = allowed[later];
+        }
       }
     }
   }
 
-  // The logits after penalties, for a short `visit`. A prefill that never decodes is not worth the unrolled code.
+  // The adjusted logits, for a short `visit`. A prefill that never decodes is not worth the unrolled code.
   template <class Visit>
   static MPKC_INLINE void skim(const Context& c, u32 share, Visit visit) {
     if constexpr (S::kSubset == Subset::kAll || S::kRows > kBatchRows) {
-      if (!c.sequence().counts) return scan<false, true>(c, share, visit);
+      if (!c.sequence().counts && !has_masks(c)) return scan<false, true>(c, share, visit);
     }
     scan<true, false>(c, share, visit);
   }
 
-  // By the logits before penalties, the first token that ranks after `after`.
+  // By the raw logits, the first token that ranks after `after`.
   static MPKC_INLINE Ranked next_likeliest(const Context& c, u32 share, Ranked after) {
     Ranked found;
     scan<false, false>(c, share, [&](u32 token, float logit, bool is_real) {
@@ -148,8 +155,17 @@ struct Vocabulary {
   }
 
  private:
-  // `seen` has the counts of four tokens from `first` on. They lack the drafts, up to the row's own.
-  static MPKC_INLINE void penalize(const Context& c, u32 first, float (&logits)[4], Words<4> seen) {
+  // Finite, so that an end token that comes too early still wins over all that a mask forbids.
+  static constexpr float kTooEarly = -1e30f;
+
+  // A sum keeps a NaN, which must fail the row.
+  static MPKC_INLINE void forbid(u32 allowed, float (&logits)[4]) {
+#pragma unroll
+    for (u32 e = 0; e < 4; ++e) logits[e] += allowed >> e & 1 ? 0 : minus_infinity();
+  }
+
+  // `seen` has the words of four tokens from `first` on. Their counts lack the drafts, up to the row's own.
+  static MPKC_INLINE void adjust(const Context& c, u32 first, float (&logits)[4], Words<4> seen) {
     const Sequence& sequence = c.sequence();
     const bool follows_drafts = c.role == Role::kDraft ? c.drafts_one() : c.row_in_span() > 0;
 #pragma unroll 1
@@ -160,8 +176,12 @@ struct Vocabulary {
     const float inverse = ptx::divide(1, sequence.repetition_penalty);
 #pragma unroll
     for (u32 e = 0; e < 4; ++e) {
-      const u32 in_output = seen.word[e] & ~kInPrompt;
-      if (seen.word[e]) logits[e] *= logits[e] > 0 ? inverse : sequence.repetition_penalty;
+      const u32 in_output = seen.word[e] & kInOutput;
+      if (const u32 number = (seen.word[e] & ~kInPrompt) >> kBiasShift) {
+        const Bias& bias = biases(c.launch.request, sequence)[number - 1];
+        logits[e] += c.chooses_after() + 1 < bias.first_position ? kTooEarly : bias.value;
+      }
+      if (seen.word[e] & (kInPrompt | kInOutput)) logits[e] *= logits[e] > 0 ? inverse : sequence.repetition_penalty;
       if (in_output) logits[e] -= sequence.presence_penalty + in_output * sequence.frequency_penalty;
     }
   }
@@ -170,9 +190,9 @@ struct Vocabulary {
 // What `PartialSampling` tells of a share, as three loads of four words.
 struct Candidate {
   static constexpr u32 kWords = 12;
-  static constexpr u32 kBest = 0;  // the key and token of the largest logit after penalties
+  static constexpr u32 kBest = 0;  // the key and token of the largest adjusted logit
   static constexpr u32 kRace = 4;  // unless greedy: a Tally's winner, its key and the mass
-  static constexpr u32 kRaw = 8;   // for log-probabilities: the largest logit before penalties, its token and the mass
+  static constexpr u32 kRaw = 8;   // for log-probabilities: the largest raw logit, its token and the mass
 };
 
 // What `FinalSampling` tells `Advance` of a row: a word with the next token, and one of these.
