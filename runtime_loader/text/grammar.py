@@ -18,7 +18,7 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 _JSON_OPTIONS = {"whitespace_pattern": r"[ ]?|\r?\n[ \t]{0,40}", "coerce_one_of": False, "lenient": False}
 """Unbounded white space would let a model go on for ever. A keyword that can't be honoured is to be an error."""
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-"""Text that a grammar forces would otherwise go through the tokenizer, which reads the names of special tokens in it."""
+"""Text that a grammar forces would otherwise go through the tokenizer, which finds special tokens in it."""
 _LIMITS = LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 32
 
