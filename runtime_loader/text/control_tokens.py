@@ -14,6 +14,14 @@ THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 TAGS = (THINK, END_THINK, CALL, END_CALL)
 """The markup of answers. Clients see it as text, and may send it back in the assistant's turns."""
+_OTHER_CALL_TAGS = (
+    "<|tool_call|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+    "<function_calls>",
+    "</function_calls>",
+)
+"""Templates that ignore `tool_calls` expect past calls in the assistant's content, between such tags."""
 
 # A mark is a secret number, because digits pass unchanged through `tojson`, `repr` and changes of case.
 _SECRET = f"{secrets.randbits(128):039}"
@@ -28,7 +36,7 @@ class Marker:
     def __init__(self, tokens: Collection[str]) -> None:
         openings = {token[:size] for token in tokens if not token[0].isalnum() for size in range(1, len(token))}
         self._token = re.compile(any_of(tokens))
-        self._tags = [tag for tag in TAGS if tag in tokens]
+        self._tags = [tag for tag in (*TAGS, *_OTHER_CALL_TAGS) if tag in tokens]
         self._opening = re.compile(rf"{any_of(openings)}(?=\Z|%s|\{{\w*\}})")
 
     def tokens(self, text: str) -> str:
