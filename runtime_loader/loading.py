@@ -25,6 +25,7 @@ def load(
     out: str | os.PathLike[str],
     *,
     weights: WeightsArgument = None,
+    lora: WeightsArgument = None,
     devices: Sequence[int] | None = None,
     kv_cache_tokens: int | None = None,
     max_batch: int | None = None,
@@ -34,7 +35,8 @@ def load(
 ) -> Engine:
     """Loads the artifact in `out` on the GPU.
 
-    `weights` is a folder, a Hub id or "random"; `devices` has a GPU for each rank.
+    `weights` is a folder, a Hub id or "random"; `lora` is a PEFT adapter's folder or Hub id, which is merged into
+    them; `devices` has a GPU for each rank.
     """
     options = SchedulingOptions(
         kv_cache_tokens=kv_cache_tokens,
@@ -43,7 +45,7 @@ def load(
         prefix_reuse=prefix_reuse,
         speculate=speculate,
     )
-    return load_on_gpu(open_artifact(out), weights, devices, options)
+    return load_on_gpu(open_artifact(out), weights, devices, options, lora)
 
 
 def load_function(out: str | os.PathLike[str], *, weights: WeightsArgument = None, gpu: int = 0) -> Function:
@@ -57,7 +59,11 @@ def load_function(out: str | os.PathLike[str], *, weights: WeightsArgument = Non
 
 
 def load_on_gpu(
-    artifact: Artifact, weights: WeightsArgument, devices: Sequence[int] | None, options: SchedulingOptions
+    artifact: Artifact,
+    weights: WeightsArgument,
+    devices: Sequence[int] | None,
+    options: SchedulingOptions,
+    lora: WeightsArgument = None,
 ) -> Engine:
     artifact.require("generate")
     options.check(artifact.manifest)
@@ -72,7 +78,7 @@ def load_on_gpu(
     backend = backend_for(artifact, [CupyDevice(gpu) for gpu in gpus])
     try:
         options.batch_on(backend)  # Refuses before the weights load.
-        found = find_weights(artifact, weights)
+        found = find_weights(artifact, weights, lora)
         backend.load_weights(found.tensors)
         return Engine(artifact, found, backend, options)
     except BaseException:

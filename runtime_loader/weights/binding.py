@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -49,6 +50,13 @@ def drafters_part(checkpoint: Checkpoint, origins: Iterable[Origin], tied: Mappi
     with about_the_drafter():
         check_tensors(expected, {name: infos[name] for name in expected if name in infos}, tied)
     return checkpoint
+
+
+def without_stand_in(origin: Origin) -> Origin:
+    """Some models' heads have a view of the embeddings, for a checkpoint that stores no head."""
+    if origin.name != OUTPUT_HEAD:
+        return origin
+    return replace(origin, views=tuple(view for view in origin.views if view.tensor.endswith(OUTPUT_HEAD)))
 
 
 def check_origins(origins: Iterable[Origin], infos: Mapping[str, TensorInfo], tied: Mapping[str, str]) -> None:

@@ -11,6 +11,7 @@ from runtime_loader.weights.binding import are_equal
 from runtime_loader.weights.dlpack import Array, Download, GpuArray
 from runtime_loader.weights.origins import Origin
 
+LARGEST_BF16 = float.fromhex("0x1.fep127")
 _CHECKED_AT_ONCE = 1 << 20
 
 
@@ -57,7 +58,7 @@ class Update:
         return array
 
     def checked(self, name: str, array: np.ndarray) -> np.ndarray:
-        if array.dtype.kind != "i" and not _is_within(array, self.limits[name]):
+        if array.dtype.kind != "i" and not is_within(array, self.limits[name]):
             raise self.out_of_range(name)
         return array
 
@@ -72,7 +73,7 @@ class Update:
                 )
 
 
-def _is_within(array: np.ndarray, limit: float) -> bool:
+def is_within(array: np.ndarray, limit: float) -> bool:
     """Without their signs, floats are ordered as their bits are, and NaN comes after infinity."""
     bits = np.atleast_1d(array).view(f"u{array.itemsize}")
     sign, rows = 1 << 8 * array.itemsize - 1, max(1, _CHECKED_AT_ONCE * len(bits) // bits.size)

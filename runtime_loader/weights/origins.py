@@ -1,6 +1,7 @@
 """Where the values of a weight come from: a checkpoint's tensors, or a seed."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
@@ -18,6 +19,13 @@ if TYPE_CHECKING:
 
 _RANDOM_AT_ONCE = 1 << 16
 _Array = TypeVar("_Array", np.ndarray, "GpuArray")
+
+
+class Adapted(ABC):
+    """A checkpoint with an adapter. It changes each weight as that is read, and leaves the stored tensors alone."""
+
+    @abstractmethod
+    def adapted(self, origin: "Origin", stored: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -136,11 +144,12 @@ class Origin:
         return {view.tensor: Expected(view.stored_shape, INTEGERS if self.is_integer else FLOATS)}
 
     def read_floats(self, checkpoint: Tensors) -> np.ndarray:
-        """The result shares the checkpoint's memory, unless a recipe computes it."""
+        """The result shares the checkpoint's memory, unless a recipe computes it or an adapter changes it."""
         if self.recipe:
             return self.recipe.combine(*(part.values(checkpoint).astype(np.float32) for part in self.recipe.parts))
         view = self.view_in(checkpoint.tensor_infos())
         own = self.part_of(checkpoint.tensor(view.tensor), view)
+        own = checkpoint.adapted(self, own) if isinstance(checkpoint, Adapted) else own
         return own.astype(np.float32) if self.is_integer else own
 
     def read_matrix(self, checkpoint: Tensors) -> np.ndarray:

@@ -9,7 +9,7 @@ from runtime_loader.artifact.manifest import BUNDLE_FOLDER, DRAFTER_BUNDLE_FOLDE
 from runtime_loader.artifact.settings import check_settings
 from runtime_loader.checkpoint import Checkpoint, Source, open_bundle, open_checkpoint, open_source
 from runtime_loader.checkpoint.drafter import WithDrafter
-from runtime_loader.errors import MpkcError, about_the_drafter, option
+from runtime_loader.errors import MpkcError, UsageError, about_the_drafter, option
 from runtime_loader.weights.binding import (
     check_origins,
     check_ties,
@@ -17,6 +17,7 @@ from runtime_loader.weights.binding import (
     narrowed_to,
     refuse_foreign_quantization,
 )
+from runtime_loader.weights.lora import open_adapter, with_adapter
 
 logger = logging.getLogger("mpkc")
 
@@ -32,8 +33,19 @@ class Weights:
     """Where the tokenizer, the chat template and the generation defaults are."""
 
 
-def find_weights(artifact: Artifact, given: WeightsArgument) -> Weights:
-    """Looks at `given`, then in the artifact, then where the artifact was built from."""
+def find_weights(artifact: Artifact, given: WeightsArgument, lora: WeightsArgument = None) -> Weights:
+    """Looks at `given`, then in the artifact, then where the artifact was built from. `lora` is a PEFT adapter."""
+    if lora is None:
+        return _find_base(artifact, given)
+    if given == RANDOM:
+        raise UsageError(f"{option('lora')} needs the weights that it was trained on, not {option('weights', RANDOM)}.")
+    adapter = open_adapter(lora)  # Refuses before the model downloads.
+    base = _find_base(artifact, given)
+    assert base.tensors, "only a function can be without weights"
+    return Weights(with_adapter(artifact.manifest, base.tensors, adapter), base.text)
+
+
+def _find_base(artifact: Artifact, given: WeightsArgument) -> Weights:
     own_text = open_checkpoint(artifact.folder)
     if not artifact.manifest.kernel.pack_steps:
         return Weights(None, own_text)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -14,15 +13,14 @@ from runtime_loader.checkpoint import Checkpoint, TensorInfo
 from runtime_loader.checkpoint.drafter import DRAFTER_PREFIX
 from runtime_loader.errors import UsageError
 from runtime_loader.scheduling.backend import Backend
-from runtime_loader.weights.binding import NEEDLESS_TENSORS, OUTPUT_HEAD, first_of
+from runtime_loader.weights.binding import NEEDLESS_TENSORS, OUTPUT_HEAD, first_of, without_stand_in
 from runtime_loader.weights.dlpack import Array, address_of, import_array
-from runtime_loader.weights.new_tensors import Update, refusal
+from runtime_loader.weights.new_tensors import LARGEST_BF16, Update, refusal
 from runtime_loader.weights.origins import Origin
 
 NamedArrays = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 _TYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "int32": "I32", "int64": "I64"}
-_LARGEST_BF16 = float.fromhex("0x1.fep127")
 _LARGEST_TO_QUANTIZE = 65536.0
 """FP8 has the narrowest scales: they overflow for weights of about twice this size."""
 
@@ -41,7 +39,9 @@ def read_update(manifest: Manifest, checkpoint: Checkpoint | None, named_arrays:
     given = _import_all(named_arrays)
     kernel, tied = manifest.kernel, manifest.model.tied if manifest.model else {}
     origins = [*kernel.origins(), *kernel.origins(of_drafter=True)]
-    sources = [_without_stand_in(source, checkpoint) for origin in origins for source in origin.sources]
+    sources = [source for origin in origins for source in origin.sources]
+    if checkpoint and any(name.endswith(OUTPUT_HEAD) for name in checkpoint.tensor_infos()):
+        sources = list(map(without_stand_in, sources))
     _refuse_quantized(given, sources)
     if isinstance(named_arrays, Iterator):
         _refuse_reused_memory({name: array for name, array in given.items() if name not in tied})
@@ -56,7 +56,7 @@ def read_update(manifest: Manifest, checkpoint: Checkpoint | None, named_arrays:
     for source in sources:
         if (name := source.view_in(infos).tensor) in infos:
             _check_fit(source, infos)
-            limit = _LARGEST_TO_QUANTIZE if source.scheme else _LARGEST_BF16
+            limit = _LARGEST_TO_QUANTIZE if source.scheme else LARGEST_BF16
             limits[name] = min(limit, limits.get(name, limit))
             replaced.add((source.name, source.expert))
     _refuse_unread([x for x in arrays if not any(prefix + x in limits for prefix in prefixes)], sources, checkpoint)
@@ -83,17 +83,6 @@ def _import_all(named_arrays: NamedArrays) -> dict[str, Array]:
         except UsageError as error:
             raise refusal(f"{name!r} cannot be read: {error.message}.") from None
     return arrays
-
-
-def _without_stand_in(origin: Origin, checkpoint: Checkpoint | None) -> Origin:
-    """In some models the embeddings stand in for a head that is not stored. They must not replace one that is."""
-    if (
-        checkpoint
-        and origin.name == OUTPUT_HEAD
-        and origin.view_in(checkpoint.tensor_infos()).tensor.endswith(OUTPUT_HEAD)
-    ):
-        return replace(origin, views=tuple(view for view in origin.views if view.tensor.endswith(OUTPUT_HEAD)))
-    return origin
 
 
 def _untie(

@@ -184,13 +184,13 @@ def load_function_on_host(out, weights=None, *, seed=0, flags=(), edit=None):
     return Function(artifact.manifest.kernel, launcher)
 
 
-def load_on_host(out, weights=None, *, seed=0, late_rank=None, flags=(), edit=None, **options):
+def load_on_host(out, weights=None, *, lora=None, seed=0, late_rank=None, flags=(), edit=None, **options):
     artifact = open_artifact(out)
     library = compile_for_host(artifact.read("ir/kernel.cu").decode(), tuple(flags), edit)
     backend = backend_for(
         artifact, HostMachine(library, artifact.manifest.kernel.requires.gpus, seed, late_rank).devices
     )
     backend.patience_us = 30_000
-    found = find_weights(artifact, weights)
+    found = find_weights(artifact, weights, lora)
     backend.load_weights(found.tensors)
     return Engine(artifact, found, backend, SchedulingOptions(**options))
