@@ -4,11 +4,9 @@ There is no room for a second copy of the weights, and so no way back. So the up
 every number, and allocates all that the writing will need.
 """
 
-import logging
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,10 +20,8 @@ from runtime_loader.cuda.structs import SPILLS
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.weights.dlpack import Array, GpuArray
 from runtime_loader.weights.layout import BF12, STRIP_COLUMNS, TILE_ROWS, Shard, ceil_div
-from runtime_loader.weights.new_tensors import Update
+from runtime_loader.weights.new_tensors import Update, phase
 from runtime_loader.weights.origins import Origin
-
-logger = logging.getLogger("mpkc")
 
 
 class _Write(NamedTuple):
@@ -39,20 +35,20 @@ def write_update(ranks: Sequence[Rank], kernel: Kernel, update: Update, *, reads
     """Unless the cubin has the kernels to read arrays where they lie, they go through the host."""
     device = ranks[0].device
     update = replace(update, download=device.download)
-    with _phase("waiting for the arrays"):
+    with phase("waiting for the arrays"):
         for gpu in update.gpus:
             device.wait_for_gpu(gpu)
     with ExitStack() as stack:
         stagings = [stack.enter_context(Staging(rank.device)) for rank in ranks]
         try:
-            with _phase("finding the matrices"):
+            with phase("finding the matrices"):
                 update.check_ties()
                 writes = list(_writes(kernel, update, reads_gpu_arrays))
-            with _phase("reclaiming spills"):
+            with phase("reclaiming spills"):
                 for rank, staging in zip(ranks, stagings, strict=True):
                     if rank.spills:
                         rank.spills.reclaim(compressed_tiles(rank, kernel), staging)
-            with _phase("rehearsing"):
+            with phase("rehearsing"):
                 for rank, staging in zip(ranks, stagings, strict=True):
                     _Rehearsal(rank, kernel, staging).run(writes, update)
         except UsageError:
@@ -61,7 +57,7 @@ def write_update(ranks: Sequence[Rank], kernel: Kernel, update: Update, *, reads
             raise MpkcError(f"{error.message} No weight was changed.") from None
         packers = [RankPacker(rank, kernel, staging) for rank, staging in zip(ranks, stagings, strict=True)]
         # Ctrl-C interrupts only this thread, which then still waits for the other to finish.
-        with _phase("writing"), ThreadPoolExecutor(1) as thread:
+        with phase("writing"), ThreadPoolExecutor(1) as thread:
             thread.submit(_write_all, packers, writes).result()
 
 
@@ -80,6 +76,9 @@ def _writes(kernel: Kernel, update: Update, reads_gpu_arrays: bool) -> Iterator[
 
 
 def _write_all(packers: Sequence[RankPacker], writes: Sequence[_Write]) -> None:
+    # A new thread has no CUDA context until it calls the runtime, and a launch calls only the driver.
+    for packer in packers:
+        packer.staging.device.synchronize()
     for write in writes:
         for packer in packers:
             packer.pack(*write)
@@ -127,10 +126,3 @@ class _Rehearsal(RankPacker):
         self._shared_strips += (bool(first_row) + bool((first_row + rows) % TILE_ROWS)) * ceil_div(
             columns, STRIP_COLUMNS
         )
-
-
-@contextmanager
-def _phase(name: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    logger.debug("Update: %.3f s %s", time.perf_counter() - start, name)

@@ -1,6 +1,9 @@
 """An update as a backend gets it: new values for some of a loaded model's weights."""
 
-from collections.abc import Mapping
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,12 +14,21 @@ from runtime_loader.weights.binding import are_equal
 from runtime_loader.weights.dlpack import Array, Download, GpuArray
 from runtime_loader.weights.origins import Origin
 
+logger = logging.getLogger("mpkc")
+
 LARGEST_BF16 = float.fromhex("0x1.fep127")
 _CHECKED_AT_ONCE = 1 << 20
 
 
 def refusal(reason: str) -> UsageError:
     return UsageError(f"{reason} No weight was changed.")
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    logger.debug("Update: %.3f s %s", time.perf_counter() - start, name)
 
 
 def _refuse_download(target: np.ndarray, address: int) -> None:

@@ -15,7 +15,7 @@ from runtime_loader.errors import UsageError
 from runtime_loader.scheduling.backend import Backend
 from runtime_loader.weights.binding import NEEDLESS_TENSORS, OUTPUT_HEAD, first_of, without_stand_in
 from runtime_loader.weights.dlpack import Array, address_of, import_array
-from runtime_loader.weights.new_tensors import LARGEST_BF16, Update, refusal
+from runtime_loader.weights.new_tensors import LARGEST_BF16, Update, phase, refusal
 from runtime_loader.weights.origins import Origin
 
 NamedArrays = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -29,7 +29,8 @@ def update_weights(
     artifact: Artifact, backend: Backend, named_arrays: NamedArrays, lend: Callable[[], AbstractContextManager[None]]
 ) -> None:
     """`lend` gives this thread the backend, and drops cached prefixes. Requests run on until all arrays have come."""
-    update = read_update(artifact.manifest, backend.checkpoint, named_arrays)
+    with phase("checking names and shapes"):
+        update = read_update(artifact.manifest, backend.checkpoint, named_arrays)
     with lend():
         backend.update_weights(update)
 
