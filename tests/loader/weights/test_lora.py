@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from ml_dtypes import bfloat16
 from safetensors.torch import load_file, save_file
 
 from mpkc.frontend import lower_model
@@ -27,7 +28,7 @@ from tests.support.other_toys import write_other_toy
 from tests.support.quantized.toys import quantize_toy
 from tests.support.toys import toy_tokens, write_toy
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 TOKENS = toy_tokens(3, 256)
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -66,13 +67,16 @@ def load_base(folder):
 
 
 def assert_merges_as_peft(out, adapter, merged):
-    """Sums in another order may round to the next BF16 number, and few do."""
+    """Both are rounded to BF16. Sums in another order may round to the next number, and few do."""
     artifact = open_artifact(out)
     sources = [source for origin in artifact.manifest.kernel.origins() for source in origin.sources]
-    base, ours, theirs = (
-        np.concatenate([source.read_floats(checkpoint).astype(np.float32).ravel() for source in sources])
-        for checkpoint in (x.tensors for x in (find_weights(artifact, *y) for y in ([None], [None, adapter], [merged])))
-    )
+
+    def values(weights, lora=None):
+        checkpoint = find_weights(artifact, weights, lora).tensors
+        parts = [source.read_floats(checkpoint).astype(bfloat16).ravel() for source in sources]
+        return np.concatenate(parts).astype(np.float32)
+
+    base, ours, theirs = values(None), values(None, adapter), values(merged)
     assert (changed := (theirs != base).sum()) > 90
     np.testing.assert_allclose(ours, theirs, rtol=2**-7, atol=1e-6)
     assert (ours != theirs).sum() <= 0.002 * changed
