@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -47,6 +46,8 @@ def train(folder, *, coarse=False, **settings):
 
     With `coarse` numbers the product is exact, so that the order of its sum does not matter.
     """
+    import peft  # It is slow to import.
+
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)

@@ -16,7 +16,7 @@ from runtime_loader.cuda import packing, spills
 from runtime_loader.functions.arrays import to_numpy
 from tests.frontend.families import test_glm4_moe_lite
 from tests.kernels.test_compression import CASES, SMALL, spread_exponents
-from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_model_artifact
+from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, GPU, on, write_model_artifact
 from tests.support.matching import assert_same_bits
 from tests.support.quantized.toys import quantize_toy
 from tests.support.toys import toy_tokens, write_toy
@@ -133,8 +133,6 @@ def test_a_bad_update_leaves_a_gpu_as_it_was_and_good_ones_leak_no_spills(device
 
 @pytest.mark.gpu
 def test_it_waits_for_the_producers_stream_and_takes_parameters(tmp_path):
-    from tests.support.devices import GPU
-
     folder, out = build_compressed(GPU, tmp_path, "two ranks")
     expected, new = logits_with(GPU, out, retrained(folder)), placed(GPU, tensors_of(retrained(folder)))
     parameters = {name: torch.nn.Parameter(torch.full_like(tensor, torch.nan)) for name, tensor in new.items()}
@@ -145,6 +143,18 @@ def test_it_waits_for_the_producers_stream_and_takes_parameters(tmp_path):
             for name, parameter in parameters.items():
                 parameter.copy_(new[name])
         engine.update_weights(parameters)
+        assert_same_bits(engine.logits(TOKENS), expected)
+
+
+@pytest.mark.gpu
+def test_it_takes_cupy_arrays_beside_others(tmp_path):
+    import cupy
+
+    folder, out = build_compressed(GPU, tmp_path, "two ranks")
+    expected, new = logits_with(GPU, out, retrained(folder)), tensors_of(retrained(folder))
+    reversed_rows = {name: cupy.asarray(to_numpy(new[name].float().flip(0)))[::-1] for name in (KEYS, NORM)}
+    with GPU.load(out) as engine:
+        engine.update_weights(placed(GPU, new) | reversed_rows | {DOWN: new[DOWN].pin_memory()})
         assert_same_bits(engine.logits(TOKENS), expected)
 
 
