@@ -79,6 +79,7 @@ def load(
     weights: str | os.PathLike[str] | None = None,
     devices: Sequence[int] | None = None,
     *,
+    lora: str | os.PathLike[str] | None = None,
     kv_cache_tokens: int | None = None,
     max_batch: int | None = None,
     prefill_chunk: int | None = None,
@@ -87,7 +88,7 @@ def load(
 ) -> Engine:
     """Loads `out`: an artifact, or a checkpoint, which is built into the cache first. Either is a folder or a Hub id.
 
-    "auto" takes the GPU, or the emulator on a machine that has none.
+    "auto" takes the GPU, or the emulator on a machine that has none. `lora` is a PEFT adapter to merge in.
     """
     _check_device(device, "devices", devices)
     options = SchedulingOptions(
@@ -101,13 +102,13 @@ def load(
     artifact.require("generate")
     options.check(artifact.manifest)
     if _takes_gpu(device, names_gpus=devices is not None):
-        return load_on_gpu(artifact, weights, devices, options)
+        return load_on_gpu(artifact, weights, devices, options, lora)
 
     from mpkc.emulator import Emulator
 
     emulator = Emulator(artifact := _for_emulator(artifact))
     options.batch_on(emulator)  # Refuses before the weights load.
-    found = find_weights(artifact, weights)
+    found = find_weights(artifact, weights, lora)
     emulator.load_weights(found.tensors)
     return Engine(artifact, found, emulator, options)
 

@@ -12,6 +12,7 @@ from mpkc.cli.answers import show
 from mpkc.cli.options import (
     answer_options,
     loading_options,
+    lora_option,
     pop_sampling,
     sampling_options,
     scheduling_options,
@@ -36,6 +37,7 @@ _PROMPT = "> "
 
 @click.command()
 @loading_options
+@lora_option
 @answer_options
 @template_options
 @sampling_options

@@ -12,6 +12,7 @@ from mpkc.cli.answers import describe, describe_speed, show
 from mpkc.cli.options import (
     answer_options,
     loading_options,
+    lora_option,
     pop_sampling,
     sampling_options,
     scheduling_options,
@@ -32,6 +33,7 @@ logger = logging.getLogger("mpkc")
 
 @click.command()
 @loading_options
+@lora_option
 @click.option("--prompt", metavar="TEXT", help="What to ask.  [default: standard input]")
 @click.option(
     "--prompts-file",

@@ -8,6 +8,7 @@ import click
 from mpkc import api
 from mpkc.cli.options import (
     loading_options,
+    lora_option,
     scheduling_options,
     template_options,
     with_artifact,
@@ -31,6 +32,7 @@ def _as_browsers_send(text: str) -> str:
 
 @click.command(context_settings={"show_default": True})
 @loading_options
+@lora_option
 @click.option("--host", default=Settings.host, help="0.0.0.0 listens on every address.")
 @click.option("--port", type=click.IntRange(0, 65535), default=Settings.port, help="0 takes a free one.")
 @click.option("--served-model-name", metavar="NAME", help="What clients call the model.  [default: the name in OUT]")
