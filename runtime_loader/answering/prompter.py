@@ -59,6 +59,8 @@ class Prompter:
         assert question.prompt is not None, "a question has messages or a prompt"
         if question.offered_tools:
             raise Refusal("Tools need messages, and not a raw prompt.", "tools", "unsupported_value")
+        if isinstance(question.prompt, bytes):
+            raise Refusal("A prompt is text or a list of token ids, and not bytes. Decode them.", "prompt")
         if not isinstance(question.prompt, str):
             return Prompt(list(question.prompt))
         if self.tokenizer is None:

@@ -2,7 +2,13 @@
 
 import io
 import json
+import os
+import pty
+import re
+import select
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +17,7 @@ from runtime_loader.artifact.manifest import IR_FILES
 from tests.support.toys import BOS_ID
 from tests.support.user import (
     POSITIONS,
+    ROOT,
     SMALL,
     answer,
     assert_refused,
@@ -19,6 +26,7 @@ from tests.support.user import (
     edit_json,
     edit_tensors,
     finish,
+    read_json,
     run,
     start_python,
     succeeds,
@@ -61,6 +69,7 @@ def out(tmp_path_factory):
         ("run OUT --prompt a --devices one", ["--devices"]),
         ("run OUT --prompt a --devices 0 --device cpu", ["--devices", "--device cpu"]),
         ("run OUT --prompt \udcff", ["UTF-8"]),
+        ("inspect OUT --json --show graph", ["--json", "--show"]),
         ("verify OUT --no-logits --weights MODEL", ["--no-logits", "--weights"]),
         ("verify OUT --no-logits --tokens 8", ["--no-logits", "--tokens"]),
         ("verify OUT --weights random", ["--weights random", "--no-logits"]),
@@ -196,6 +205,51 @@ def test_inspect_summarizes(out):
     summary = succeeds("inspect", out).out
     for fact in ("(llama), 301 tokens, 64 positions", "h100: sm_90a, 3 SMs", "0 bytes of stack", "lm_head"):
         assert fact in summary
+
+
+def test_inspect_gives_the_manifests_facts_as_json(out):
+    summary, manifest = json.loads(succeeds("inspect", out, "--json").out), read_json(out / "manifest.json")
+    (target,) = summary["targets"]
+    assert summary["model"] == {"name": "model", "model_type": "llama", "vocab_size": 301, "max_seq_len": POSITIONS}
+    assert (summary["key"], summary["weights"]["source"]) == (manifest["key"], manifest["source"])
+    assert (target["name"], target["sms"], target["cubin_bytes"]) == ("h100", 3, (out / "kernel.cubin").stat().st_size)
+    assert [x["rows"] for x in target["kernels"]] == [x["rows"] for x in manifest["kernel"]["entry_points"]]
+
+
+@pytest.mark.parametrize("command", ["", "run", "cache clear"])
+def test_h_is_short_for_help(command):
+    assert succeeds(*command.split(), "-h") == succeeds(*command.split(), "--help")
+
+
+def test_a_terminal_sees_the_stages_of_compiling(out, quick_builds, tmp_path, monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    build(out.with_name("model"), tmp_path / "out", sms=1, max_batch=1)
+    assert "Compiling for h100: 1/2" in terminal.getvalue() and "2/2" in terminal.getvalue()
+
+
+@pytest.mark.slow
+def test_chat_on_a_terminal_edits_lines_and_recalls_them(out):
+    """The keys are Left, Ctrl-A and Up."""
+    pytest.importorskip("readline")
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-m", "mpkc", "chat", out, "--device", "cpu", "--max-new-tokens", "6"]
+    variables, screen = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull, "PYTHONIOENCODING": "utf-8"}, b""
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, cwd=ROOT, env=variables) as process:
+        os.close(terminal)
+        try:
+            for turn, keys in enumerate([b"elo\x1b[Dl\x01h\r", b"/clear\r", b"\x1b[A\x1b[A\r", b"\x04"]):
+                while len(re.findall(rb"(?:^|\n)(?:\x1b\S*?h)*> ", screen)) <= turn:
+                    assert select.select([keyboard], [], [], 60)[0], screen
+                    screen += os.read(keyboard, 1024)
+                os.write(keyboard, keys)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(keyboard)
+    assert screen.count(answer(out)["text"].replace("\n", "\r\n").encode()) == 2
 
 
 @pytest.mark.parametrize("level", IR_FILES)

@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import time
 
 import pytest
 
@@ -268,3 +270,50 @@ def test_a_seed_is_accepted_at_temperature_0_and_a_filter_is_refused_by_its_keyw
         assert list(engine.generate([1], 3, seed=1)) == expected_answer([1], 3, Sampling(seed=1))
         with pytest.raises(UsageError, match=r"^top_k=5 has no effect at temperature=0,"):
             engine.generate([1], top_k=5)
+
+
+@pytest.fixture
+def constrained(commands):
+    edit_json(commands.model / "generation_config.json", eos_token_id=END_ID)
+    return commands
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_run_obeys_a_schema(constrained, tmp_path, encoding):
+    (tmp_path / "s.json").write_text(json.dumps({"enum": [["é"], 7]}, ensure_ascii=False, indent=1), encoding)
+    outcome = constrained("run", "--prompt", "a", "--json-schema", tmp_path / "s.json")
+    assert json.loads(outcome.out) in (["é"], 7) and "cut off" not in outcome.err
+
+
+def test_only_the_match_of_a_pattern_is_a_result(constrained, monkeypatch):
+    edit_json(constrained.model / "tokenizer_config.json", chat_template="{{ messages[0].content }}<think>")
+    say(monkeypatch, constrained.tokenizer.encode_raw(f"Hm</think>42{END}")[1:])
+    assert constrained("run", "--prompt", "a").out == "Hm</think>42\n"
+    outcome = constrained("run", "--prompt", "a", "--regex", r"\d\d")
+    assert outcome.out == "42\n" and "Hm\n" in outcome.err
+    (result,) = constrained.results("--prompt", "a", "--regex", r"\d\d", "--max-new-tokens", 20)
+    assert (result["reasoning"], result["text"], result["finish_reason"]) == ("Hm", "42", "stop")
+    assert "cut off" in constrained("run", "--prompt", "a", "--raw", "--regex", r"\d\d", "--max-new-tokens", 1).err
+
+
+@pytest.mark.parametrize(
+    ("schema", "flags", "phrase"),
+    [
+        ("{", [], "s.json"),
+        ("[]", [], "JSON object"),
+        ('{"type": "tide"}', [], "tide"),
+        ("{}", ["--regex", "a"], "--json-schema and --regex"),
+    ],
+)
+def test_a_bad_schema_is_refused_before_loading(constrained, tmp_path, schema, flags, phrase):
+    (tmp_path / "s.json").write_text(schema)
+    assert_refused(constrained("run", "--prompt", "a", "--json-schema", tmp_path / "s.json", *flags), 2, phrase)
+    assert constrained.engine is None
+
+
+def test_run_reports_its_speed(commands, monkeypatch):
+    step = FakeBackend._step
+    monkeypatch.setattr(FakeBackend, "_step", lambda *arguments: time.sleep(0.01) or step(*arguments))
+    err = commands("run", "--prompt", "a", "--max-new-tokens", 11).err
+    total, first, rate = map(float, re.search(r"11 tokens in (.*) s: .* (.*) s, then (.*) tokens/s", err).groups())
+    assert first >= 0.01 and total >= 0.11 and 10 / rate == pytest.approx(total - first, rel=0.1)
