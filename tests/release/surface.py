@@ -10,6 +10,7 @@ import os
 import re
 import tempfile
 import tomllib
+from dataclasses import fields
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,6 +26,8 @@ from mpkc.pipeline.cache import default_cache_dir
 from mpkc.pipeline.tuning import shipped_tunings
 from mpkc.targets.target import _TargetFile, presets, target_names
 from mpkc.torch_backend import Options as TorchOptions
+from runtime_loader.answering.batch import ToolCall
+from runtime_loader.answering.keywords import ChatKeywords, CompleteKeywords
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
 from tests.support.scripted_engine import TOOL_TEMPLATE, scripted_engine
 from tests.support.scripted_server import scripted_server
@@ -35,8 +38,11 @@ STORED = Path(__file__).with_name("surface.txt")
 ARTIFACT = ROOT / "tests" / "artifacts" / "v1" / "artifact"
 
 _ENGINE = ("generate", "submit", "logits", "close", "__enter__", "__exit__")
+_ENGINE += "tokenizer", "chat", "complete", "update_weights"
 _GENERATION = ("__iter__", "__next__", "poll", "done", "cancel", "finish_reason", "cached_tokens")
-_GENERATION += "steps", "drafted_tokens", "accepted_tokens"
+_GENERATION += "steps", "drafted_tokens", "accepted_tokens", "prompt_scores"
+_STREAM = ("__iter__", "__next__", "reply", "close", "__enter__", "__exit__")
+_PRIVATE_KEYWORDS = {"Engine.submit": "grammar"}
 _OPERATORS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")]
 
 _CALL = {"id": "call_1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
@@ -164,6 +170,12 @@ def _python():
         yield from _members("Engine", engine, _ENGINE)
         yield from _members("Generation", generation := engine.submit([5], max_new_tokens=1), _GENERATION)
         yield from _members("Choice", next(iter(generation)), ["token", "logprob", "top_logprobs"])
+        yield from _members("Tokenizer", engine.tokenizer, ["encode", "decode"])
+        yield from _members("Stream", stream := engine.complete([5], max_new_tokens=1, stream=True), _STREAM)
+        yield from _members("Reply", stream.reply, [*(field.name for field in fields(mpkc.Reply)), "message"])
+    yield from (f"member ToolCall.{field.name}" for field in fields(ToolCall))
+    for method, keywords in (("chat", ChatKeywords), ("complete", CompleteKeywords)):
+        yield from (f"Engine.{method} takes {name}" for name in keywords.__annotations__)
     yield from (f"torch.compile option {name}" for name in TorchOptions.__annotations__)
 
 
@@ -174,7 +186,11 @@ def _members(owner, instance, names):
 
 
 def _signature(path, function):
-    parameters = [x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()]
+    parameters = [
+        x.replace(annotation=x.empty, default=getattr(function(), x.name) if function is mpkc.Sampling else x.default)
+        for x in inspect.signature(function).parameters.values()
+        if x.name != _PRIVATE_KEYWORDS.get(path)
+    ]
     return f"def {path}{inspect.Signature(parameters)}".replace(repr(mpkc.Sampling()), "Sampling()")
 
 
@@ -186,13 +202,19 @@ def _packaging():
 
 
 def _flags():
-    for prefix, command in {"mpkc": commands, **{f"mpkc {name}": x for name, x in commands.commands.items()}}.items():
+    for prefix, command in _commands("mpkc", commands):
         needed = (x.name.upper() if isinstance(x, click.Argument) else x.opts[-1] for x in command.params if x.required)
         yield " ".join([prefix, *needed])
         for parameter in command.params:
             for spelling in parameter.opts + parameter.secondary_opts:
                 flag = spelling if isinstance(parameter, click.Option) else spelling.upper()
                 yield from (f"{prefix} {flag} {fact}" for fact in _facts(parameter.to_info_dict()))
+
+
+def _commands(prefix, command):
+    yield prefix, command
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from _commands(f"{prefix} {name}", subcommand)
 
 
 def _facts(parameter):
@@ -217,6 +239,7 @@ def _facts(parameter):
 def _outputs(scratch):
     run = ("run", ARTIFACT, "--device", "cpu", "--prompt", "Hi", "--max-new-tokens", 1, "--json", "--logprobs", 1)
     yield from _keys("mpkc run --json", json.loads(succeeds(*run).out))
+    yield from _keys("mpkc inspect --json", _promised_of(json.loads(succeeds("inspect", ARTIFACT, "--json").out)))
     bench = ("bench", ARTIFACT, "--device", "cpu", "--context", 2, "--new-tokens", 2, "--repeats", 1, "--json")
     yield from _keys("mpkc bench --json", json.loads(succeeds(*bench).out))
     span = TimedTask(sm=0, stage=0, iteration=0, start=0, stream_ready=1, inputs_ready=2, end=3, streamed_bytes=4)
@@ -238,6 +261,12 @@ def _outputs(scratch):
             cli("inspect", scratch / "absent")
         except mpkc.MpkcError:
             yield "$MPKC_DEBUG gives a traceback"
+
+
+def _promised_of(summary):
+    """A target's kernels and states follow the compiler's design, so they are free to change."""
+    targets = [{key: x for key, x in each.items() if key not in ("kernels", "states")} for each in summary["targets"]]
+    return summary | {"targets": targets}
 
 
 def _keys(source, value, path=""):
@@ -307,8 +336,7 @@ def _server(scratch):
 
 
 def _data_files():
-    fields = _TargetFile.model_fields
-    parts = [name if x.is_required() else f"{name}={x.default!r}" for name, x in fields.items()]
+    parts = [name if x.is_required() else f"{name}={x.default!r}" for name, x in _TargetFile.model_fields.items()]
     yield f"def a target file(*, {', '.join(parts)})"
     for kind, names in (("target", target_names()), ("preset", presets()), ("tuning", shipped_tunings())):
         yield from (f"{kind} {name}" for name in names)
