@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from runtime_loader.answering import Question
+from runtime_loader.answering.constraints import content_rule
 from runtime_loader.answering.prompter import Prompter
 from runtime_loader.answering.question import for_the_owner
 from runtime_loader.artifact.folder import Artifact, open_artifact
@@ -99,7 +100,7 @@ class QuestionBuilder:
     @cached_property
     def _keeps_markup(self) -> bool:
         """An answer is printed as it was written, unless it has to match a pattern or its tags would not show."""
-        if self.tokenizer is None or self.settings.json_schema is not None or self.settings.regex is not None:
+        if self.tokenizer is None or content_rule(self.settings) is not None:
             return False
         return set(self.tokenizer.special_names.values()).isdisjoint(self._prompter.markup.tags)
 

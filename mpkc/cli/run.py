@@ -48,6 +48,7 @@ logger = logging.getLogger("mpkc")
     help="Make each answer JSON that is valid under this schema.",
 )
 @click.option("--regex", metavar="PATTERN", help="Make each answer match this regular expression as a whole.")
+@click.option("--choice", "choices", metavar="TEXT", multiple=True, help="Make each answer one of these. Repeatable.")
 @answer_options
 @template_options
 @sampling_options
@@ -60,6 +61,7 @@ def run(
     raw: bool,
     json_schema: dict[str, Any] | None,
     regex: str | None,
+    choices: tuple[str, ...],
     system: str | None,
     max_new_tokens: int | None,
     stops: tuple[str, ...],
@@ -78,8 +80,15 @@ def run(
     sampling = with_options(GREEDY, flags)
     if sampling.logprobs is not None and not as_json:
         raise UsageError("--logprobs are printed only with --json. Add it, or drop --logprobs.")
+    if choices and (json_schema is not None or regex is not None):
+        raise UsageError("--choice contradicts --json-schema and --regex. Give only one of the three.")
     settings = Question(
-        sampling=sampling, max_new_tokens=max_new_tokens, stop=stops, json_schema=json_schema, regex=regex
+        sampling=sampling,
+        max_new_tokens=max_new_tokens,
+        stop=stops,
+        json_schema=json_schema,
+        regex=regex,
+        choices=choices or None,
     )
     with for_the_owner():
         rule = content_rule(settings)

@@ -86,7 +86,9 @@ def open_artifact(folder: str | os.PathLike[str]) -> Artifact:
     path = (downloaded or real_path(folder)) / MANIFEST_FILE
     fields = parse_json(path.read_bytes(), repr(str(path)), MAX_MANIFEST_DEPTH, int64) if path.is_file() else {}
     if fields.get("format") != FORMAT:
-        raise MpkcError(f"{os.fspath(folder)!r} is not an artifact. Make one with `mpkc build MODEL -o OUT`.")
+        is_absent = not path.parent.exists() and not names_a_repository(folder)
+        hint = " There is no such folder, and a Hub id has the form OWNER/NAME." * is_absent
+        raise MpkcError(f"{os.fspath(folder)!r} is not an artifact.{hint} Make one with `mpkc build MODEL -o OUT`.")
     if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise MpkcError(
             f"{str(path)!r} has format version {show(version)}, and this mpkc reads up to version {FORMAT_VERSION}. "

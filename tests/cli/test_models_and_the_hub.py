@@ -72,6 +72,7 @@ def test_only_a_name_with_an_owner_asks_the_hub(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("out", "./org/out", "out/"):
         assert_refused(run(name), 1, "is not an artifact")
+    assert_refused(run("gpt2"), 1, "OWNER/NAME")
     assert not hub.requests
     assert_refused(run("org/out"), 1, "neither a folder nor a model on the Hub")
 

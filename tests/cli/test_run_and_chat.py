@@ -296,6 +296,12 @@ def test_only_the_match_of_a_pattern_is_a_result(constrained, monkeypatch):
     assert "cut off" in constrained("run", "--prompt", "a", "--raw", "--regex", r"\d\d", "--max-new-tokens", 1).err
 
 
+def test_run_picks_a_choice(constrained, tmp_path):
+    (tmp_path / "p.txt").write_text("a\nb\nc\nd")
+    outcome = constrained("run", "--prompts-file", tmp_path / "p.txt", "--choice", "a|é", "--choice", '"no"')
+    assert len(answers := outcome.out.splitlines()) == 4 and set(answers) <= {"a|é", '"no"'}
+
+
 @pytest.mark.parametrize(
     ("schema", "flags", "phrase"),
     [
@@ -303,6 +309,7 @@ def test_only_the_match_of_a_pattern_is_a_result(constrained, monkeypatch):
         ("[]", [], "JSON object"),
         ('{"type": "tide"}', [], "tide"),
         ("{}", ["--regex", "a"], "--json-schema and --regex"),
+        ("{}", ["--choice", "a"], "--choice contradicts"),
     ],
 )
 def test_a_bad_schema_is_refused_before_loading(constrained, tmp_path, schema, flags, phrase):
