@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import runpy
 
 import numpy as np
 import pydantic
@@ -13,10 +14,13 @@ from runtime_loader import MpkcError, Sampling, UsageError
 from tests.loader.answering.conftest import CONTEXT
 from tests.support.fake_backend import expected_answer, wait_until
 from tests.support.toys import END, END_ID, TURN
+from tests.support.user import ROOT
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]}
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": PORT | {"additionalProperties": False}}}
+BRIEF_REASONING = "<think>Hm.</think>"
+"""A grammar leaves reasoning free, so a model that picks tokens at random might never end it."""
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +74,15 @@ def test_a_tool_round_trip(engine, say, oracle):
 
 
 @pytest.mark.parametrize("choice", ["required", "tide", {"type": "function", "function": {"name": "tide"}}])
-def test_a_call_can_be_demanded(engine, choice):
+def test_a_call_can_be_demanded(engine, say, choice):
+    say(BRIEF_REASONING)
     (call,) = engine.chat(HELLO, tools=[TIDE], tool_choice=choice, parallel_tool_calls=False).tool_calls
     assert call.name == "tide" and call.arguments["port"] in ("Brest", "Cork")
 
 
-def test_structured_output(engine):
+def test_structured_output(engine, say):
+    say(BRIEF_REASONING)
+
     class Tide(pydantic.BaseModel, extra="forbid"):
         is_high: bool
 
@@ -83,6 +90,13 @@ def test_structured_output(engine):
     assert json.loads(engine.complete("a", json_schema={"enum": [1, "b"]}).text) in (1, "b")
     assert re.fullmatch(r"\d{3}/[a-c]", engine.chat(HELLO, regex=r"\d{3}/[a-c]").text)
     assert {x.text for x in engine.complete(list("abcdefgh"), choices=['y"', "no"])} <= {'y"', "no"}
+
+
+def test_the_example_runs(engine, say, monkeypatch, capsys):
+    say(f"{BRIEF_REASONING}plant{END}")
+    monkeypatch.setattr("mpkc.load", lambda model: engine)
+    runpy.run_path(str(ROOT / "examples/structured_output.py"))
+    assert capsys.readouterr().out.startswith("plant\nsalmon: plant\ntulip: plant\nOrder(drink=")
 
 
 def test_a_constraint_applies_after_the_reasoning(engine, say):
