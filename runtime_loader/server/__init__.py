@@ -1,4 +1,7 @@
-"""An OpenAI-compatible HTTP server around an engine, which `lifecycle.serve` starts.
+"""An HTTP server around an engine, which `lifecycle.serve` starts.
+
+Each protocol has `parameters`, which translate a request's body to questions, and `formats`, which translate the pieces
+of their answers back. Those of OpenAI's completions are at the top, and `protocol` has what all share.
 
 Only this module can be imported without the extra `serve`.
 """

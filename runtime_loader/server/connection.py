@@ -56,7 +56,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         if self.conn.our_state is h11.IDLE:  # Otherwise the application has the request, and logs its end.
             self._service.note_refusal(error)
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            response = error.response({"Connection": "close"})
+            response = error.response(None, {"Connection": "close"})
             headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
             self.transport.write(b"HTTP/1.1 400 Bad Request\r\n%s\r\n%s" % (headers, response.body))
         self.transport.close()

@@ -1,16 +1,18 @@
-"""Refusals and failures, in OpenAI's error shape."""
+"""Refusals and failures, in the error shape of each protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from fastapi.responses import JSONResponse
+from starlette.types import Scope
 
 from runtime_loader.errors import NonFiniteLogits
 
 Json = dict[str, Any]
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -29,12 +31,43 @@ class ApiError(Exception):
         self.status, self.code = status, code
         self.param = param and _shorten(param, _MAX_NAME)
 
-    def body(self) -> Json:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    def response(self, scope: Scope | None, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        """`scope` is None if the request is too broken to tell its protocol."""
+        shape = _shape_for(scope) if scope else openai_error
+        return JSONResponse(shape(self), self.status, headers or _HEADERS.get(self.status))
 
-    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, headers or _HEADERS.get(self.status))
+
+def openai_error(error: ApiError) -> Json:
+    kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: ApiError) -> Json:
+    """The shape has no code, so agents tell by the first words that they must shorten their history."""
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
+
+
+def ollama_error(error: ApiError) -> Json:
+    return {"error": str(error)}
+
+
+def speaks_anthropic(scope: Scope) -> bool:
+    """Anthropic's clients share the route of the models with OpenAI's, and differ from them by a header."""
+    if scope["path"].startswith("/v1/models"):
+        return any(name == b"anthropic-version" for name, _ in scope["headers"])
+    return bool(scope["path"].startswith("/v1/messages"))
+
+
+def _shape_for(scope: Scope) -> Callable[[ApiError], Json]:
+    if speaks_anthropic(scope):
+        return anthropic_error
+    return ollama_error if scope["path"].startswith("/api/") else openai_error
+
+
+def invalid(param: str, reason: str) -> ApiError:
+    return ApiError(400, f"`{param}` is not valid: {reason}.", param=param, code="invalid_value")
 
 
 def unsupported(param: str, advice: str = "Leave it out.") -> ApiError:

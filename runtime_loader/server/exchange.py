@@ -1,38 +1,45 @@
-"""Answers one request for a completion, from its body to its answer's last byte."""
+"""Answers one request that has a body, from its first byte to its answer's last."""
 
 import asyncio
-import json
-import re
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 from fastapi.responses import Response
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from runtime_loader.server.answer_reader import Piece
-from runtime_loader.server.errors import ApiError, Json, bug, client_left
-from runtime_loader.server.formats import Format
-from runtime_loader.server.job import Job, Turns
-from runtime_loader.server.model import AnyParameters
+from runtime_loader.answering import Piece
+from runtime_loader.errors import MpkcError
+from runtime_loader.server.answer import Answer
+from runtime_loader.server.errors import ApiError, bug, client_left
+from runtime_loader.server.job import Job
+from runtime_loader.server.model import ServedModel
+from runtime_loader.server.protocol import AnyBody, Format
 from runtime_loader.server.service import Service
+from runtime_loader.server.turns import Turns
+from runtime_loader.server.wire import encode_in_parts
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _WRITE_BYTES = 64 << 10
-_JSON = json.JSONEncoder(separators=(",", ":"))
+
+Pieces = AsyncIterator[tuple[Answer, Piece]]
+
+
+class _Plan(NamedTuple):
+    answers: list[Answer]
+    formatter: Format[Any]
+    stream: bool
+    refusal: Callable[[MpkcError], ApiError]
 
 
 class Exchange(Response):
     """A response that does its work while it is sent. Only then is a disconnect seen, whether it streams or not."""
 
-    def __init__(self, service: Service, parameters_type: type[AnyParameters], format_type: type[Format]) -> None:
+    def __init__(self, service: Service, body_type: type[AnyBody], format_type: type[Format[AnyBody]]) -> None:
         super().__init__()
-        self._service, self._parameters_type, self._format_type = service, parameters_type, format_type
+        self._service, self._body_type = service, body_type
+        self._format_type: type[Format[Any]] = format_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
@@ -42,18 +49,18 @@ class Exchange(Response):
                 # Admission waits for the body: a client that is still sending may lose a refusal to a reset.
                 model, job = service.ready_model(), service.admit(self._format_type.id_prefix)
                 watcher = asyncio.create_task(_abort_on_disconnect(job, receive))
-                prepared = await service.bodies.process(partial(job.prepare, model, self._parameters_type), body)
-            service.require_place()
-            pieces = job.start(model.engine, prepared, service.output_turns)
-            formatter = self._format_type(job, model, prepared.parameters)
-            if prepared.parameters.stream:
+                formatter, stream = await self._start(job, model, body)
+            pieces = job.pieces(service.output_turns)
+            if stream:
                 failure = await _stream(pieces, formatter, send)
             else:
-                await _send_whole(await _join(pieces, formatter), send, service.output_turns)
+                async for answer, piece in pieces:
+                    formatter.collect(answer, piece)
+                await _send_whole(encode_in_parts(formatter.whole()), send, service.output_turns)
                 failure = client_left() if watcher.done() else None
         except ApiError as error:
             failure = error
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
         except Exception:
             failure = bug()
             raise
@@ -67,6 +74,27 @@ class Exchange(Response):
             elif failure:
                 service.note_refusal(failure)
 
+    async def _start(self, job: Job, model: ServedModel, body: bytearray) -> tuple[Format[Any], bool]:
+        """The parsed body ends with this call."""
+        service = self._service
+        plan = await service.bodies.process(partial(self._plan, job, model), body)
+        service.require_places(len(plan.answers))
+        try:
+            await job.start(plan.answers, service.input_turns)
+        except MpkcError as error:
+            raise plan.refusal(error) from None
+        return plan.formatter, plan.stream
+
+    def _plan(self, job: Job, model: ServedModel, text: bytearray) -> _Plan:
+        """Does all the work that grows with the body."""
+        job.raise_if_aborted()
+        body = self._body_type.parse(text)
+        body.require_model(model)
+        try:
+            return _Plan(body.answers(model), self._format_type(job, model, body), body.stream, body.refusal)
+        except MpkcError as error:
+            raise body.refusal(error) from None
+
 
 async def _abort_on_disconnect(job: Job, receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
@@ -74,43 +102,21 @@ async def _abort_on_disconnect(job: Job, receive: Receive) -> None:
     job.abort(client_left())
 
 
-async def _stream(pieces: AsyncIterator[Piece], formatter: Format, send: Send) -> ApiError | None:
-    """Sends each piece in one write. A failure comes after the status line, so it is sent as an event."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    failure, ending = None, b"data: [DONE]\n\n"
+async def _stream(pieces: Pieces, formatter: Format[Any], send: Send) -> ApiError | None:
+    """Sends each piece in one write."""
+    headers = [(b"content-type", formatter.stream_type), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if opening := formatter.opening():
+        await send({"type": "http.response.body", "body": opening, "more_body": True})
+    failure = None
     try:
-        async for piece in pieces:
-            await send({"type": "http.response.body", "body": _events(formatter.chunks(piece)), "more_body": True})
+        async for answer, piece in pieces:
+            if events := formatter.events(answer, piece):
+                await send({"type": "http.response.body", "body": events, "more_body": True})
     except ApiError as error:
-        failure, ending = error, _events([error.body()]) + ending
-    await send({"type": "http.response.body", "body": ending})
+        failure = error
+    await send({"type": "http.response.body", "body": formatter.ending(failure)})
     return failure
-
-
-def _events(objects: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %s\n\n" % _encode(item) for item in objects)
-
-
-async def _join(pieces: AsyncIterator[Piece], formatter: Format) -> list[bytes | bytearray]:
-    """The JSON of a whole answer, in parts.
-
-    Its arrays with an entry for each token are encoded as the tokens arrive. With log-probabilities, doing that at
-    the end would take seconds of the event loop, and many times the memory.
-    """
-    text, arrays = Piece(), defaultdict[str, bytearray](bytearray)
-    async for piece in pieces:
-        text.extend(piece)
-        text.finish_reason = piece.finish_reason
-        for choice in (choice for chunk in formatter.chunks(piece) for choice in chunk["choices"]):
-            for name, entries in {**(choice["logprobs"] or {}), "token_ids": choice.get("token_ids")}.items():
-                if entries:
-                    arrays[name] += (b"," if arrays[name] else b"") + _encode(entries)[1:-1]
-    # A quote inside a string is escaped, so the pattern finds only the arrays that `text` leaves empty.
-    parts = re.split(rb'"(\w+)":\[\]', _encode(formatter.whole(text)))
-    joined: list[bytes | bytearray] = [parts[0]]
-    for name, after in zip(parts[1::2], parts[2::2], strict=True):
-        joined += [b'"%s":[' % name, arrays[name.decode()], b"]" + after]
-    return joined
 
 
 async def _send_whole(parts: list[bytes | bytearray], send: Send, turns: Turns) -> None:
@@ -121,8 +127,3 @@ async def _send_whole(parts: list[bytes | bytearray], send: Send, turns: Turns) 
         await send({"type": "http.response.body", "body": bytes(write), "more_body": True})
         await turns.wait()
     await send({"type": "http.response.body", "body": bytes(writes[-1])})
-
-
-def _encode(value: object) -> bytes:
-    """ASCII only: some clients split lines at U+2028 and its kin."""
-    return _JSON.encode(value).encode()

@@ -25,10 +25,11 @@ class Timings:
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        first, last, gaps = job.first_token_at, job.last_token_at, job.completion_tokens - 1
+        first, last = job.first_token_at, job.last_token_at
+        gaps = max((answer.tokens for answer in job.answers), default=0) - 1
         return cls(
             first_token=first - job.arrived_at if first else None,
-            per_token=(last - first) / gaps if first and last and gaps else None,
+            per_token=(last - first) / gaps if first and last and gaps > 0 else None,
             total=time.monotonic() - job.arrived_at,
         )
 

@@ -5,9 +5,10 @@ import logging
 from runtime_loader.server import Settings
 from runtime_loader.server.bodies import Bodies
 from runtime_loader.server.errors import ApiError, log_word
-from runtime_loader.server.job import Alarm, Job, Turns
+from runtime_loader.server.job import Job
 from runtime_loader.server.metrics import Metrics, Timings
 from runtime_loader.server.model import ServedModel
+from runtime_loader.server.turns import Alarm, Turns
 
 logger = logging.getLogger("mpkc")
 
@@ -54,15 +55,15 @@ class Service:
         return self._model
 
     def admit(self, id_prefix: str) -> Job:
-        self.require_place()
+        self.require_places(1)
         job = Job(id_prefix, self._alarm)
         self._jobs.add(job)
         return job
 
-    def require_place(self) -> None:
-        """A job takes its place only when it starts, so costly requests that prove invalid keep no others out."""
+    def require_places(self, count: int) -> None:
+        """A job takes its places only when it starts, so costly requests that prove invalid keep no others out."""
         assert self._model is not None, "only an open service has jobs"
-        if sum(job.needs_engine for job in self._jobs) >= self._model.engine.max_batch + self.settings.max_queue:
+        if sum(job.places for job in self._jobs) + count > self._model.places:
             raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
 
     def retire(self, job: Job, failure: ApiError | None) -> None:
@@ -74,8 +75,8 @@ class Service:
             self.metrics.record(status, timings)
             logger.info(
                 "%s status=%d finish=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d %s%s",
-                *(job.id, status, job.finish_reason or "-"),
-                *(len(job.prompt_ids), job.cached_tokens, job.completion_tokens, timings),
+                *(job.id, status, ",".join(job.finish_reasons) or "-"),
+                *(job.prompt_tokens, job.cached_tokens, job.completion_tokens, timings),
                 f" code={failure.code}" if failure else "",
             )
         self._jobs.remove(job)

@@ -220,14 +220,14 @@ def _first_read(state, position):
 
 
 def fake_artifact(backend, max_seq_len, short_context=None):
-    """Only the fields that an engine reads."""
+    """Only the fields that an engine and a server read."""
     kernel = Kernel.model_construct(
-        capabilities=("generate", "logits"), page_tokens=backend.page_tokens, states=backend.states
+        capabilities=("generate", "logits"), page_tokens=backend.page_tokens, states=backend.states, buffers={}
     )
     model = ModelInfo.model_construct(
-        name="fake", vocab_size=backend.vocab, max_seq_len=max_seq_len, short_context=short_context
+        name="fake", model_type="fake", vocab_size=backend.vocab, max_seq_len=max_seq_len, short_context=short_context
     )
-    return Artifact(Path(), Manifest.model_construct(kernel=kernel, model=model, files={}))
+    return Artifact(Path(), Manifest.model_construct(key="fake", kernel=kernel, model=model, files={}))
 
 
 def fake_engine(backend=None, *, text=None, end_tokens=(), max_seq_len=4096, short_context=None, **options):

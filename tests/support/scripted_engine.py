@@ -30,6 +30,11 @@ TOOL_TEMPLATE = (
 )
 
 
+def said_call(name="weather", **arguments):
+    """A tool call as the scripted model writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
 class ScriptedBackend(FakeBackend):
     def __init__(self):
         super().__init__(vocab=VOCAB + len(TAGS), max_spans=2, page_tokens=16)
@@ -39,10 +44,10 @@ class ScriptedBackend(FakeBackend):
         self.before_step = lambda: self.may_step.wait(20)
 
     def choose(self, context, span, generated):
-        """The script's last token repeats for ever."""
+        """The script's last token repeats for ever. `generated` is negative where a prompt is scored."""
         if generated == 0:
             self.prompt, self.sampling = context, span.sampling
-        return self.script[min(generated, len(self.script) - 1)]
+        return self.script[min(max(generated, 0), len(self.script) - 1)]
 
 
 def scripted_engine(folder, special_tags=False, generation_config=None, max_seq_len=POSITIONS, backend=None, **options):

@@ -1,6 +1,8 @@
 """The real server in this process, around an engine from `scripted_engine`."""
 
+import time
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from runtime_loader.server import Settings
 from runtime_loader.server.lifecycle import warm_up
@@ -11,9 +13,9 @@ from tests.support.toys import END_ID
 
 
 class ScriptedServer(Endpoint):
-    def __init__(self, port, engine, **options):
+    def __init__(self, port, service, engine, **options):
         super().__init__(port, **options)
-        self.engine, self.backend = engine, engine.backend
+        self.service, self.engine, self.backend = service, engine, engine.backend
 
     def will_say(self, text, end=True):
         self.backend.script = self.engine.tokenizer.encode_raw(text)[1:] + [END_ID] * end
@@ -21,6 +23,11 @@ class ScriptedServer(Endpoint):
 
     def last_prompt(self):
         return b"".join(map(self.engine.tokenizer.token_bytes, self.backend.prompt)).decode()
+
+    @contextmanager
+    def paced(self):
+        with patch.object(self.backend, "before_step", lambda: time.sleep(0.0005) or self.backend.may_step.wait(20)):
+            yield
 
     @contextmanager
     def held(self):
@@ -36,6 +43,6 @@ def scripted_server(engine, **settings):
     service = Service(Settings(host=HOST, port=0, **settings))
     with listening(service) as url, engine:
         service.open(warm_up(engine, service.settings))
-        server = ScriptedServer(int(url.rpartition(":")[2]), engine, api_key=settings.get("api_key", "none"))
+        server = ScriptedServer(int(url.rpartition(":")[2]), service, engine, api_key=settings.get("api_key", "none"))
         with server.client:
             yield server

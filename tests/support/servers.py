@@ -30,7 +30,7 @@ class Reply(NamedTuple):
 
 class Endpoint:
     def __init__(self, port, model="fake", api_key="none"):
-        self.port, self.model = port, model
+        self.port, self.model, self._api_key = port, model, api_key
         self.client = openai.OpenAI(
             base_url=f"http://{HOST}:{port}/v1",
             api_key=api_key,
@@ -55,6 +55,9 @@ class Endpoint:
         with closing(self.send(*arguments, **options)) as connection:
             response = connection.getresponse()
             return Reply(response.status, dict(response.headers), response.read())
+
+    def post(self, path, body):
+        return self.request("POST", path, body, {"Authorization": f"Bearer {self._api_key}"})
 
     def health(self):
         reply = self.request("GET", "/health")

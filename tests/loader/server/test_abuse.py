@@ -16,7 +16,7 @@ from runtime_loader.server.bodies import FULL_BODIES, SMALL_BYTES
 from runtime_loader.server.bounded_json import MAX_DEPTH, MAX_VALUES
 from runtime_loader.server.connection import SPARE_CONNECTIONS
 from runtime_loader.server.listener import MAX_HEAD_BYTES
-from runtime_loader.server.parameters import MAX_ITEMS, MAX_STOP_LENGTH
+from runtime_loader.server.protocol import MAX_ANSWERS, MAX_ITEMS, MAX_STOP_LENGTH
 from tests.support.abused_server import CONTEXT, abused_server
 from tests.support.fake_backend import wait_until
 from tests.support.servers import HELLO, HOST
@@ -132,6 +132,14 @@ REFUSED = {
     "a long model name": (lambda: chat(model="x" * (BODY - 99)), "model_not_found"),
     "a long number": (lambda: (CHAT, b'{"seed": %s}' % (b"9" * (BODY - 99))), "invalid_json"),
     "a large number": (lambda: chat(seed=10**4000), "invalid_value"),
+    "prompts": (lambda: completion(["x"] * 10 * MAX_ANSWERS), "array_above_max_length"),
+    "a body of prompts": (lambda: completion([""] * (BODY // 3 - 99)), "array_above_max_length"),
+    "answers": (lambda: chat(n=10**100), "too_many_answers"),
+    "biases": (lambda: chat(logit_bias=keys(MAX_VALUES - 99)), "array_above_max_length"),
+    "choices": (lambda: chat(guided_choice=["a"] * (MAX_VALUES - 99)), "invalid_value"),
+    "items": (lambda: ("/v1/responses", {"input": [{}] * 10 * MAX_ITEMS["input"]}), "array_above_max_length"),
+    "text to count": (lambda: ("/tokenize", {"prompt": "x" * 10 * CONTEXT}), "context_length_exceeded"),
+    "ids to decode": (lambda: ("/detokenize", {"tokens": [5] * (BODY // 2 - 99)}), "array_above_max_length"),
     "a large token id": (lambda: completion([10**4000] * 1000), "invalid_value"),
 }
 SERVED = {
@@ -147,6 +155,9 @@ SERVED = {
     "calls": lambda: with_calls(*["{}"] * 7000),
     "keys of a message": lambda: chat(messages=[HELLO[0] | keys(MAX_VALUES - 99)]),
     "brackets in text": lambda: chat(user='\\"[{,:' * (BODY // 9) + "\\", metadata={"a": "[" * 999}),
+    "answers": lambda: chat(n=MAX_ANSWERS),
+    "text to count": lambda: ("/tokenize", {"prompt": "x" * (CONTEXT - 2), "return_token_strs": True}),
+    "ids to decode": lambda: ("/detokenize", {"tokens": [299] * CONTEXT}),
     "large numbers": lambda: chat(top_k=10**4000, temperature=1),
 }
 

@@ -46,9 +46,10 @@ def test_a_tool_is_called_and_its_result_goes_back(server):
 
 
 def test_the_client_assembles_streamed_calls(server):
-    server.will_say(f"<think>Both.</think>Looking.\n{call('Oslo')}\n{call('Rome')}")
+    server.will_say(f"Both.</think>Looking.\n{call('Oslo')}\n{call('Rome')}")
     strict_tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-    with server.client.chat.completions.stream(model="fake", messages=HELLO, tools=strict_tools) as stream:
+    asked = {"messages": HELLO, "tools": strict_tools, "extra_body": {"chat_template_kwargs": {"open_thinking": True}}}
+    with server.client.chat.completions.stream(model="fake", **asked) as stream:
         (choice,) = stream.get_final_completion().choices
     message = choice.message
     assert (choice.finish_reason, message.reasoning_content, message.content) == ("tool_calls", "Both.", "Looking.")

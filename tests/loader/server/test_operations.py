@@ -157,7 +157,7 @@ def test_each_refusal_is_one_line_that_a_client_can_neither_forge_nor_flood(star
     server, chat = start(), "/v1/chat/completions"
     forged = "x status=200\n\x1b[2J\u2028"
     expected = [
-        (("POST", chat, {"messages": HELLO, "n": 2}), "400 code=unsupported_value param=n"),
+        (("POST", chat, {"messages": HELLO, "best_of": 2}), "400 code=unsupported_value param=best_of"),
         (("POST", chat, {"messages": HELLO, "top_p": 2}), "400 code=invalid_value param=top_p"),
         (("POST", chat, {"messages": [{"role": "Secret"}]}), "400 code=invalid_value param=messages[0].role"),
         (("POST", chat, {"messages": HELLO, "model": "Secret"}), "404 code=model_not_found param=model"),

@@ -1,0 +1,71 @@
+"""What Ollama's clients learn of the model before they use it."""
+
+import hashlib
+from contextlib import suppress
+
+from runtime_loader.answering import Question, Refusal
+from runtime_loader.server.errors import Json
+from runtime_loader.server.lookups import Lookup
+from runtime_loader.server.messages import function_tool
+from runtime_loader.server.model import ServedModel
+from runtime_loader.server.ollama.parameters import LATEST, OllamaBody
+from runtime_loader.text.control_tokens import THINK
+
+API_VERSION = "0.12.11"
+"""The release of Ollama whose requests the server takes. Clients compare it to choose features, so it is not mpkc's."""
+
+_HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class ShowParameters(OllamaBody, Lookup):
+    name: str | None = None
+    """The first name of `model`."""
+
+    def require_model(self, model: ServedModel) -> None:
+        OllamaBody(model=self.model or self.name).require_model(model)
+
+    def reply(self, model: ServedModel) -> Json:
+        family = model.info.model_type
+        return {
+            "modified_at": model.created_at,
+            "details": _details(model),
+            "capabilities": _capabilities(model),
+            "model_info": {
+                "general.architecture": family,
+                "general.basename": model.name,
+                f"{family}.context_length": model.info.max_seq_len,
+                f"{family}.vocab_size": model.info.vocab_size,
+            },
+        } | dict.fromkeys(("modelfile", "parameters", "template"), "")
+
+
+def list_models(model: ServedModel) -> Json:
+    manifest = model.engine.artifact.manifest
+    name = model.name if ":" in model.name else model.name + LATEST
+    entry = {
+        "name": name,
+        "model": name,
+        "modified_at": model.created_at,
+        "size": manifest.kernel.buffers.get("weights", 0),
+        "digest": hashlib.sha256(manifest.key.encode()).hexdigest(),
+        "details": _details(model),
+    }
+    return {"models": [entry]}
+
+
+def _details(model: ServedModel) -> Json:
+    family, untold = model.info.model_type, ("parent_model", "parameter_size", "quantization_level")
+    return {"format": "safetensors", "family": family, "families": [family]} | dict.fromkeys(untold, "")
+
+
+def _capabilities(model: ServedModel) -> list[str]:
+    """Found by asking. A model thinks if its template heeds the effort, or opens the reasoning by itself."""
+    capabilities, encode = ["completion"], model.tokenize
+    with suppress(Refusal):
+        encode(Question(messages=_HELLO, tools=[function_tool("f", "F", {"type": "object", "properties": {}})]))
+        capabilities.append("tools")
+    with suppress(Refusal):
+        none, high = (encode(Question(messages=_HELLO, reasoning_effort=effort)) for effort in ("none", "high"))
+        if none != high or model.decode(high, skip_special_tokens=False).rstrip().endswith(THINK):
+            capabilities.append("thinking")
+    return capabilities
