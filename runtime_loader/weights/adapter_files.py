@@ -99,7 +99,10 @@ class AdapterFiles(Checkpoint):
 
     def _read_settings(self) -> AdapterConfig:
         if (config := self.read_json(CONFIG_FILE)) is None:
-            raise MpkcError(f"There is no {CONFIG_FILE} in {self.source}. Give what PEFT's save_pretrained wrote.")
+            raise MpkcError(
+                f"There is no {CONFIG_FILE} in {self.source}. Give what PEFT's save_pretrained wrote. A trainer's "
+                "checkpoints, and adapters with a name, are in subfolders."
+            )
         if (kind := config.get("peft_type")) != "LORA":
             raise MpkcError(f"Its peft_type is {kind!r}, and only 'LORA' is supported. {MERGE_IT_YOURSELF}")
         if used := [key for key in _UNSUPPORTED if config.get(key)]:

@@ -9,17 +9,21 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from runtime_loader.artifact.manifest import Manifest
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError
+from runtime_loader.text.files import TOKENIZER_CONFIG
+from runtime_loader.text.template import find_chat_template
 from runtime_loader.weights.adapter_files import MERGE_IT_YOURSELF, AdapterConfig, AdapterFiles
 from runtime_loader.weights.binding import NEEDLESS_TENSORS, are_equal, first_of, without_stand_in
 from runtime_loader.weights.codes import as_slice
 from runtime_loader.weights.merging import Change, LowRank, WithAdapter
 from runtime_loader.weights.origins import Origin, View
+from runtime_loader.weights.trainer_names import text_only_name, unknown_among
 
 logger = logging.getLogger("mpkc")
 
@@ -45,6 +49,22 @@ def with_adapter(manifest: Manifest, model: Checkpoint, adapter: AdapterFiles) -
     return WithAdapter(model, dict(matcher.changes))
 
 
+def warn_of_another_template(model: Checkpoint, adapter: AdapterFiles) -> None:
+    """Trainers save the tokenizer's files beside an adapter, and the model's own are the ones that are used."""
+    with _about_the_adapter():
+        trained_with = _templates_of(adapter)
+    if trained_with and trained_with != _templates_of(model):
+        logger.warning(
+            "The adapter comes with a chat template that differs from the model's. The model's is used, unless "
+            "--chat-template names another."
+        )
+
+
+def _templates_of(checkpoint: Checkpoint) -> Mapping[str, str]:
+    template = find_chat_template(checkpoint, checkpoint.read_json(TOKENIZER_CONFIG) or {}, {})
+    return template.variants if template else {}
+
+
 @contextmanager
 def _about_the_adapter() -> Iterator[None]:
     try:
@@ -53,11 +73,17 @@ def _about_the_adapter() -> Iterator[None]:
         raise type(error)(f"The adapter: {error.message}") from None
 
 
+def _with_text_only_views(origin: Origin) -> Origin:
+    shorter = (replace(view, tensor=text_only_name(view.tensor)) for view in origin.views)
+    return replace(origin, views=tuple(dict.fromkeys((*origin.views, *shorter))))
+
+
 class _Matcher:
     def __init__(self, manifest: Manifest, model: Checkpoint, config: AdapterConfig) -> None:
         self.changes: defaultdict[str, Change] = defaultdict(Change)
         self._model, self._config, self._tied = model, config, manifest.model.tied if manifest.model else {}
-        self._origins = {source.name: source for origin in manifest.kernel.origins() for source in origin.sources}
+        sources = (source for origin in manifest.kernel.origins() for source in origin.sources)
+        self._origins = {source.name: _with_text_only_views(source) for source in sources}
         self._places: dict[str, list[_Place]] = {}
         """For each name that a tensor may have, the weights that it then holds."""
         for origin in self._origins.values():
@@ -128,9 +154,7 @@ class _Matcher:
 
     def check_the_rest(self) -> None:
         """It may adapt what the model ignores in its checkpoint, such as a vision tower."""
-        spellings = {name: (name, name.removeprefix("model.")) for name in self._unmatched}
-        stored = self._model.narrowed(x for own in spellings.values() for x in own).tensor_infos() if spellings else {}
-        if unknown := [name for name, own in spellings.items() if not any(x in stored for x in own)]:
+        if unknown := unknown_among(self._unmatched, self._origins.values(), self._model):
             raise MpkcError(f"It changes {first_of(unknown)}, which this model does not have. {_ANOTHER_MODEL}")
         if not self.changes:
             raise MpkcError("It changes none of the language model's weights.")

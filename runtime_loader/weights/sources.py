@@ -17,7 +17,7 @@ from runtime_loader.weights.binding import (
     narrowed_to,
     refuse_foreign_quantization,
 )
-from runtime_loader.weights.lora import open_adapter, with_adapter
+from runtime_loader.weights.lora import open_adapter, warn_of_another_template, with_adapter
 
 logger = logging.getLogger("mpkc")
 
@@ -42,6 +42,7 @@ def find_weights(artifact: Artifact, given: WeightsArgument, lora: WeightsArgume
     adapter = open_adapter(lora)  # Refuses before the model downloads.
     base = _find_base(artifact, given)
     assert base.tensors, "only a function can be without weights"
+    warn_of_another_template(base.text, adapter)
     return Weights(with_adapter(artifact.manifest, base.tensors, adapter), base.text)
 
 

@@ -17,6 +17,7 @@ from runtime_loader.weights.binding import NEEDLESS_TENSORS, OUTPUT_HEAD, first_
 from runtime_loader.weights.dlpack import Array, address_of, import_array
 from runtime_loader.weights.new_tensors import LARGEST_BF16, Update, phase, refusal
 from runtime_loader.weights.origins import Origin
+from runtime_loader.weights.trainer_names import text_only_name, unknown_among
 
 NamedArrays = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -37,12 +38,12 @@ def update_weights(
 
 def read_update(manifest: Manifest, checkpoint: Checkpoint | None, named_arrays: NamedArrays) -> Update:
     """`checkpoint` is the one that was loaded, if any. No array is copied, and none on a GPU is read."""
-    given = _import_all(named_arrays)
     kernel, tied = manifest.kernel, manifest.model.tied if manifest.model else {}
     origins = [*kernel.origins(), *kernel.origins(of_drafter=True)]
     sources = [source for origin in origins for source in origin.sources]
     if checkpoint and any(name.endswith(OUTPUT_HEAD) for name in checkpoint.tensor_infos()):
         sources = list(map(without_stand_in, sources))
+    given = _respelled(_import_all(named_arrays), sources)
     _refuse_quantized(given, sources)
     if isinstance(named_arrays, Iterator):
         _refuse_reused_memory({name: array for name, array in given.items() if name not in tied})
@@ -84,6 +85,13 @@ def _import_all(named_arrays: NamedArrays) -> dict[str, Array]:
         except UsageError as error:
             raise refusal(f"{name!r} cannot be read: {error.message}.") from None
     return arrays
+
+
+def _respelled(given: Mapping[str, Array], sources: list[Origin]) -> dict[str, Array]:
+    """Each array under a name that a view has, if it came under that of the language model alone."""
+    spellings = dict.fromkeys(view.tensor for source in sources for view in source.views)
+    longer = {text_only_name(name): name for name in spellings if name not in given}
+    return {name if name in spellings else longer.get(name, name): array for name, array in given.items()}
 
 
 def _untie(
@@ -140,15 +148,12 @@ def _refuse_unread(names: list[str], sources: list[Origin], checkpoint: Checkpoi
     """What the model ignores in its checkpoint, such as a vision tower, it also ignores here."""
     if not (names := [name for name in names if not name.endswith(NEEDLESS_TENSORS)]):
         return
-    spellings = {view.tensor for source in sources for view in source.views}
-    if twice := [name for name in names if name in spellings]:
+    spellings = {text_only_name(view.tensor) for source in sources for view in source.views}
+    if twice := [name for name in names if text_only_name(name) in spellings]:
         raise refusal(f"{first_of(twice)} holds a weight that the update also gives under another name.")
-    stored = checkpoint.narrowed(names).tensor_infos() if checkpoint else {}
-    if unknown := [name for name in names if name not in stored]:
-        raise refusal(
-            f"The model has no weight {first_of(unknown)}. Use the checkpoint's names, such as "
-            f"{sources[0].views[0].tensor!r}."
-        )
+    if unknown := unknown_among(names, sources, checkpoint):
+        example = next(source for source in sources if source.name != OUTPUT_HEAD).views[0].tensor
+        raise refusal(f"The model has no weight {first_of(unknown)}. Use the checkpoint's names, such as {example!r}.")
 
 
 def _refuse_half_recipes(origins: list[Origin], replaced: set[tuple[str, int]]) -> None:

@@ -18,7 +18,7 @@ from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.weights import merging
 from runtime_loader.weights.adapter_files import CONFIG_FILE, TENSOR_FILE
 from runtime_loader.weights.sources import find_weights
-from tests.frontend.families import test_gemma3, test_glm4_moe_lite, test_gpt_oss
+from tests.frontend.families import test_gemma3, test_glm4_moe_lite, test_gpt_oss, test_qwen3_5
 from tests.kernels.test_compression import CASES, SMALL
 from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, on, write_model_artifact
 from tests.support.fake_hub import FakeHub
@@ -121,6 +121,7 @@ MODELS = {
     ),
     "interleaved experts": (test_gpt_oss.TestGptOss.toy.write, {"target_modules": [], **EXPERTS}),
     "a vision tower and other prefixes": (test_gemma3.TestGemma3.toy.write, {"target_modules": ["q_proj"]}),
+    "the language model alone": (test_qwen3_5.TestQwen35.toy.write, {"modules_to_save": ["norm"]}),
     "a tied head that stays tied": (
         llama(tie_word_embeddings=True),
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
@@ -171,6 +172,15 @@ def test_an_adapter_on_the_hub(toy, tmp_path, monkeypatch):
         hub.add("org/adapter", adapter)
         hub.activate(monkeypatch)
         assert_merges_as_peft(toy[1], "org/adapter", merged)
+
+
+def test_another_chat_template_beside_it_gets_a_warning(toy, tmp_path, caplog):
+    model, adapter = shutil.copytree(toy[0], tmp_path / "toy"), shutil.copytree(train(toy[0])[0], tmp_path / "adapter")
+    (model / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    for template, warnings in (("{{ messages }}", 0), ("Q: {{ messages }}", 1)):
+        (adapter / "chat_template.jinja").write_text(template)
+        find_weights(open_artifact(toy[1]), model, adapter)
+        assert caplog.text.count("differs from the model's") == warnings
 
 
 def test_what_cannot_be_merged_is_refused_by_name(toy, tmp_path):

@@ -14,7 +14,7 @@ from runtime_loader import MpkcError, UsageError
 from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.cuda import packing, spills
 from runtime_loader.functions.arrays import to_numpy
-from tests.frontend.families import test_glm4_moe_lite
+from tests.frontend.families import test_gemma3, test_glm4_moe_lite, test_qwen3_5
 from tests.kernels.test_compression import CASES, SMALL, spread_exponents
 from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, GPU, on, write_model_artifact
 from tests.support.matching import assert_same_bits
@@ -194,6 +194,24 @@ def test_experts_come_fused_or_apart_and_computed_matrices_follow_their_sources(
             engine.update_weights(fused | tensors_of(new))
         engine.update_weights(tensors_of(folder))
         assert_same_bits(engine.logits(TOKENS), before)
+
+
+@pytest.mark.parametrize("family", [test_gemma3.TestGemma3, test_qwen3_5.TestQwen35])
+def test_a_multimodal_model_as_transformers_has_it_in_memory(tmp_path, family):
+    """It renames the first one's vision tower, and loads only the language model of the second."""
+    import transformers
+
+    folder = family.toy.write(tmp_path / "toy")
+    out, new = EMULATOR.build_model(folder, sms=1), retrained(folder)
+    in_memory = transformers.AutoModelForCausalLM.from_pretrained(new).state_dict()
+    with EMULATOR.load(out) as engine:
+        engine.update_weights(in_memory)
+        assert_same_bits(engine.logits(TOKENS), logits_with(EMULATOR, out, new))
+        with pytest.raises(UsageError, match="also gives under another name"):
+            engine.update_weights(in_memory | tensors_of(new))
+        for name in ("model.audio_tower.weight", "model.layers.9.mlp.up_proj.weight"):
+            with pytest.raises(UsageError, match=f"no weight '{name}'"):
+                engine.update_weights({name: torch.ones(1)})
 
 
 def test_either_name_sets_a_tied_weight(tmp_path):
