@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from functools import cached_property
 from math import sqrt
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -67,6 +68,8 @@ class AdapterFiles(Checkpoint):
     """Opens a folder or a Hub id, and refuses the kinds of adapter that cannot be merged here."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
+        if Path(name).name in (CONFIG_FILE, TENSOR_FILE, _PICKLE_FILE):
+            raise MpkcError(f"{os.fspath(name)!r} is a file. Give the folder that holds {CONFIG_FILE}.")
         vars(self).update(vars(open_checkpoint(name)))
         self.settings = self._read_settings()
         if not self._store.has(TENSOR_FILE):
@@ -103,7 +106,9 @@ class AdapterFiles(Checkpoint):
                 f"There is no {CONFIG_FILE} in {self.source}. Give what PEFT's save_pretrained wrote. A trainer's "
                 "checkpoints, and adapters with a name, are in subfolders."
             )
-        if (kind := config.get("peft_type")) != "LORA":
+        if not (kind := config.get("peft_type")):
+            raise MpkcError(f"Its {CONFIG_FILE} has no peft_type. Only adapters that PEFT saved are supported.")
+        if kind != "LORA":
             raise MpkcError(f"Its peft_type is {kind!r}, and only 'LORA' is supported. {MERGE_IT_YOURSELF}")
         if used := [key for key in _UNSUPPORTED if config.get(key)]:
             raise MpkcError(f"It uses {used[0]}, which is not supported. If PEFT can merge it, build from the result.")

@@ -166,6 +166,17 @@ def test_an_artifact_of_format_1(device, tmp_path, quick_builds):
     assert_runs_as_merged(device, out, shutil.copytree(out / "weights", tmp_path / "toy"))
 
 
+def test_a_trainer_that_has_an_adapter_updates_an_engine_as_the_manual_says(toy):
+    import peft
+
+    adapter = train(toy[0], coarse=True)[0]
+    manual = (Path(__file__).parents[3] / "docs/fine-tunes.md").read_text(encoding="utf-8")
+    example = next(block for block in manual.split("```") if ".merge_adapter()" in block).removeprefix("python")
+    with EMULATOR.load(toy[1]) as engine, EMULATOR.load(toy[1], lora=adapter) as adapted:
+        exec(example, {"engine": engine, "model": peft.PeftModel.from_pretrained(load_base(toy[0]), adapter)})
+        assert_same_bits(engine.logits(TOKENS), adapted.logits(TOKENS))
+
+
 def test_an_adapter_on_the_hub(toy, tmp_path, monkeypatch):
     adapter, merged = train(toy[0])
     with FakeHub(tmp_path / "hf_home") as hub:
@@ -190,6 +201,7 @@ def test_what_cannot_be_merged_is_refused_by_name(toy, tmp_path):
     deeper = {name.replace(".0.", ".1."): tensors[name].clone() for name in (a, b)}
     cases = [
         ({"peft_type": "IA3"}, tensors, "'IA3'"),
+        ({"peft_type": None}, tensors, "no peft_type"),
         ({"alora_invocation_tokens": [1]}, tensors, "alora_invocation_tokens"),
         ({"init_lora_weights": "pissa_niter_4"}, tensors, "pissa_niter_4"),
         ({"r": 0}, tensors, "r in adapter_config.json"),
@@ -211,7 +223,8 @@ def test_what_cannot_be_merged_is_refused_by_name(toy, tmp_path):
         with pytest.raises(MpkcError, match=f"^The adapter: .*{message}"):
             find_weights(artifact, None, tmp_path)
     (tmp_path / TENSOR_FILE).rename(tmp_path / "adapter_model.bin")
-    for lora, message in ((tmp_path, "Unpickling"), (toy[0], "no adapter_config.json"), (tmp_path / "no", "no folder")):
+    wrong = {tmp_path: "Unpickling", toy[0]: "no adapter_config.json", tmp_path / "no": "no folder"}
+    for lora, message in (wrong | {good / TENSOR_FILE: "is a file.*adapter_config.json"}).items():
         with pytest.raises(MpkcError, match=message):
             find_weights(artifact, None, lora)
     with pytest.raises(UsageError, match="lora needs the weights"):

@@ -16,9 +16,11 @@ from runtime_loader.cuda import packing, spills
 from runtime_loader.functions.arrays import to_numpy
 from tests.frontend.families import test_gemma3, test_glm4_moe_lite, test_qwen3_5
 from tests.kernels.test_compression import CASES, SMALL, spread_exponents
+from tests.speculation.test_drafters import USUAL
 from tests.support.devices import ALL_ENTRY_POINTS, EMULATOR, GPU, on, write_model_artifact
 from tests.support.matching import assert_same_bits
 from tests.support.quantized.toys import quantize_toy
+from tests.support.rounds import build_with_drafter, run_rounds
 from tests.support.toys import toy_tokens, write_toy
 
 TOKENS = toy_tokens(3, 256)
@@ -212,6 +214,22 @@ def test_a_multimodal_model_as_transformers_has_it_in_memory(tmp_path, family):
         for name in ("model.audio_tower.weight", "model.layers.9.mlp.up_proj.weight"):
             with pytest.raises(UsageError, match=f"no weight '{name}'"):
                 engine.update_weights({name: torch.ones(1)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mtp", "another model"])
+def test_it_reaches_a_drafter_only_if_that_is_in_the_models_checkpoint(tmp_path, kind):
+    if kind == "mtp":
+        folder, draft, _ = USUAL["mtp"](tmp_path)
+    else:
+        folder, draft = (write_toy(tmp_path / name, "llama", **SMALL) for name in ("toy", "drafter"))
+    out, new = build_with_drafter(EMULATOR, folder, draft, 2, sms=2), retrained(folder)
+    with EMULATOR.load(out, speculate="always") as engine, EMULATOR.load(out, new, speculate="always") as fresh:
+        run_rounds(engine, [TOKENS], 2, 1, 3)
+        engine.update_weights(tensors_of(new))
+        ours, theirs = (run_rounds(each, [TOKENS], 2, 1, 3)[0][0][1] for each in (engine, fresh))
+    assert_same_bits(ours.logits, theirs.logits)
+    assert_same_bits(ours.draft_logits, theirs.draft_logits)
 
 
 def test_either_name_sets_a_tied_weight(tmp_path):
