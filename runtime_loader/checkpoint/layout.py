@@ -117,7 +117,7 @@ def _other_format(store: Store) -> MpkcError | None:
     if "adapter_config.json" in store.names():
         return MpkcError(
             f"There is only a LoRA adapter in {store.source}. "
-            "Merge it into its base model (PEFT's merge_and_unload, then save_pretrained) and give the result."
+            f"Give the model that it was trained on, and run that with {option('lora', 'ADAPTER')}."
         )
     if gguf := _first_with_suffix(store, ".gguf"):
         return MpkcError(
