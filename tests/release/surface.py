@@ -28,7 +28,12 @@ from mpkc.targets.target import _TargetFile, presets, target_names
 from mpkc.torch_backend import Options as TorchOptions
 from runtime_loader.answering.batch import ToolCall
 from runtime_loader.answering.keywords import ChatKeywords, CompleteKeywords
+from runtime_loader.server.anthropic.parameters import CountParameters, MessageParameters
+from runtime_loader.server.lookups import DetokenizeParameters, TokenizeParameters
+from runtime_loader.server.ollama.catalog import ShowParameters
+from runtime_loader.server.ollama.parameters import GenerateParameters, OllamaChatParameters
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
+from runtime_loader.server.responses.parameters import ResponseParameters
 from tests.support.scripted_engine import TOOL_TEMPLATE, scripted_engine
 from tests.support.scripted_server import scripted_server
 from tests.support.servers import HELLO
@@ -90,6 +95,17 @@ _VALUES = {
     "verbosity": ["medium"],
 }
 """Values to try on both routes: the ends of ranges, each form of a parameter, and those that are only tolerated."""
+_OTHER_ROUTES = {
+    "/v1/responses": (ResponseParameters, {"input": "Hello", "stream": False}),
+    "/v1/messages": (MessageParameters, {"messages": HELLO, "max_tokens": 1, "stream": False}),
+    "/v1/messages/count_tokens": (CountParameters, {"messages": HELLO}),
+    "/api/chat": (OllamaChatParameters, {"messages": HELLO, "stream": False}),
+    "/api/generate": (GenerateParameters, {"prompt": "Hello", "stream": False}),
+    "/api/show": (ShowParameters, {}),
+    "/tokenize": (TokenizeParameters, {"prompt": "Hello", "return_token_strs": True}),
+    "/detokenize": (DetokenizeParameters, {"tokens": [5]}),
+}
+"""Where a protocol has an official client, the server's tests check the replies against its types."""
 
 
 def promises(scratch):
@@ -316,7 +332,14 @@ def _server(scratch):
             for body in ({name: value} for name, values in _VALUES.items() for value in values):
                 if ask("POST", path, least | {"max_completion_tokens": 1} | body).status == 200:
                     yield f"POST {path} takes {json.dumps(body)}"
-        for path in ("/v1/models", "/v1/models/fake", "/health"):
+        for path, (model, body) in _OTHER_ROUTES.items():
+            yield from (f"POST {path} takes {name}" for name in model.model_fields)
+            yield f"POST {path} answers {ask('POST', path, body).status}"
+            if "stream" in body:
+                yield f"POST {path}, streamed, answers {ask('POST', path, body | {'stream': True}).status}"
+        for path in ("/tokenize", "/detokenize"):
+            yield from describe(f"POST {path}", ask("POST", path, _OTHER_ROUTES[path][1]))
+        for path in ("/v1/models", "/v1/models/fake", "/health", "/api/tags", "/api/version"):
             yield from describe(f"GET {path}", ask("GET", path))
         for method, path in (("HEAD", "/health"), ("GET", "/health"), ("GET", "/metrics")):
             yield f"{method} {path} without a key answers {server.request(method, path).status}"
