@@ -1,8 +1,13 @@
 """Checks what a question demands of its answer. None of it needs the weights."""
 
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
 from runtime_loader.answering.question import Question, Refusal, blaming
 from runtime_loader.artifact.manifest import ModelInfo
-from runtime_loader.errors import option
+from runtime_loader.errors import UsageError, option
 from runtime_loader.markup import Named
 from runtime_loader.scheduling.sampling import MAX_BIASES
 from runtime_loader.scheduling.worker import optional_count
@@ -11,6 +16,12 @@ from runtime_loader.text.grammar import choice_rule, json_rule, regex_rule
 from runtime_loader.text.prompts import MAX_STOP_TOKENS, check_token_ids
 
 _CONTENT_FIELDS = ("json_schema", "regex", "choices")
+_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$schema")
+_KEYWORD = re.compile(
+    r"\$\w+|definitions|type|enum|const|not|if|format|pattern|required|properties|items|contains|propertyNames"
+    r"|\w+(Of|Properties|Items)|(min|max)(imum|Length|Contains)|(exclusive|dependen|content[A-Z])\w*"
+)
+"""JSON Schema's keywords, apart from the annotations."""
 
 
 def content_rule(question: Question) -> str | None:
@@ -19,7 +30,9 @@ def content_rule(question: Question) -> str | None:
         raise Refusal(f"{option(given[0])} and {option(given[1])} contradict each other. Drop one of them.", given[1])
     if question.json_schema is not None:
         with blaming("json_schema"):
-            return json_rule(question.json_schema)
+            rule = json_rule(question.json_schema)
+            _require_a_keyword(question.json_schema)
+            return rule
     if question.regex is not None:
         with blaming("regex"):
             return regex_rule(question.regex)
@@ -56,6 +69,16 @@ def check_limits(question: Question, model: ModelInfo) -> None:
         least = optional_count("min_tokens", question.min_tokens, least=0) or 0
     if most is not None and least > most:
         raise Refusal(f"{option('min_tokens')} is {least}, which is more than the answer may have.", "min_tokens")
+
+
+def _require_a_keyword(schema: Mapping[str, Any]) -> None:
+    """Unknown keys mean nothing in a schema, so a sample answer or a request's wrapper would allow any JSON."""
+    keys = [key for key in schema if key not in _ANNOTATIONS]
+    if keys and not any(map(_KEYWORD.fullmatch, map(str, keys))):
+        raise UsageError(
+            f"The schema has no keyword such as `type`, only {reprlib.repr(keys)}, so it would allow any JSON. "
+            "Give the schema itself, not a sample answer or an object around it."
+        )
 
 
 def _content_fields(question: Question) -> list[str]:

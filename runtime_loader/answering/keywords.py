@@ -11,6 +11,7 @@ from runtime_loader.errors import UsageError, option
 from runtime_loader.markup import Named, ToolChoice
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.text.generation_config import GREEDY, with_options
+from runtime_loader.text.template import Message, check_messages
 
 _LISTS: dict[str, tuple[type, str]] = {
     "stop": (str, "strings"),
@@ -73,6 +74,25 @@ def question_of(keywords: Mapping[str, Any], known: type[Any]) -> Question:
         template_kwargs=_template_variables(given.pop("chat_template_kwargs", {})),
         **given,
     )
+
+
+def for_template(messages: Any) -> list[Message]:
+    """Takes the forms of OpenAI's chat API that most templates don't, as the server does."""
+    check_messages(messages)
+    return list(map(_message, messages))
+
+
+def _message(message: Message) -> Message:
+    if not isinstance(role := message.get("role"), str):
+        raise UsageError(f'The message {reprlib.repr(message)} has no role. Add one, such as "role": "user".')
+    content = "" if message.get("content") is None else message["content"]
+    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    return {**message, "role": "system" if role == "developer" else role, "content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _checked_list(name: str, value: object) -> list[Any]:

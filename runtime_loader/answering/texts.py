@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from runtime_loader.answering.answerer import Answerer, Prepared
 from runtime_loader.answering.batch import Batch, Reply
-from runtime_loader.answering.keywords import ChatKeywords, CompleteKeywords, question_of
+from runtime_loader.answering.keywords import ChatKeywords, CompleteKeywords, for_template, question_of
 from runtime_loader.answering.question import Question, for_the_owner
 from runtime_loader.errors import MpkcError, UsageError, option
 from runtime_loader.text.generation_config import STOP_STRINGS
@@ -54,7 +54,7 @@ def chat(answerer: Answerer, messages: Any, stream: bool, keywords: Mapping[str,
         example = [{"role": "user", "content": "Hi"}]
         raise UsageError(f"messages must be a list such as {example}, not {reprlib.repr(messages)}.")
     is_batch = bool(messages) and all(isinstance(each, list | tuple) for each in messages)
-    questions = [replace(question, messages=each) for each in (messages if is_batch else [messages])]
+    questions = [replace(question, messages=for_template(each)) for each in (messages if is_batch else [messages])]
     return _ask(answerer, questions, is_batch, stream, keywords)
 
 

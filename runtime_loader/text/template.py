@@ -36,7 +36,8 @@ class TemplateError(MpkcError):
 
     @classmethod
     def of(cls, where: str, reason: str, cure: str = "Correct the template") -> Self:
-        error = cls(f"The chat template, {where}, {reason}. {cure}, or send the prompt without the template (--raw).")
+        bypass = "send the prompt without the template (--raw, or `complete` in Python)"
+        error = cls(f"The chat template, {where}, {reason}. {cure}, or {bypass}.")
         error.reason = reason
         return error
 
@@ -45,8 +46,8 @@ class NoTemplate(MpkcError):
     @classmethod
     def new(cls) -> Self:
         return cls(
-            "The model has no chat template. Send a raw prompt, give --chat-template FILE, "
-            "or use an instruction-tuned model."
+            "The model has no chat template. Send a raw prompt (`complete` in Python), give a command "
+            "--chat-template FILE, or use an instruction-tuned model."
         )
 
 

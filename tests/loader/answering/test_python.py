@@ -48,6 +48,15 @@ def test_a_chat_whole_and_streamed(engine, oracle):
     assert "".join(stream) == reply.text and stream.reply == reply
 
 
+def test_messages_may_have_the_forms_of_openais_api(engine, oracle):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    given = [("developer", parts), ("user", "c"), ("assistant", None)]
+    meant = [("system", "a\nb"), ("user", "c"), ("assistant", "")]
+    given, meant = ([{"role": role, "content": content} for role, content in turns] for turns in (given, meant))
+    expected = oracle.apply_chat_template(meant, add_generation_prompt=True, return_dict=False)
+    assert engine.chat(given, max_new_tokens=1).prompt_token_ids == expected
+
+
 def test_a_list_is_one_batch(engine):
     prompts = ["Once upon", "Twice upon", [5, 6]]
     replies = engine.complete(prompts, max_new_tokens=8)
@@ -126,6 +135,8 @@ def test_a_stream_that_is_given_up_is_cancelled(engine, say, way):
     [
         (lambda x: x.chat("Hello"), "must be a list"),
         (lambda x: x.chat([]), "one or more messages"),
+        (lambda x: x.chat([{"content": "Hello"}]), "has no role"),
+        (lambda x: x.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "has an image"),
         (lambda x: x.chat(HELLO, max_tokens=3), "max_tokens is no keyword"),
         (lambda x: x.chat(HELLO, top_p=0.5), "temperature"),
         (lambda x: x.chat(HELLO, tools=[{}]), "names no function"),

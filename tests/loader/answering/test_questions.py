@@ -1,10 +1,12 @@
 """The shared request: its prompts against transformers', its refusals, and where its answers end."""
 
+import jsonschema
 import pytest
 from transformers import PreTrainedTokenizerFast
 
 from runtime_loader import Sampling
 from runtime_loader.answering import Answerer, Piece, Question, Refusal
+from runtime_loader.answering.constraints import content_rule
 from runtime_loader.markup import Named
 from tests.loader.answering.conftest import CONTEXT, TEMPLATE
 from tests.support.toys import CHAT_TEMPLATE, END, END_ID, TURN
@@ -66,6 +68,8 @@ def test_the_reasoning_effort_reaches_the_template(engine, effort, variables, st
         (TEMPLATE, {"regex": "a", "choices": ["a"]}, "choices", "invalid_value", "contradict"),
         (TEMPLATE, {"regex": "("}, "regex", "invalid_value", "honoured"),
         (TEMPLATE, {"json_schema": {"type": "tide"}, "tools": [TIDE]}, "json_schema", "invalid_value", "tide"),
+        (TEMPLATE, {"json_schema": {"port": "Cork"}}, "json_schema", "invalid_value", "no keyword.*'port'"),
+        (TEMPLATE, {"json_schema": {"description": "", "schema": {}}}, "json_schema", "invalid_value", "no keyword"),
         (TEMPLATE, {"min_tokens": 3, "max_new_tokens": 2}, "min_tokens", "invalid_value", "more than"),
         (TEMPLATE, {"stop_token_ids": [999]}, "stop_token_ids", "invalid_value", "999"),
         (TEMPLATE, {"stop": [""]}, "stop", "invalid_value", "empty"),
@@ -78,6 +82,12 @@ def test_a_refusal_names_its_field(engine, template, fields, field, code, phrase
     with pytest.raises(Refusal, match=phrase) as refusal:
         answerer(engine, template).prepare(Question(**{"messages": HELLO} | fields))
     assert (refusal.value.field, refusal.value.code) == (field, code)
+
+
+def test_every_keyword_of_json_schema_makes_a_schema():
+    for draft in (jsonschema.Draft7Validator, jsonschema.Draft202012Validator):
+        assert all(content_rule(Question(json_schema={keyword: {}, "x-own": 1})) for keyword in draft.VALIDATORS)
+    assert content_rule(Question(json_schema={})) and content_rule(Question(json_schema={"title": "Any"}))
 
 
 def test_a_prompt_past_the_context_can_be_counted(engine):
