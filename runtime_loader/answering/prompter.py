@@ -72,7 +72,7 @@ class Prompter:
             raise NoTemplate.new()
         check_messages(question.messages)
         tools = question.offered_tools
-        chat = self._render(self.tokenizer, question, {"tools": tools} if tools else {})
+        chat = self._render(self.tokenizer, question, {"tools": self.markup.tools_for_template(tools)} if tools else {})
         if tools and chat == self._render(self.tokenizer, question, {"tools": None}):
             message = "The chat template ignores tools. Leave them out, or use another template (--chat-template)."
             raise Refusal(message, "tools", "unsupported_value")

@@ -16,6 +16,7 @@ from runtime_loader.markup.values import BARE_KEY, CONSTANTS, to_json
 from runtime_loader.text.grammar import json_rule, literal
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_CONTAINERS = ("array", "object")
 _COMMA = '"," " "?'
 
 
@@ -89,19 +90,17 @@ class ArgumentRules:
         """A value, its padding, and the closing tag."""
         lark, branches = self._lark, self._branches(schema)
         padding = literal(syntax.padding) if syntax.padding else ""
-        strings = [branch for branch in branches if branch.is_raw_string and "const" not in branch.schema]
-        alternatives = [
-            lark.text_before(syntax.after_value, shape=self._length("(?s:.)", branch.schema), padding=syntax.padding)
-            for branch in strings
-        ]
-        # Free text covers the spelling of every other type, and the lexer could not tell the two apart in time.
-        if not any(branch.schema.keys().isdisjoint({"minLength", "maxLength"}) for branch in strings):
-            spellings = [
-                literal(branch.schema["const"]) if branch.is_raw_string else self._scalar_or_json(branch)
-                for branch in branches
-                if branch not in strings
-            ]
-            alternatives += [f"{each} {padding} {lark.words([syntax.after_value])}" for each in spellings]
+        strings = [branch for branch in branches if branch.is_free_text]
+        others = [branch for branch in branches if not branch.is_free_text]
+        # Free text covers the spelling of every scalar, and the lexer could not tell the two apart in time.
+        if any(branch.schema.keys().isdisjoint({"minLength", "maxLength"}) for branch in strings):
+            others = [branch for branch in others if branch.type in _CONTAINERS]
+        no_bracket = r" & ~/\s*[\[{](?s:.*)/" if any(branch.type in _CONTAINERS for branch in others) else ""
+        shapes = [self._length("(?s:.)", branch.schema) + no_bracket for branch in strings]
+        alternatives = [lark.text_before(syntax.after_value, shape=each, padding=syntax.padding) for each in shapes]
+        for branch in others:
+            spelling = literal(branch.schema["const"]) if branch.is_raw_string else self._scalar_or_json(branch)
+            alternatives.append(f"{spelling} {padding} {lark.words([syntax.after_value])}")
         return f"{padding} {either(alternatives)}"
 
     def _object(self, syntax: Bracketed, schema: Json) -> str:
@@ -142,7 +141,7 @@ class ArgumentRules:
         lark, text = self._lark, schema.get("const")
         if (quote := syntax.raw_quote) is None:
             if text is None:
-                plain = self._length(r"[^'\\\n]", schema).strip("/")
+                plain = self._length(r"(?:[^'\\\n]|\\['\\nrt])", schema).strip("/")
                 return either([self._json(schema), f"/'{plain}'/"])
             spellings = [to_json(text)] if re.search(r"['\\]", text) else [to_json(text), f"'{text}'"]
             return either(map(literal, spellings))
@@ -154,13 +153,7 @@ class ArgumentRules:
 
     def _scalar_or_json(self, branch: Branch) -> str:
         if branch.is_plain and branch.type in ("boolean", "null"):  # Templates also write these as Python does.
-            values = (
-                [branch.schema["const"]]
-                if "const" in branch.schema
-                else [None]
-                if branch.type == "null"
-                else [True, False]
-            )
+            values = [value for value in (True, False, None) if branch.may_be(value)]
             return either(literal(word) for word, meaning in CONSTANTS.items() if meaning in map(to_json, values))
         return self._json(branch.schema)
 

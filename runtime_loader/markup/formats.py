@@ -82,6 +82,8 @@ class CallFormat:
     """Tags that end the turn. Not every checkpoint lists them among its end tokens."""
     has_short_ids: bool = False
     """Whether templates demand ids of nine letters or digits."""
+    variants: tuple["CallFormat", ...] = ()
+    """What models of this format also write, though their templates don't."""
 
     @property
     def trigger(self) -> str | None:
@@ -144,6 +146,7 @@ REASONING_FORMATS = (THINK_TAGS, THINK_CHUNKS, ReasoningFormat(("<|channel>", "t
 
 NAME, JSON, PYTHON = Slot.NAME, Bracketed(), Bracketed("(", "=", ")")
 _COMMA = (",", " ")
+_QWEN_CALL = (NAME, ">", "\n", Tagged("<parameter=", (">",), "</parameter>", padding="\n"), "</function>")
 _CALLS, _END_CALLS, _CALL, _END_CALL, _SEP = (
     f"<\N{FULLWIDTH VERTICAL LINE}tool\N{LOWER ONE EIGHTH BLOCK}{name}\N{FULLWIDTH VERTICAL LINE}>"
     for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
@@ -153,8 +156,9 @@ CALL_FORMATS = {
     "Hermes": CallFormat((CALL, "\n"), (Envelope(),), ("\n", END_CALL)),
     "Qwen XML": CallFormat(
         (CALL, "\n"),
-        ("<function=", NAME, ">", "\n", Tagged("<parameter=", (">",), "</parameter>", padding="\n"), "</function>"),
+        ("<function=", *_QWEN_CALL),
         ("\n", END_CALL),
+        variants=(CallFormat(("<function=",), _QWEN_CALL, ("\n", END_CALL)),),
     ),
     "GLM": CallFormat(
         (CALL,),

@@ -54,7 +54,7 @@ def _parameters(function: Json) -> Json:
 def after_reasoning(lark: Lark, syntax: ReasoningFormat, is_open: bool, answer: str) -> str:
     """Reasoning that the prompt has opened must be closed. Any other may be left out."""
     rest = f"{lark.text_before(syntax.closing)} {_BLANK_LINE}"
-    return f"{rest} {answer}" if is_open else f"({lark.words(syntax.opening)} {rest})? {answer}"
+    return f"{rest} {answer}" if is_open else f"({_BLANK_LINE} {lark.words(syntax.opening)} {rest})? {answer}"
 
 
 def answer_rule(
@@ -69,16 +69,17 @@ def answer_rule(
     alternatives = [] if demand.needs_call else [demand.content or lark.text(banned, shape)]
     if alternatives and demand.content and (opening := content_tags[0]):
         alternatives = [f"{lark.words((opening, _LINE_BREAK))} {demand.content} {lark.words(content_tags[1:])}"]
-    for each in formats:
-        rest = _after_trigger(lark, demand, each)
-        trigger = lark.words([each.trigger] if each.trigger else [])
-        more = "" if demand.one_call or each.separator is not None else f"({SPACE} {trigger} {rest})*"
+    rests = {each: _after_trigger(lark, demand, each) for each in formats}
+    repeated = [each for each in formats if each.opening and each.separator is None]
+    later = [f"{lark.words(each.opening[:1])} {rests[each]}" for each in repeated]
+    more = f"({SPACE} {either(later)})*" if later and not demand.one_call else ""
+    for each, rest in rests.items():
+        calls = f"{rest} {more} {SPACE}"  # A model that ends its calls with a line break could otherwise not stop.
         if not each.opening:
-            alternatives.append(f"{rest} {more}")
+            alternatives.append(calls)
         if each.trigger:
-            alternatives.append(
-                f"{lark.text_before(each.trigger, banned, shape) if is_free else trigger} {rest} {more}"
-            )
+            trigger = lark.text_before(each.trigger, banned, shape) if is_free else lark.words([each.trigger])
+            alternatives.append(f"{trigger} {calls}")
     return lark.rule(either(alternatives))
 
 

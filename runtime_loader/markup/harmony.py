@@ -32,9 +32,9 @@ TAGS = (CHANNEL, CONSTRAIN, MESSAGE, *_ENDS)
 TURN = f"{START}assistant"
 
 _FUNCTIONS = "functions."
-_RANKS = 199_998
+RANKS = 199_998
 """How many tokens o200k_base has. Harmony's special tokens follow them."""
-_FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
+FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
 _environment_lock = threading.Lock()
 
 
@@ -54,7 +54,7 @@ class Headers:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
-        return cls(_load_encoding(tokenizer.token_bytes) if tokenizer.token_bytes(_RANKS) else None)
+        return cls(_load_encoding(tokenizer.token_bytes) if tokenizer.token_bytes(RANKS) else None)
 
     def read(self, text: str) -> Header:
         """`text` lies between the author and the message's body."""
@@ -74,19 +74,19 @@ def _load_encoding(token_bytes: Callable[[int], bytes]) -> "HarmonyEncoding | No
     """The library downloads its vocabulary unless the variable names a folder. The checkpoint has the same tokens."""
     from openai_harmony import HarmonyEncodingName, HarmonyError, load_harmony_encoding
 
-    lines = (b"%s %d\n" % (base64.b64encode(token_bytes(rank)), rank) for rank in range(_RANKS))
+    lines = (b"%s %d\n" % (base64.b64encode(token_bytes(rank)), rank) for rank in range(RANKS))
     with TemporaryDirectory(prefix="mpkc-harmony-") as folder, _environment_lock:
         Path(folder, "o200k_base.tiktoken").write_bytes(b"".join(lines))
-        before, os.environ[_FOLDER_VARIABLE] = os.environ.get(_FOLDER_VARIABLE), folder
+        before, os.environ[FOLDER_VARIABLE] = os.environ.get(FOLDER_VARIABLE), folder
         try:
             return load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
         except HarmonyError:  # The file's hash differs, so this is another vocabulary.
             return None
         finally:
             if before is None:
-                del os.environ[_FOLDER_VARIABLE]
+                del os.environ[FOLDER_VARIABLE]
             else:
-                os.environ[_FOLDER_VARIABLE] = before
+                os.environ[FOLDER_VARIABLE] = before
 
 
 def open_header(prompt_text: str) -> str | None:
@@ -155,7 +155,7 @@ def harmony_rule(lark: Lark, demand: Demand, headers: Headers, prompt_text: str)
     words, free = lark.words, lark.text(_ENDS)
     content = demand.content or free
     to_next = f"{lark.text_before(END, _ENDS)} {words([START, 'assistant'])}"
-    body = lark.rule(f'(" "? {words([CONSTRAIN])}? "json")? {words([MESSAGE])}')
+    body = lark.rule(f'((" " | " "? {words([CONSTRAIN])}) "json")? {words([MESSAGE])}')
     last = [] if demand.needs_call else [f"{words([CHANNEL, 'final'])} {body} {content}"]
     commentary = words([CHANNEL, "commentary"])
     for name, schema in demand.tools.items():

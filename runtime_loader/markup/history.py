@@ -19,10 +19,13 @@ _SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
 
 @dataclass(frozen=True)
 class History:
-    """What a template needs. By default nothing changes but that arguments in JSON text become a dict."""
+    """What a template needs. For any, arguments in JSON text become a dict, and a turn with calls has content."""
 
     has_short_ids: bool = False
     has_text_arguments: bool = False
+    needs_object_arguments: bool = False
+    """Whether the template fails on arguments that are not JSON, which a model may have written."""
+    needs_descriptions: bool = False
     has_one_call_a_turn: bool = False
     has_reasoning_parts: bool = False
     """Whether reasoning is a part of the content, of type `thinking`."""
@@ -39,11 +42,18 @@ class History:
             adapted = _with_single_calls(adapted)
         return list(map(self._with_text, adapted))
 
+    def adapt_tools(self, tools: Sequence[Json]) -> list[Json]:
+        if not self.needs_descriptions:
+            return list(tools)
+        functions = (tool["function"] | {"description": tool["function"].get("description") or ""} for tool in tools)
+        return [tool | {"function": function} for tool, function in zip(tools, functions, strict=True)]
+
     def _with_arguments(self, message: Message) -> Json:
-        if not (calls := _calls(message)):
-            return dict(message)
+        if not (calls := _calls(message)):  # Templates ask whether the key is there, and not whether it holds a call.
+            return {key: value for key, value in message.items() if (key, value) != ("tool_calls", [])}
         functions = (call["function"] | {"arguments": self._arguments(call["function"])} for call in calls)
-        return {**message, "tool_calls": [call | {"function": f} for call, f in zip(calls, functions, strict=True)]}
+        calls = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
+        return {**message, "content": message.get("content") or "", "tool_calls": calls}
 
     def _arguments(self, function: Json) -> Any:
         arguments = function.get("arguments") or {}
@@ -52,15 +62,15 @@ class History:
         with suppress(Mismatch):
             if isinstance(arguments, str) and isinstance(decoded := parse_value(arguments), dict):
                 return decoded
-        return arguments
+        is_taken = isinstance(arguments, dict) or not self.needs_object_arguments
+        return arguments if is_taken else {"invalid_json": arguments}
 
     def _with_text(self, message: Json) -> Json:
         content, reasoning, calls = message.get("content") or "", message.get("reasoning_content"), _calls(message)
         if message.get("role") != "assistant" or not isinstance(content, str):
             return message
         if calls and self.writes_calls_as:
-            functions = [call["function"] for call in calls]
-            written = self.writes_calls_as.write([f for f in functions if isinstance(f["arguments"], dict)])
+            written = self.writes_calls_as.write([call["function"] for call in calls])
             return message | {"content": f"{content}\n{written}" if content else written, "tool_calls": None}
         if reasoning and self.has_reasoning_parts:
             parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime_loader.checkpoint import Checkpoint
 from runtime_loader.errors import MpkcError, UsageError
@@ -35,12 +35,12 @@ class Markup(ABC):
     def of(tokenizer: Tokenizer, checkpoint: Checkpoint) -> "Markup":
         """It renders a dozen short conversations, so keep the result."""
         probe = Probe(tokenizer)
-        if probe.prompt.rstrip().endswith(harmony.TURN):
+        if probe.prompt.rstrip().endswith(harmony.TURN) and harmony.CHANNEL in probe.tokens:
             return _Harmony(harmony.TAGS, True, probe.history(()), probe.tokens, harmony.Headers.of(tokenizer))
         if (spec := (checkpoint.read_json(TOKENIZER_CONFIG) or {}).get("response_template")) is None:
             return _Tags.with_layout(probe, Layout(probe.reasoning, probe.calls))
         try:
-            template = ResponseTemplate.of(spec)
+            template = ResponseTemplate.of(spec, probe.end_token)
         except ValueError as error:
             where = checkpoint.source.describe_file(TOKENIZER_CONFIG)
             raise MpkcError(f"The response_template in {where} can't be used: {error}. Correct or remove it.") from None
@@ -49,6 +49,9 @@ class Markup(ABC):
     def for_template(self, messages: Sequence[Message]) -> list[Json]:
         """The messages, with their calls and reasoning as the chat template takes them."""
         return self._history.adapt(messages)
+
+    def tools_for_template(self, tools: Sequence[Json]) -> list[Json]:
+        return self._history.adapt_tools(tools)
 
     @abstractmethod
     def parser(self, prompt_text: str, tools: Sequence[Json] | None = None, one_call: bool = False) -> Parser:
@@ -154,9 +157,11 @@ def _by_template(probe: Probe, template: ResponseTemplate) -> Markup:
     def thought(syntax: ReasoningFormat) -> str:
         return "".join((*syntax.opening, "\n", THOUGHT, syntax.closing))
 
-    reasonings = [
-        each for each in (probe.reasoning, *template.reasoning_formats()) if read(thought(each))[0] == THOUGHT
-    ]
+    def reads_thought(syntax: ReasoningFormat) -> bool:
+        """A template may know no opening tag, where every prompt has it."""
+        return read(thought(syntax))[0].removeprefix("".join(syntax.opening)).strip() == THOUGHT
+
+    reasonings = list(filter(reads_thought, (probe.reasoning, *template.reasoning_formats())))
     reasoning = next(iter(reasonings), probe.reasoning)
     before = thought(reasoning) if reasonings else ""
 
@@ -166,8 +171,11 @@ def _by_template(probe: Probe, template: ResponseTemplate) -> Markup:
     # A template may describe only the reasoning. The chat template then tells the calls, as it does with none.
     calls = probe.calls
     if CALLS in template.regions:
-        calls = tuple(filter(reads_call, (*calls, *CALL_FORMATS.values(), *template.call_formats())))[:1]
+        first = next(filter(reads_call, (*calls, *CALL_FORMATS.values(), *template.call_formats())), None)
+        calls = (first, *first.variants) if first else ()
     nearest = _Tags.with_layout(probe, Layout(reasoning, calls))
+    if reasonings:
+        nearest = replace(nearest, _may_reason=True)
 
     candidates = [("", ""), template.tags_of(CONTENT) or ("", "")]
     content_tags = next((tags for tags in candidates if read(before + REPLY.join(tags))[1] == REPLY), None)

@@ -60,6 +60,12 @@ class Probe:
         return self._render().rpartition(QUESTION)[2].partition(self.reasoning.opening[0])[0].strip()
 
     @cached_property
+    def end_token(self) -> str:
+        """The special token behind the assistant's text, if there is one."""
+        after = self._render({"content": REPLY}).partition(REPLY)[2].lstrip()
+        return max(filter(after.startswith, self.tokenizer.special_names.values()), key=len, default="")
+
+    @cached_property
     def reasoning(self) -> ReasoningFormat:
         written = [each for each in REASONING_FORMATS if each.opening[0] in self._reasoning_samples]
         known = [each for each in REASONING_FORMATS if each.opening[0] in self.tokens]
@@ -75,25 +81,28 @@ class Probe:
             return self._named_formats()
         for each in CALL_FORMATS.values():
             if self._reads_back(each):
-                return (each,)
+                return (each, *each.variants)
         # A call that is a template's plain `tojson` shows nothing of the model, which most likely writes Hermes.
         return (CALL_FORMATS["Hermes"], _BARE_JSON) if self._reads_back(_BARE_JSON) else ()
 
     def history(self, formats: tuple[CallFormat, ...]) -> History:
         parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": REPLY}]
         as_parts = self.reasoning.opening[0] + THOUGHT in self._render({"content": parts})
+        undescribed = {"type": "function", "function": {"name": FUNCTION["name"], "parameters": _PARAMETERS}}
         history = History(
+            needs_descriptions=not self._render(tools=[undescribed]),
             has_short_ids=any(each.has_short_ids for each in formats),
             has_reasoning_parts=as_parts
             and THOUGHT not in self._render({"content": REPLY, "reasoning_content": THOUGHT}),
         )
         if not self._written_call:
-            return replace(history, writes_calls_as=next(iter(formats), None))
+            return replace(history, writes_calls_as=next(iter(formats), None), needs_object_arguments=bool(formats))
         has_text_arguments = VALUE not in self._render_calls(FUNCTION["arguments"])
         arguments = to_json(FUNCTION["arguments"]) if has_text_arguments else FUNCTION["arguments"]
         return replace(
             history,
             has_text_arguments=has_text_arguments,
+            needs_object_arguments=VALUE not in self._render_calls(VALUE),
             has_one_call_a_turn=self._render_calls(arguments, count=2).count(VALUE) < 2,
             has_one_text_with_calls=not self._render_calls(arguments, content=REPLY, reasoning_content=THOUGHT),
         )

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import regex
+from regex import Match
 
 from runtime_loader.markup.cursor import Cursor, Mismatch, Reading, Sink
 from runtime_loader.markup.parser import Parser, Text
-from runtime_loader.markup.parts import Json
+from runtime_loader.markup.parts import Json, Parts
 from runtime_loader.markup.response_template import CALLS, CONTENT, REASONING, Delimiter, Region, ResponseTemplate
 from runtime_loader.markup.schemas import ANY, Schema, typed
 
@@ -22,8 +22,10 @@ class _Scanner:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._text, self._index = "", 0
+        self.ending = ""
+        """The end of the text that delimiters may match, and that is not handed on."""
 
-    def until(self, delimiters: Sequence[Delimiter], sink: Sink) -> "Reading[tuple[int, regex.Match[str]] | None]":
+    def until(self, delimiters: Sequence[Delimiter], sink: Sink) -> Reading[tuple[int, Match[str]] | None]:
         """Hands on the text before the first delimiter, and reads that. Of those that start together, the longest."""
         while True:
             if chunk := self._cursor.take_all():
@@ -39,21 +41,24 @@ class _Scanner:
                         found.append((number, match))
             first = min(found, key=lambda each: (each[1].start(), -each[1].end()), default=None)
             if first and first[1].start() < held:
-                sink(self._text[self._index : first[1].start()])
+                self._hand_on(first[1].start(), sink)
                 self._index = first[1].end()
                 return first
-            sink(self._text[self._index : held])
-            self._index = min(held, len(self._text))
+            self._hand_on(held, sink)
             if not waits:
                 return None
             yield
 
     def skip_character(self, sink: Sink) -> bool:
-        sink(character := self._text[self._index : self._index + 1])
-        self._index += len(character)
-        return bool(character)
+        start = self._index
+        self._hand_on(start + 1, sink)
+        return self._index > start
 
-    def _may_change(self, delimiter: Delimiter, match: "regex.Match[str]") -> bool:
+    def _hand_on(self, end: int, sink: Sink) -> None:
+        sink(self._text[self._index : min(end, len(self._text) - len(self.ending))])
+        self._index = min(end, len(self._text))
+
+    def _may_change(self, delimiter: Delimiter, match: Match[str]) -> bool:
         if delimiter.literals:
             ahead = self._text[match.start() : match.start() + len(delimiter.literals[0])]
             return any(literal.startswith(ahead) and literal != ahead for literal in delimiter.literals)
@@ -66,13 +71,18 @@ class RegionParser(Parser):
     ) -> None:
         super().__init__(tools, one_call, has_short_ids)
         self._regions = [region for region in template.regions.values() if tools or region.name != CALLS]
-        self._scanner = _Scanner(self._cursor)
+        self._scanner, self._end_token = _Scanner(self._cursor), template.end_token
         # The prompt may have opened a region. Its own text is not part of the answer.
         if ends := [match.end() for match in template.anchor.pattern.finditer(prompt_text)]:
             self._advance(prompt_text[ends[-1] :])
             self._reasoning.flush()
             self._content.flush()
             self._take()
+
+    def finish(self, text: str, is_cut_off: bool) -> Parts:
+        """An answer's text lacks its end token, which a template's delimiters may spell."""
+        self._scanner.ending = "" if is_cut_off else self._end_token
+        return super().finish(text + self._scanner.ending, is_cut_off)
 
     def _read(self) -> Reading[None]:
         outside = next((region for region in self._regions if not region.opening), None)
@@ -82,7 +92,7 @@ class RegionParser(Parser):
             pieces: list[str] = []
             sink = self._enter(outside, pieces)
             found = yield from self._scanner.until([delimiter for delimiter, _ in watched], sink)
-            self._leave(outside, "", "".join(pieces), None)
+            self._leave(outside, "".join(pieces), None, None)
             if found is None:
                 return
             region, match = watched[found[0]][1], found[1]
@@ -90,14 +100,11 @@ class RegionParser(Parser):
             if not (has_moved or match[0] or self._scanner.skip_character(sink)):
                 return  # Delimiters that match no text would match here for ever.
 
-    def _region(self, region: Region, opening: "regex.Match[str]") -> Reading[bool]:
+    def _region(self, region: Region, opening: Match[str]) -> Reading[bool]:
         pieces: list[str] = []
         found = yield from self._scanner.until([region.closing] if region.closing else [], self._enter(region, pieces))
         closing = found[1] if found else None
-        captures = {
-            name: text for match in (opening, closing) if match for name, text in match.groupdict().items() if text
-        }
-        self._leave(region, opening[0], "".join(pieces), captures)
+        self._leave(region, "".join(pieces), opening, closing)
         return bool(pieces or (closing and closing[0]))
 
     def _field(self, region: Region | None) -> Text | None:
@@ -115,16 +122,19 @@ class RegionParser(Parser):
         field.meet_tag()
         return field.write
 
-    def _leave(self, region: Region | None, opening: str, text: str, captures: Json | None) -> None:
+    def _leave(self, region: Region | None, text: str, opening: Match[str] | None, closing: Match[str] | None) -> None:
         if region and (field := self._field(region)) and region.options.get("strip", True):
             field.meet_tag()
         if region is None or region.name != CALLS:
             return
+        groups = [each.groupdict() for each in (opening, closing) if each]
+        captures = {name: part for each in groups for name, part in each.items() if part is not None}
         try:
-            value = region.value(text, captures or {})
+            value = region.value(text, captures)
             calls = [self._function(region, call) for call in (value if isinstance(value, list) else [value])]
         except Mismatch:
-            self._content.write_now(opening + text)
+            whole = (opening[0] if opening else "") + text + (closing[0] if closing else "")
+            self._content.write_now(whole.removesuffix(self._scanner.ending))
             return
         for name, arguments in calls[:1] if self._one_call else calls:
             self._begin_call(name)
@@ -136,10 +146,8 @@ class RegionParser(Parser):
             case {"name": str(name), **rest} if name and isinstance(arguments := rest.get("arguments") or {}, dict):
                 # Under `value_parser_by`, the model itself says what type each value has.
                 if "value_parser_by" not in region.options:
-                    schema, has_types = (
-                        self._schemas.get(name, Schema(ANY)),
-                        region.kind in ("json", "python-call-list"),
-                    )
+                    schema = self._schemas.get(name, Schema(ANY))
+                    has_types = region.kind in ("json", "python-call-list")
                     arguments = {key: _cast(value, schema, key, has_types) for key, value in arguments.items()}
                 return name, json.dumps(arguments, ensure_ascii=False)
         raise Mismatch

@@ -13,6 +13,7 @@ from runtime_loader.markup.values import ValueReader, parse_value
 
 CONTENT, CALLS, REASONING = "content", "tool_calls", ("thinking", "reasoning_content", "reasoning")
 
+_FIXED_TEXT = regex.compile(r"(?:\\[sn][*?])?((?:[^\\.^$*+?{}()\[\]|]|\\\W)+)(?:\\[sn][*?])?")
 _PLACEHOLDER = regex.compile(r"\{(\w+(?:\.\w+)*)\}")
 
 
@@ -32,6 +33,14 @@ class Delimiter:
         if not literals or not all(literals):
             raise ValueError(f"`{key}` is empty")
         return cls(regex.compile("|".join(map(regex.escape, literals))), tuple(literals))
+
+    @property
+    def tag(self) -> str:
+        """The fixed text that it matches, without the white space around it. Empty if it matches other text too."""
+        if self.literals:
+            return self.literals[0].strip()
+        match = _FIXED_TEXT.fullmatch(self.pattern.pattern)
+        return regex.sub(r"\\(.)", r"\1", match[1]) if match else ""
 
     def spells(self, name: str) -> bool:
         return name in self.pattern.pattern.replace("\\", "")
@@ -71,9 +80,11 @@ class ResponseTemplate:
     anchor: Delimiter
     """Where the assistant's turn starts. What the prompt has after it is part of the answer."""
     regions: dict[str, Region]
+    end_token: str
+    """The token that ends the assistant's turns."""
 
     @classmethod
-    def of(cls, spec: Any) -> Self:
+    def of(cls, spec: Any, end_token: str) -> Self:
         """Raises ValueError with the reason."""
         try:
             if spec.get("version", 1) != 1:
@@ -90,7 +101,7 @@ class ResponseTemplate:
                 raise ValueError("it has no start_anchor")
         except (AttributeError, KeyError, TypeError, regex.error) as error:
             raise ValueError(f"it is malformed ({error})") from None
-        return cls(anchor, regions)
+        return cls(anchor, regions, end_token)
 
     def spells(self, name: str) -> bool:
         """Whether a parser must see this special token."""
@@ -121,9 +132,7 @@ class ResponseTemplate:
         """A region's opening and closing, each empty unless it is fixed text."""
         if (region := self.regions.get(name)) is None:
             return None
-        opening, closing = (
-            each.literals[0].strip() if each and each.literals else "" for each in (region.opening, region.closing)
-        )
+        opening, closing = (each.tag if each else "" for each in (region.opening, region.closing))
         return opening, closing
 
 

@@ -1,6 +1,7 @@
 """What a tool's JSON schema says of values that a format writes as plain text, which has no types of its own."""
 
 from dataclasses import dataclass
+from operator import ge, gt, le, lt
 from typing import Any
 from urllib.parse import unquote
 
@@ -24,6 +25,7 @@ _CONSTRAINING = {
     *("type", "enum", "const", "minLength", "maxLength", "items", "minItems", "maxItems", "properties", "required"),
     *("additionalProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }.union(_COMBINING, *_BEYOND_PLAIN.values())
+_LIMITS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
 _MAX_VISITS = 1000
 """References can form a loop, or a tree of exponential size. What lies past this limit is left to llguidance."""
 
@@ -41,6 +43,21 @@ class Branch:
     def is_raw_string(self) -> bool:
         return self.type == "string" and self.is_plain
 
+    @property
+    def is_free_text(self) -> bool:
+        return self.is_raw_string and "const" not in self.schema
+
+    def may_be(self, value: Any) -> bool:
+        """Checks a constant and a number. Of other values it checks only the type."""
+        if self.type not in (type_of(value), None):
+            return False
+        schema = _mapping(self.schema)
+        if "const" in schema or self.type != "number":
+            return bool(schema.get("const", value) == value)
+        limits = [(holds, schema.get(name)) for name, holds in _LIMITS.items()]
+        is_within = all(holds(value, limit) for holds, limit in limits if isinstance(limit, int | float))
+        return is_within and (schema.get("type") != "integer" or value % 1 == 0)
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -49,7 +66,7 @@ class Schema:
     root: Any
 
     def branches(self, schema: Any) -> list[Branch]:
-        found, waiting = [], [schema]
+        found, waiting = list[Branch](), [schema]
         for _ in range(_MAX_VISITS):
             if not waiting:
                 return found
@@ -104,6 +121,8 @@ def typed(text: str, branches: list[Branch]) -> Any:
     if isinstance(value, str):
         is_quoted = any(branch.type in ("string", None) and not branch.is_plain for branch in branches)
         return value if is_quoted else text
+    if any(branch.is_free_text for branch in branches):
+        return value if any(branch.may_be(value) for branch in branches) else text
     return value if types & {type_of(value), None} else text
 
 

@@ -8,6 +8,7 @@ would be to guess, and the client would run the guess.
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from runtime_loader.markup.cursor import Mismatch, Reading, Sink
@@ -27,7 +28,8 @@ from runtime_loader.markup.parts import Json
 from runtime_loader.markup.schemas import ANY, Branch, Schema, typed
 from runtime_loader.markup.values import ValueReader, inside_string, parse_value, to_json
 
-_NAME = re.compile(r"""[^\s<>"'(){}\[\],;]*""")
+_LINE_BREAKS = re.compile(r"[\r\n]*")
+_NAME = re.compile(r"""[^\s<>"'`(){}\[\],;]*""")
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class TagParser(Parser):
         self._is_drafting = False
         if (yield from cursor.take(closing)):
             self._reasoning.meet_tag()
-            self._content.meet_tag()
+            yield from cursor.span(_LINE_BREAKS)  # Other white space may be an indentation, or a pattern's.
 
     def _block_at(self, tag: str) -> Reading[bool]:
         """Reads the block that this tag starts, or else the tag alone."""
@@ -243,12 +245,25 @@ class TagParser(Parser):
             self._write_arguments('"')
             return
         pieces: list[str] = []
+        if not any(branch.is_free_text for branch in branches):
+            pieces.append((yield from self._value_before(syntax.after_value)))
         try:
             yield from self._plain_text(syntax, closings, pieces.append)
         except Mismatch:
             self._write_arguments(to_json("".join(pieces))[:-1])
             raise
         self._write_arguments(to_json(typed("".join(pieces), branches)))
+
+    def _value_before(self, tag: str) -> Reading[str]:
+        """Reads a value whose strings may hold any tag, if this one follows it. Otherwise it reads nothing."""
+        cursor, start, end = self._cursor, self._cursor.position, self._cursor.position
+        with suppress(Mismatch):
+            yield from ValueReader(cursor).value(len)
+            position = cursor.position
+            yield from cursor.expect(tag)
+            end = position
+        cursor.rewind(start)
+        return (yield from cursor.characters(end - start))
 
     def _plain_text(self, syntax: Tagged, closings: Words, sink: Sink) -> Reading[None]:
         """The value may itself hold the closing tag, which counts only where the format can go on."""
