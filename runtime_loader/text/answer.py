@@ -113,6 +113,8 @@ class StopStrings:
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return text
         if self.hit:
             return ""
         text = self._held + text
@@ -123,7 +125,7 @@ class StopStrings:
             _, start, self.found = min(matches)
             self._held = ""
             return text[:start]
-        settled = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        settled = min(_possible_start(text, stop) for stop in self._stops)
         self._held = text[settled:]
         return text[:settled]
 
