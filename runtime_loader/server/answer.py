@@ -1,5 +1,6 @@
 """One of a request's answers, which is read in pieces that each take little of the event loop."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -109,8 +110,9 @@ class Answer:
 
     def _next_choices(self, piece: Piece) -> Iterator[Choice]:
         """The unread tokens for one piece. There are fewer if reading them is slow, as it is with long stop strings."""
-        deadline, reasoned = time.thread_time() + 5 * TURN_SECONDS, 0
-        for _ in range(min(len(self._unread), _MAX_PIECE_TOKENS)):
+        count, reasoned = min(len(self._unread), _MAX_PIECE_TOKENS), 0
+        deadline = time.thread_time() + 5 * TURN_SECONDS if count > 1 else math.inf
+        for _ in range(count):
             yield self._unread.popleft()
             if len(piece.reasoning) > reasoned:
                 reasoned, self.reasoning_tokens = len(piece.reasoning), self.tokens + len(piece.choices)

@@ -16,7 +16,7 @@ from runtime_loader.server.job import Job
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.parameters import Parameters
 from runtime_loader.server.protocol import Format
-from runtime_loader.server.wire import Encoded, data_events
+from runtime_loader.server.wire import Encoded, data_events, encode
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity, and this is what OpenAI sends in its place."""
@@ -39,15 +39,16 @@ class _OpenAiFormat(Format[Parameters]):
         self._streams_usage = body.stream_options.include_usage
         self._head = {"id": job.id, "created": int(time.time()), "model": model.name}
         self._chunk_head = self._head | {"object": self.chunk_object} | ({"usage": None} if self._streams_usage else {})
+        self._chunk_start = b'data: %s,"choices":[' % encode(self._chunk_head).removesuffix(b"}")
         self._begun: set[int] = set()
         self._collected = defaultdict[int, _Collected](_Collected)
 
     def events(self, answer: Answer, piece: Piece) -> bytes:
         """The finish reason comes in a chunk of its own, since some clients ignore the text beside it."""
-        parts = [piece]
-        if piece.finish_reason:
-            parts = [replace(piece, finish_reason=None), Piece(finish_reason=piece.finish_reason)]
-        return data_events([self._chunk_head | {"choices": [self._choice(answer.index, part)]} for part in parts])
+        if not piece.finish_reason:
+            return self._chunk(answer.index, piece)
+        parts = replace(piece, finish_reason=None), Piece(finish_reason=piece.finish_reason)
+        return b"".join(self._chunk(answer.index, part) for part in parts)
 
     def ending(self, failure: ApiError | None) -> bytes:
         last = [self._chunk_head | {"choices": [], "usage": self._usage()}] if self._streams_usage else []
@@ -80,14 +81,14 @@ class _OpenAiFormat(Format[Parameters]):
     @abstractmethod
     def _logprobs(self, index: int, piece: Piece) -> Json: ...
 
-    def _choice(self, index: int, piece: Piece) -> Json:
+    def _chunk(self, index: int, piece: Piece) -> bytes:
         logprobs = self._logprobs(index, piece) if self._has_logprobs else None
         delta = self._delta(piece, index not in self._begun)
         choice = {"index": index, **delta, "logprobs": logprobs, "finish_reason": piece.finish_reason}
         if self._has_token_ids:
             choice["token_ids"] = _token_ids(piece)
         self._begun.add(index)
-        return choice
+        return b"%s%s]}\n\n" % (self._chunk_start, encode(choice))
 
     def _usage(self) -> Json:
         job = self._job
