@@ -5,7 +5,7 @@ import secrets
 from http import HTTPStatus
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -17,7 +17,7 @@ from runtime_loader.server.errors import ApiError, bug, speaks_anthropic
 from runtime_loader.server.exchange import Exchange
 from runtime_loader.server.formats import ChatFormat, CompletionFormat
 from runtime_loader.server.lookups import DetokenizeParameters, LookupFormat, TokenizeParameters
-from runtime_loader.server.ollama.catalog import API_VERSION, ShowParameters, list_models
+from runtime_loader.server.ollama.catalog import API_VERSION, ShowParameters, list_loaded, list_models
 from runtime_loader.server.ollama.formats import GenerateFormat, OllamaChatFormat
 from runtime_loader.server.ollama.parameters import GenerateParameters, OllamaChatParameters
 from runtime_loader.server.parameters import ChatParameters, CompletionParameters
@@ -137,6 +137,16 @@ def api_routes(service: Service) -> APIRouter:
     @router.get("/api/tags")
     async def tags() -> Response:
         return JSONResponse(list_models(service.ready_model()))
+
+    @router.get("/api/ps")
+    async def loaded() -> Response:
+        return JSONResponse(list_loaded(service.ready_model()))
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def heartbeat() -> Response:
+        """Ollama's clients ask this before anything else."""
+        service.ready_model()
+        return PlainTextResponse("mpkc is running")
 
     @router.get("/api/version")
     async def version() -> Response:

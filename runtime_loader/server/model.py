@@ -24,6 +24,7 @@ class ServedModel:
         assert info is not None, "only a model can generate"
         self.engine, self.info = engine, info
         self.name = printable(settings.served_model_name or info.name)
+        self.tagged_name = _with_tag(self.name)
         self.created = int(time.time())
         self.places = engine.max_batch + settings.max_queue
         """How many answers may be in the batch and the queue."""
@@ -48,7 +49,8 @@ class ServedModel:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.created))
 
     def require_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        """Clients that list the model by Ollama's route may ask for it, with its tag, on any other."""
+        if name and _with_tag(name) != self.tagged_name:
             message = f"The model `{name}` does not exist here. This server has `{self.name}`."
             raise ApiError(404, message, param="model", code="model_not_found")
 
@@ -69,6 +71,10 @@ class ServedModel:
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="backslashreplace")
+
+
+def _with_tag(name: str) -> str:
+    return name if ":" in name else f"{name}:latest"
 
 
 def _choose_tokenizer(engine: Engine, max_seq_len: int, settings: Settings) -> Tokenizer | None:

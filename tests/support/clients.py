@@ -24,6 +24,7 @@ _TYPES = {
     "/api/chat": (ollama.ChatResponse, ollama.ChatResponse),
     "/api/generate": (ollama.GenerateResponse, ollama.GenerateResponse),
     "/api/show": (ollama.ShowResponse, None),
+    "/api/ps": (ollama.ProcessResponse, None),
     "/api/tags": (ollama.ListResponse, None),
 }
 """The type of each route's whole reply, and that of its events."""

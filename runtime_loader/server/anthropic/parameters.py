@@ -12,7 +12,7 @@ from runtime_loader.server.errors import Json, invalid
 from runtime_loader.server.lookups import Lookup
 from runtime_loader.server.messages import Conversation, Shape, by_type, function_tool, without_media
 from runtime_loader.server.model import ServedModel
-from runtime_loader.server.protocol import Body, StopString
+from runtime_loader.server.protocol import MAX_ITEMS, Body, StopString, require_at_most
 
 _BILLING_LINE = "x-anthropic-billing-header:"
 """Starts a line of Claude Code's system prompt that differs in each request, and so would defeat the cached prefix."""
@@ -42,10 +42,24 @@ class ToolUse(Shape):
     input: Json = Field({})
 
 
+class FoundTool(Shape):
+    """A search's result, which loads a deferred tool."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is now available."
+
+
+ResultBlock = Annotated[Text | FoundTool, by_type(Text, FoundTool)]
+
+
 class ToolResult(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = Field([])
+    content: Annotated[list[ResultBlock], BeforeValidator(_as_blocks)] = Field([], fail_fast=True)
     is_error: bool = False
 
     @model_validator(mode="before")
@@ -54,7 +68,43 @@ class ToolResult(Shape):
         return without_media(data)
 
 
-ContentBlock = Annotated[Text | Thinking | ToolUse | ToolResult, by_type(Text, Thinking, ToolUse, ToolResult)]
+class Tool(Shape):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    input_schema: Json
+    strict: bool = False
+    defer_loading: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_built_in(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") not in (None, "custom"):
+            raise ValueError("the server has no built-in tools, so give tools with an `input_schema`")
+        return data
+
+
+class ToolReference(Shape):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class ToolDefinition(Shape):
+    type: Literal["tool_definition"]
+    definition: Tool
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+class ToolChange(Shape):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[ToolReference | ToolDefinition, by_type(ToolReference, ToolDefinition)]
+
+
+ContentBlock = Annotated[
+    Text | Thinking | ToolUse | ToolResult | ToolChange, by_type(Text, Thinking, ToolUse, ToolResult, ToolChange)
+]
 
 
 class Message(Shape):
@@ -80,20 +130,6 @@ class Message(Shape):
                     conversation.add_result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
 
 
-class Tool(Shape):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    input_schema: Json
-    strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_built_in(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") not in (None, "custom"):
-            raise ValueError("the server has no built-in tools, so give tools with an `input_schema`")
-        return data
-
-
 class Choice(Shape):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -109,7 +145,7 @@ class Choice(Shape):
 class ThinkingConfig(Shape):
     """A budget is a wish that no template can pass on."""
 
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
 
 
 class OutputFormat(Shape):
@@ -156,7 +192,7 @@ class _PromptParameters(Body):
         last, demanded = messages[-1], self.output_config.format or self.output_format
         return Question(
             messages=messages,
-            tools=[function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            tools=self._offered_tools(),
             tool_choice=self.tool_choice.demand,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             template_kwargs={"enable_thinking": self.thinking.type != "disabled"},
@@ -164,6 +200,26 @@ class _PromptParameters(Body):
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
             json_schema=demanded.json_schema if demanded else None,
         )
+
+    def _offered_tools(self) -> list[Json]:
+        """The tools as the conversation leaves them: a template has one list for all its turns."""
+        known = {tool.name: tool for tool in self.tools}
+        offered = {tool.name for tool in self.tools if not tool.defer_loading}
+        for block in (block for message in self.messages for block in message.content):
+            match block:
+                case ToolResult():
+                    offered.update(part.tool_name for part in block.content if isinstance(part, FoundTool))
+                case ToolChange(type="tool_removal"):
+                    offered.discard(block.tool.name)
+                case ToolChange():
+                    offered.add(block.tool.name)
+                    if isinstance(block.tool, ToolDefinition):
+                        known[block.tool.name] = block.tool.definition
+        require_at_most(MAX_ITEMS["tools"], len(known), "tools")
+        if self.tool_choice.type == "tool":
+            offered.add(self.tool_choice.name)
+        tools = (tool for name, tool in known.items() if name in offered)
+        return [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools]
 
 
 class MessageParameters(_PromptParameters):

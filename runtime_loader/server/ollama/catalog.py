@@ -8,21 +8,23 @@ from runtime_loader.server.errors import Json
 from runtime_loader.server.lookups import Lookup
 from runtime_loader.server.messages import function_tool
 from runtime_loader.server.model import ServedModel
-from runtime_loader.server.ollama.parameters import LATEST, OllamaBody
 from runtime_loader.text.control_tokens import THINK
 
 API_VERSION = "0.12.11"
 """The release of Ollama whose requests the server takes. Clients compare it to choose features, so it is not mpkc's."""
 
+_NEVER = "2200-01-01T00:00:00Z"
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 
-class ShowParameters(OllamaBody, Lookup):
+class ShowParameters(Lookup):
+    ignores_unknown = True
+
     name: str | None = None
     """The first name of `model`."""
 
     def require_model(self, model: ServedModel) -> None:
-        OllamaBody(model=self.model or self.name).require_model(model)
+        model.require_name(self.model or self.name)
 
     def reply(self, model: ServedModel) -> Json:
         family = model.info.model_type
@@ -40,17 +42,24 @@ class ShowParameters(OllamaBody, Lookup):
 
 
 def list_models(model: ServedModel) -> Json:
+    return {"models": [_entry(model) | {"modified_at": model.created_at}]}
+
+
+def list_loaded(model: ServedModel) -> Json:
+    entry = _entry(model)
+    state = {"expires_at": _NEVER, "size_vram": entry["size"], "context_length": model.info.max_seq_len}
+    return {"models": [entry | state]}
+
+
+def _entry(model: ServedModel) -> Json:
     manifest = model.engine.artifact.manifest
-    name = model.name if ":" in model.name else model.name + LATEST
-    entry = {
-        "name": name,
-        "model": name,
-        "modified_at": model.created_at,
+    return {
+        "name": model.tagged_name,
+        "model": model.tagged_name,
         "size": manifest.kernel.buffers.get("weights", 0),
         "digest": hashlib.sha256(manifest.key.encode()).hexdigest(),
         "details": _details(model),
     }
-    return {"models": [entry]}
 
 
 def _details(model: ServedModel) -> Json:

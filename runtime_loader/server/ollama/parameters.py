@@ -15,16 +15,7 @@ from runtime_loader.server.messages import FunctionCall, Shape, Tool, without_me
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.protocol import MAX_ITEMS, Body, StopString
 
-LATEST = ":latest"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
-
-
-class OllamaBody(Body):
-    ignores_unknown = True
-
-    def require_model(self, model: ServedModel) -> None:
-        if self.model != model.name + LATEST and f"{self.model}{LATEST}" != model.name:
-            model.require_name(self.model)
 
 
 class Options(Shape):
@@ -47,7 +38,8 @@ class Options(Shape):
     tfs_z: float = 1
 
 
-class Parameters(OllamaBody):
+class Parameters(Body):
+    ignores_unknown = True
     spellings: ClassVar[Mapping[str, str]] = {name: f"options.{name}" for name in (*_SAMPLING, "stop")} | {
         "repetition_penalty": "options.repeat_penalty",
         "max_new_tokens": "options.num_predict",
@@ -114,9 +106,13 @@ class Message(Shape):
         return without_media(data)
 
 
+class OllamaTool(Tool):
+    type: Literal["function"] = "function"
+
+
 class OllamaChatParameters(Parameters):
     messages: list[Message] = Field([], fail_fast=True)
-    tools: list[Tool] = Field([], fail_fast=True)
+    tools: list[OllamaTool] = Field([], fail_fast=True)
 
     def questions(self, model: ServedModel) -> list[Question]:
         """A request with no messages asks only that the model be loaded."""

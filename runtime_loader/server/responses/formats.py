@@ -24,7 +24,7 @@ class ResponseFormat(Format[ResponseParameters]):
 
     def __init__(self, job: Job, model: ServedModel, body: ResponseParameters) -> None:
         super().__init__(job, model, body)
-        self._origins = {function["function"]["name"]: origin for function, origin in flatten(body.tools)}
+        self._origins = {name: origin for name, (_, origin) in flatten(body.all_tools).items()}
         self._blocks, self._numbers = Blocks(), count()
         self._head = {"id": job.id, "object": "response", "created_at": int(time.time()), "model": model.name}
         self._head |= {name: Encoded(value) for name, value in _repeated(body, model).items()}

@@ -77,6 +77,14 @@ class CallOutput(Shape):
         conversation.add_result(self.call_id, self.output)
 
 
+class MoreTools(Shape):
+    type: Literal["additional_tools"]
+    tools: list[Tool] = Field(fail_fast=True)
+
+    def add_to(self, conversation: Conversation) -> None:
+        """A template has one list of tools for all its turns, so these join the request's."""
+
+
 def _with_type(item: Any) -> Any:
     """A message may leave its type out."""
     if not isinstance(item, dict):
@@ -88,7 +96,9 @@ def _with_type(item: Any) -> Any:
 
 
 Item = Annotated[
-    Message | Reasoning | Call | CallOutput, by_type(Message, Reasoning, Call, CallOutput), BeforeValidator(_with_type)
+    Message | Reasoning | Call | CallOutput | MoreTools,
+    by_type(Message, Reasoning, Call, CallOutput, MoreTools),
+    BeforeValidator(_with_type),
 ]
 
 
@@ -154,6 +164,10 @@ class ResponseParameters(SamplingParameters, TemplateParameters):
     """A prompt that is too long is refused either way."""
     metadata: Json = Field({})
 
+    @property
+    def all_tools(self) -> list[Tool]:
+        return [*self.tools, *(tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools)]
+
     def questions(self, model: ServedModel) -> list[Question]:
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", _NO_LOGPROBS)
@@ -161,7 +175,7 @@ class ResponseParameters(SamplingParameters, TemplateParameters):
         conversation.add_text("system", self.instructions or "")
         for item in self.input:
             item.add_to(conversation)
-        functions = [function for function, _ in flatten(self.tools)]
+        functions = [function for function, _ in flatten(self.all_tools).values()]
         require_at_most(MAX_ITEMS["tools"], len(functions), "tools")
         tool_choice, tools = read_tool_choice(self.tool_choice, functions)
         question = Question(

@@ -72,14 +72,16 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def flatten(tools: list[Tool]) -> list[tuple[Json, Origin]]:
+def flatten(tools: list[Tool]) -> dict[str, tuple[Json, Origin]]:
+    """By the name that the model knows. A later tool replaces an earlier one of that name."""
     members: list[tuple[Function | Custom, str | None]] = []
     for tool in tools:
         if isinstance(tool, Namespace):
             members += [(member, tool.name) for member in tool.tools]
         elif not isinstance(tool, Hosted):
             members.append((tool, None))
-    return [
-        (tool.as_function(flat_name(tool.name, space)), Origin(tool.name, space, isinstance(tool, Custom)))
-        for tool, space in members
-    ]
+    flat = {}
+    for member, space in members:
+        name = flat_name(member.name, space)
+        flat[name] = member.as_function(name), Origin(member.name, space, isinstance(member, Custom))
+    return flat

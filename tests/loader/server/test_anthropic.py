@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import json
 from itertools import groupby
 
 import anthropic
@@ -120,6 +121,30 @@ def test_what_claude_code_sends(agent_server, clients):
     )
     assert message.content[0].text == "Fine" and "<|turn|>system\nA<|end|>" in agent_server.last_prompt()
     assert "<|turn|>tool\nError: No<|end|><|turn|>user\nB\n\nC<|end|>" in agent_server.last_prompt()
+
+
+def test_the_conversation_loads_adds_and_removes_tools(agent_server, create):
+    def tool(name, is_deferred=True):
+        return WEATHER | {"name": name, "defer_loading": is_deferred}
+
+    def change(kind, name):
+        return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+    tools = [tool("search", False), tool("removed", False), tool("hidden"), tool("found"), tool("added")]
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "found"}]}
+    inline = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool("inline")}}
+    messages = [
+        *HELLO,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]},
+        {"role": "user", "content": [found]},
+        {"role": "system", "content": [change("addition", "added"), change("removal", "removed"), inline]},
+    ]
+    agent_server.will_say("Fine")
+    create(messages, tools=tools)
+    offered, _, turns = agent_server.last_prompt().partition("<|turn|>")
+    names = [json.loads(line)["function"]["name"] for line in offered.splitlines()]
+    assert names == ["search", "found", "added", "inline"]
+    assert "<|turn|>tool\nThe tool found is now available.<|end|><|turn|>assistant" in turns
 
 
 def test_the_models(clients):

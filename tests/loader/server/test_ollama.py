@@ -76,6 +76,18 @@ def test_the_catalog(agent_server, clients):
     assert (model.model, shown.capabilities) == ("fake:latest", ["completion", "tools", "thinking"])
     assert shown.modelinfo[f"{shown.modelinfo['general.architecture']}.context_length"] == POSITIONS
     assert agent_server.post("/api/show", {"name": "other"}).status == 404
+    assert [(x.model, x.context_length) for x in clients.ollama.ps().models] == [(model.model, POSITIONS)]
+
+
+def test_the_listed_name_works_on_openais_routes(agent_server, clients):
+    agent_server.will_say("Fine")
+    assert agent_server.chat(model=clients.ollama.list().models[0].model).choices[0].message.content == "Fine"
+
+
+def test_a_tool_needs_no_type(agent_server):
+    agent_server.will_say(said_call())
+    body = {"messages": HELLO, "tools": [{"function": {"name": "weather"}}], "stream": False}
+    assert agent_server.post("/api/chat", body).json()["message"]["tool_calls"][0]["function"]["name"] == "weather"
 
 
 def test_a_plain_model_with_a_tag_of_its_own(tmp_path):

@@ -80,7 +80,7 @@ def test_what_codex_sends(agent_server, create):
     space = {"type": "namespace", "name": "mcp__sky", "description": "", "tools": [WEATHER]}
     asked = {
         "instructions": "A",
-        "tools": [patch, space, {"type": "web_search", "external_web_access": False}],
+        "tools": [patch, {"type": "web_search", "external_web_access": False}],
         "tool_choice": "auto",
         "reasoning": {"summary": "auto"},
         "store": False,
@@ -93,15 +93,16 @@ def test_what_codex_sends(agent_server, create):
     def message(role, text):
         return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
 
-    items = [message("developer", "B"), message("user", "C"), message("developer", "D")]
+    more_tools = {"type": "additional_tools", "role": "developer", "tools": [space, patch]}
+    items = [more_tools, message("developer", "B"), message("user", "C"), message("developer", "D")]
     agent_server.will_say(said_call("patch", input='*** "a"\n') + said_call("mcp__sky__weather"))
     *_, last = create(items, stream=True, **asked)
     assert "system\nA\n\nB<|end|><|turn|>user\nC\n\nD<|end|>" in agent_server.last_prompt()
-    assert "start: /.+/" in agent_server.last_prompt() and "web_search" not in agent_server.last_prompt()
+    assert agent_server.last_prompt().count("start: /.+/") == 1 and "web_search" not in agent_server.last_prompt()
     custom, function = last.response.output
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", '*** "a"\n')
     assert (function.type, function.namespace, function.name) == ("function_call", "mcp__sky", "weather")
-    assert [tool.type for tool in last.response.tools] == ["custom", "namespace"]
+    assert [tool.type for tool in last.response.tools] == ["custom"]
 
     results = [
         {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Done"},

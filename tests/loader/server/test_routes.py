@@ -55,7 +55,7 @@ def assert_status(server, status, method, path, body=None, headers=KEY):
     assert (reply.status, reply.headers["access-control-allow-origin"]) == (status, PAGE["Origin"]), path
     if method == "POST" or status != 200:
         wait_until(lambda: server.metric("requests_total", status=str(status)) == before + 1)
-    if status == 200:
+    if status == 200 or method == "HEAD":
         return
     if path.startswith("/v1/messages"):
         anthropic.types.ErrorResponse.model_validate_json(reply.body, strict=True)
