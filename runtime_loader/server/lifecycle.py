@@ -45,6 +45,7 @@ def warm_up(engine: Engine, settings: Settings) -> ServedModel:
     """Takes the KV pool and runs the kernel once, so that a server that cannot answer never turns healthy."""
     engine.reserve_for_serving()
     model = ServedModel(engine, settings)
+    model.warm_up()
     list(engine.submit([0], max_new_tokens=1, sampling=engine.default_sampling))
     return model
 

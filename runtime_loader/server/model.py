@@ -2,10 +2,11 @@
 
 import logging
 import time
+from contextlib import suppress
 
 from runtime_loader.answering import Answerer, Question
 from runtime_loader.engine import Engine
-from runtime_loader.errors import UsageError
+from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.server import Settings
 from runtime_loader.server.errors import ApiError, Json, printable
 from runtime_loader.text import Tokenizer
@@ -14,6 +15,7 @@ from runtime_loader.text.generation_config import SAMPLING_KEYS, STOP_STRINGS
 
 logger = logging.getLogger("mpkc")
 
+HELLO = [{"role": "user", "content": "Hello"}]
 COUNTED_TOKENS = 1 << 18
 """How far text is tokenized for a client that only counts it, if the context is shorter."""
 
@@ -34,6 +36,12 @@ class ServedModel:
         counting = tokenizer and tokenizer.for_prompts(self.max_counted, settings.allow_special_tokens)
         self._counter = Answerer(engine, counting)
         engine.generation_config.warn_of_unapplied((*SAMPLING_KEYS, STOP_STRINGS), info.max_seq_len)
+
+    def warm_up(self) -> None:
+        """Builds what the first chat and the first grammar need. That holds the GIL, and would stall every stream."""
+        for question in (Question(messages=HELLO), Question(prompt=[0], regex="a")):
+            with suppress(MpkcError):  # Only the requests that need it are refused.
+                self.answerer.prepare(question)
 
     def describe(self) -> Json:
         return {
@@ -89,5 +97,5 @@ def _choose_tokenizer(engine: Engine, max_seq_len: int, settings: Settings) -> T
         return tokenizer
     tokenizer = tokenizer.with_chat_template(settings.chat_template)
     # A broken template is to stop the server now, and not to be blamed on every client later.
-    tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+    tokenizer.render_chat(HELLO)
     return tokenizer

@@ -7,14 +7,13 @@ from runtime_loader.answering import Question, Refusal
 from runtime_loader.server.errors import Json
 from runtime_loader.server.lookups import Lookup
 from runtime_loader.server.messages import function_tool
-from runtime_loader.server.model import ServedModel
+from runtime_loader.server.model import HELLO, ServedModel
 from runtime_loader.text.control_tokens import THINK
 
 API_VERSION = "0.12.11"
 """The release of Ollama whose requests the server takes. Clients compare it to choose features, so it is not mpkc's."""
 
 _NEVER = "2200-01-01T00:00:00Z"
-_HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class ShowParameters(Lookup):
@@ -71,10 +70,10 @@ def _capabilities(model: ServedModel) -> list[str]:
     """Found by asking. A model thinks if its template heeds the effort, or opens the reasoning by itself."""
     capabilities, encode = ["completion"], model.tokenize
     with suppress(Refusal):
-        encode(Question(messages=_HELLO, tools=[function_tool("f", "F", {"type": "object", "properties": {}})]))
+        encode(Question(messages=HELLO, tools=[function_tool("f", "F", {"type": "object", "properties": {}})]))
         capabilities.append("tools")
     with suppress(Refusal):
-        none, high = (encode(Question(messages=_HELLO, reasoning_effort=effort)) for effort in ("none", "high"))
+        none, high = (encode(Question(messages=HELLO, reasoning_effort=effort)) for effort in ("none", "high"))
         if none != high or model.decode(high, skip_special_tokens=False).rstrip().endswith(THINK):
             capabilities.append("thinking")
     return capabilities
