@@ -25,6 +25,8 @@ class NamedSchema(Shape):
 class ResponseFormat(Shape):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    bare_schema: Json | None = Field(default=None, alias="schema")
+    """llama.cpp's spelling, with either type of JSON."""
 
     @model_validator(mode="after")
     def _require_schema(self) -> Self:
@@ -34,6 +36,8 @@ class ResponseFormat(Shape):
 
     @property
     def demanded_schema(self) -> Json | None:
+        if self.type != "text" and self.bare_schema is not None and self.json_schema is None:
+            return self.bare_schema
         if self.type == "json_schema":
             return self.json_schema.json_schema if self.json_schema else None
         return ANY_OBJECT if self.type == "json_object" else None

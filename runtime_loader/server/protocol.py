@@ -55,7 +55,8 @@ class Body(Shape):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
-            raise invalid(param, first["msg"].removeprefix("Value error, ")) from None
+            reason = "give an object" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
+            raise invalid(param, reason) from None
 
     @classmethod
     def screen(cls, request: Json) -> None:

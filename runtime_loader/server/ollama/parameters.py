@@ -13,6 +13,7 @@ from runtime_loader.server.errors import Json, unsupported
 from runtime_loader.server.job import new_id
 from runtime_loader.server.messages import FunctionCall, Shape, Tool, without_media
 from runtime_loader.server.model import ServedModel
+from runtime_loader.server.ollama.schemas import close_objects
 from runtime_loader.server.protocol import MAX_ITEMS, Body, StopString
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
@@ -81,6 +82,7 @@ class Parameters(Body):
     @classmethod
     def _as_schema(cls, demanded: Any) -> Any:
         if isinstance(demanded, dict):
+            close_objects(demanded)
             return demanded
         if demanded not in ("", "json"):
             raise ValueError('give "json" or a JSON schema')

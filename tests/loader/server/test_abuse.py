@@ -15,6 +15,7 @@ from runtime_loader.server.app import MAX_HEADERS
 from runtime_loader.server.bodies import FULL_BODIES, SMALL_BYTES
 from runtime_loader.server.bounded_json import MAX_DEPTH, MAX_VALUES
 from runtime_loader.server.connection import SPARE_CONNECTIONS
+from runtime_loader.server.constraints import MAX_CHOICES
 from runtime_loader.server.listener import MAX_HEAD_BYTES
 from runtime_loader.server.protocol import MAX_ANSWERS, MAX_ITEMS, MAX_STOP_LENGTH
 from tests.support.abused_server import CONTEXT, abused_server
@@ -140,6 +141,7 @@ REFUSED = {
     "items": (lambda: ("/v1/responses", {"input": [{}] * 10 * MAX_ITEMS["input"]}), "array_above_max_length"),
     "text to count": (lambda: ("/tokenize", {"prompt": "x" * 10 * CONTEXT}), "context_length_exceeded"),
     "ids to decode": (lambda: ("/detokenize", {"tokens": [5] * (BODY // 2 - 99)}), "array_above_max_length"),
+    "a schema": (lambda: chat(guided_json={"properties": {key: {} for key in keys(99_999)}}), "invalid_value"),
     "a large token id": (lambda: completion([10**4000] * 1000), "invalid_value"),
 }
 SERVED = {
@@ -158,6 +160,7 @@ SERVED = {
     "answers": lambda: chat(n=MAX_ANSWERS),
     "text to count": lambda: ("/tokenize", {"prompt": "x" * (CONTEXT - 2), "return_token_strs": True}),
     "ids to decode": lambda: ("/detokenize", {"tokens": [299] * CONTEXT}),
+    "choices": lambda: chat(guided_choice=list(keys(MAX_CHOICES))),
     "large numbers": lambda: chat(top_k=10**4000, temperature=1),
 }
 

@@ -7,7 +7,8 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support.scripted_engine import POSITIONS, said_call
+from tests.support.scripted_engine import POSITIONS, said_call, scripted_engine
+from tests.support.scripted_server import scripted_server
 from tests.support.servers import HELLO, streamed_text
 from tests.support.toys import write_toy
 
@@ -104,6 +105,7 @@ def test_how_the_prompt_ends(server, options, ending):
     ("options", "expected"),
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}, {"a": 1}),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, {"a": 1}),
         ({"structured_outputs": {"json": SCHEMA}}, {"a": 1}),
         ({"guided_json": json.dumps(SCHEMA)}, {"a": 1}),
         ({"structured_outputs": {"regex": "4{3}"}}, 444),
@@ -116,6 +118,11 @@ def test_each_spelling_of_a_constraint(server, options, expected):
     server.will_say("!")
     assert json.loads(streamed_text(server.chat(stream=True, extra_body=options))) == expected
     assert json.loads(server.complete(extra_body=options).choices[0].text) == expected
+
+
+def test_the_vocabulary_of_grammars_is_built_before_the_first_request(tmp_path):
+    with scripted_server(scripted_engine(tmp_path)) as server, patch("runtime_loader.engine.Grammars", None):
+        assert server.complete(extra_body={"guided_choice": ["42"]}).choices[0].text == "42"
 
 
 def test_a_json_object_comes_after_the_reasoning(server):

@@ -1,5 +1,7 @@
 """Ollama's API."""
 
+import json
+
 import ollama
 import pytest
 
@@ -54,6 +56,26 @@ def test_formats(agent_server, clients):
     assert clients.ollama.chat("fake", HELLO, format={"const": 42}).message.content == "42"
     assert clients.ollama.generate("fake", "Hi", format="json", options={"num_predict": 5}).response.startswith("{")
     assert clients.ollama.generate("fake", "Hi", format="").response == "!"
+
+
+A, B = ({"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "has_b"),
+    [
+        (A, False),
+        ({"$defs": {"A": A}, "anyOf": [{"$ref": "#/$defs/A"}, {"type": "null"}]}, False),
+        (A | {"additionalProperties": True}, True),
+        (A | {"required": ["a", "b"]}, True),
+        ({"allOf": [A, B]}, True),
+        ({"$defs": {"B": B}} | A | {"anyOf": [{"$ref": "#/$defs/B"}]}, True),
+    ],
+)
+def test_an_object_has_only_the_keys_that_its_schema_asks_for(agent_server, clients, schema, has_b):
+    agent_server.will_say('{"a":1,"b":1}')
+    content = clients.ollama.chat("fake", HELLO, format=schema, options={"num_predict": 30}).message.content
+    assert json.loads(content) == {"a": 1} | ({"b": 1} if has_b else {})
 
 
 @pytest.mark.parametrize("stream", [False, True])
