@@ -43,8 +43,6 @@ class Lark:
 
     def text(self, banned: Sequence[str], shape: str = ANY_TEXT) -> str:
         """Text that spells none of the banned tags. The parser sees only text, and would take it for the tag."""
-        if not banned:
-            return self._named("TEXT_{}", shape)
         tags = "|".join(re.sub(r"[^\w]", lambda match: rf"\x{{{ord(match[0]):x}}}", tag) for tag in banned)
         return self._named("TEXT_{}", f"{shape} & ~/(?s:.*)(?:{tags})(?s:.*)/")
 

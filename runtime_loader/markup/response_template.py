@@ -94,9 +94,7 @@ class ResponseTemplate:
                 for name, field in spec["fields"].items()
             }
             for region in regions.values():
-                if region.kind not in _PARSERS:
-                    raise ValueError(f"the content type {region.kind!r} is unknown")
-                regex.compile(region.options.get("tag_pattern", ""))
+                _check_parser(region.kind, region.options)
             if (anchor := Delimiter.of(spec, "start_anchor")) is None:
                 raise ValueError("it has no start_anchor")
         except (AttributeError, KeyError, TypeError, regex.error) as error:
@@ -134,6 +132,17 @@ class ResponseTemplate:
             return None
         opening, closing = (each.tag if each else "" for each in (region.opening, region.closing))
         return opening, closing
+
+
+def _check_parser(kind: str, options: Json) -> None:
+    """A fault that showed only in an answer would turn each call into content."""
+    if kind not in _PARSERS:
+        raise ValueError(f"the content type {kind!r} is unknown")
+    if kind == "xml-inline" and "key" not in regex.compile(options.get("tag_pattern", "")).groupindex:
+        raise ValueError("xml-inline needs a tag_pattern with a group named `key`")
+    by_group = options["value_parser_by"]["parsers"].values() if options.get("value_parser_by") else ()
+    for inner in filter(None, (options.get("value_parser"), *by_group)):
+        _check_parser(inner.get("name", "text"), inner.get("args", {}))
 
 
 def _strings(value: Any) -> Iterator[str]:

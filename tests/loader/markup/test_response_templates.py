@@ -163,6 +163,8 @@ def test_a_call_that_the_template_cannot_read_stays_content():
         ({"fields": {"content": END}}, "no start_anchor"),
         ({"start_anchor": "a", "fields": {"content": {"content": "yaml"}}}, "'yaml' is unknown"),
         ({"start_anchor": "a", "fields": {"content": {"open_pattern": "("}}}, "malformed"),
+        ({"start_anchor": "a", "fields": {"tool_calls": {"content": "xml-inline"}}}, "needs a tag_pattern"),
+        ({"start_anchor": "a", "fields": {"a": {"content_args": {"value_parser": {"name": "jsn"}}}}}, "'jsn'"),
         ({"start_anchor": "a", "fields": {"content": {"open": ""}}}, "`open` is empty"),
     ],
 )
