@@ -1,0 +1,1 @@
+"""The residual as it enters and leaves the layers of one host."""
