@@ -3,21 +3,30 @@
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime_loader.artifact.folder import Artifact, open_artifact
 from runtime_loader.artifact.manifest import CUBIN_FILE, FORMAT_VERSION, IR_FILES
 from runtime_loader.artifact.on_hub import download_artifact, names_a_repository
+from runtime_loader.cluster.joining import is_several
+from runtime_loader.cluster.link import Group
+from runtime_loader.cluster.member import RankBackend
+from runtime_loader.cluster.seating import Seat
 from runtime_loader.cuda.driver import find_gpus
 from runtime_loader.engine import Engine
 from runtime_loader.errors import UsageError, option
 from runtime_loader.functions import Function
 from runtime_loader.loading import load_function as load_function_on_gpu
-from runtime_loader.loading import load_on_gpu
+from runtime_loader.loading import load_on_gpu, load_on_processes, open_gpu
 from runtime_loader.scheduling import SchedulingOptions
 from runtime_loader.support.files import real_path
 from runtime_loader.text.files import MODEL_CONFIG
 from runtime_loader.weights.sources import RANDOM, WeightsArgument, find_weights
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 logger = logging.getLogger("mpkc")
 
@@ -29,6 +38,7 @@ def build(
     out: str | os.PathLike[str],
     *,
     gpus: int = 1,
+    hosts: int = 1,
     target: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     sms: int | None = None,
     max_seq_len: int | None = None,
@@ -54,6 +64,7 @@ def build(
         raise UsageError(f"{option('no_cache')} and {option('cache_dir')} contradict each other. Drop one of them.")
     options = Options(
         gpus=gpus,
+        hosts=hosts,
         target=target,
         sms=sms,
         max_seq_len=max_seq_len,
@@ -85,10 +96,13 @@ def load(
     prefill_chunk: int | None = None,
     prefix_reuse: bool = True,
     speculate: str = "auto",
+    comm: "MPI.Intracomm | None" = None,
 ) -> Engine:
     """Loads `out`: an artifact, or a checkpoint, which is built into the cache first. Either is a folder or a Hub id.
 
-    "auto" takes the GPU, or the emulator on a machine that has none. `lora` is a PEFT adapter to merge in.
+    "auto" takes the GPU, or the emulator on a machine that has none. `lora` is a PEFT adapter to merge in. With
+    `comm`, all its processes must call this, and only the first can use what it gets. The others close theirs, which
+    waits until the first has closed its own.
     """
     _check_device(device, "devices", devices)
     options = SchedulingOptions(
@@ -98,8 +112,14 @@ def load(
         prefix_reuse=prefix_reuse,
         speculate=speculate,
     )
-    artifact = open_artifact(locate_artifact(out, weights, devices, options.max_batch))
-    artifact.require("generate")
+
+    def open_it() -> Artifact:
+        return open_artifact(locate_artifact(out, weights, devices, options.max_batch, comm))
+
+    if is_several(comm):
+        return load_on_processes(comm, open_it, partial(_open_rank, device, devices), weights, options, lora)
+    (artifact := open_it()).require("generate")
+    artifact.require_one_host()
     options.check(artifact.manifest)
     if _takes_gpu(device, names_gpus=devices is not None):
         return load_on_gpu(artifact, weights, devices, options, lora)
@@ -114,7 +134,11 @@ def load(
 
 
 def locate_artifact(
-    out: str | os.PathLike[str], weights: WeightsArgument, devices: Sequence[int] | None, max_batch: int | None
+    out: str | os.PathLike[str],
+    weights: WeightsArgument,
+    devices: Sequence[int] | None,
+    max_batch: int | None,
+    comm: "MPI.Intracomm | None" = None,
 ) -> str | os.PathLike[str]:
     """The folder of the artifact that `out` stands for. A checkpoint is built to suit the other keywords of `load`."""
     if names_a_repository(out):
@@ -127,7 +151,7 @@ def locate_artifact(
     from mpkc.pipeline.job import BuildJob, Options
 
     options = Options(
-        gpus=len(devices) if devices else 1,
+        gpus=len(devices) if devices else comm.Get_size() if comm else 1,
         max_batch=max(max_batch or 1, Options.max_batch),
         config_only=weights == RANDOM,
     )
@@ -152,6 +176,17 @@ def load_function(
     artifact.require("call")
     artifact = _for_emulator(artifact)
     return Function(artifact.manifest.kernel, EmulatedLauncher(artifact, find_weights(artifact, weights).tensors))
+
+
+def _open_rank(
+    device: str, devices: Sequence[int] | None, artifact: Artifact, seat: Seat, ranks: Group
+) -> tuple[Artifact, RankBackend]:
+    if _takes_gpu(device, names_gpus=devices is not None):
+        return open_gpu(devices, artifact, seat, ranks)
+
+    from mpkc.emulator import Emulator
+
+    return artifact, Emulator(artifact.for_each_host()[seat.host], ranks)
 
 
 def _is_checkpoint(folder: Path) -> bool:

@@ -11,7 +11,8 @@ from runtime_loader.weights.formats import quantized_formats
 @click.command()
 @click.argument("model")
 @click.option("-o", "--out", metavar="OUT", help="The folder to write. An artifact in it is replaced.")
-@click.option("--gpus", type=int, default=1, show_default=True, help="Divide the model among up to 8 GPUs of one host.")
+@click.option("--gpus", type=int, default=1, show_default=True, help="Divide the model among up to 8 GPUs of a host.")
+@click.option("--hosts", type=int, default=1, show_default=True, help="Give each of so many hosts a range of layers.")
 @click.option(
     "--target",
     metavar="NAME|FILE",

@@ -19,6 +19,7 @@ from mpkc.cli.options import (
     template_options,
     with_artifact,
 )
+from mpkc.cli.processes import on_all_processes
 from mpkc.cli.prompt_files import read_standard_input
 from mpkc.cli.prompts import QuestionBuilder
 from runtime_loader.answering import Answerer, Question
@@ -42,6 +43,7 @@ _PROMPT = "> "
 @template_options
 @sampling_options
 @scheduling_options
+@on_all_processes
 def chat(
     system: str | None,
     max_new_tokens: int | None,

@@ -26,7 +26,8 @@ def inspect(out: str, show: str | None, target: str | None, as_json: bool) -> No
     artifact = open_artifact(out)
     chosen = artifact.for_each_target() if target is None else [artifact.for_target(target)]
     if show:
-        click.echo(chosen[0].read(IR_FILES[show]), nl=False)
+        for host in chosen[0].for_each_host():
+            click.echo(host.read(IR_FILES[show]), nl=False)
         return
     summary = summarize(chosen)
     if as_json:
@@ -53,6 +54,19 @@ def _target(target: Json, model: Json | None) -> Lines:
     gpus = f"{target['gpus']} GPUs of " if target["gpus"] > 1 else ""
     yield "", ""
     yield "Target", "{name}: {architecture}, {0}{sms} SMs, driver for CUDA {driver_cuda}+".format(gpus, **target)
+    if hosts := target.get("hosts"):
+        yield "Predicted", f"{target['predicted_step_ms']:.2f} ms a token through {len(hosts)} hosts, plus the network"
+    for number, host in enumerate(hosts or ()):
+        yield "", ""
+        yield (
+            f"Host {number}",
+            "layers {layers[0]} to {layers[1]}, processes {processes[0]} to {processes[1]}".format_map(host),
+        )
+        yield from _host(host, model)
+    yield from () if hosts else _host(target, model)
+
+
+def _host(target: Json, model: Json | None) -> Lines:
     yield (
         "Per GPU",
         f"{format_bytes(target['device_bytes'])}, of which {format_bytes(target['weight_bytes'])} is weights",

@@ -46,7 +46,8 @@ def lora_option(command: Command) -> Command:
 
 def with_artifact(loading: dict[str, Any]) -> dict[str, Any]:
     """Replaces a model or a Hub id with an artifact's folder, so that it is looked up and built only once."""
-    return loading | {"out": locate_artifact(*(loading[name] for name in ("out", "weights", "devices", "max_batch")))}
+    arguments = (loading[name] for name in ("out", "weights", "devices", "max_batch", "comm"))
+    return loading | {"out": locate_artifact(*arguments)}
 
 
 def without_fallback(loading: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from mpkc.cli.options import (
     template_options,
     with_artifact,
 )
+from mpkc.cli.processes import on_all_processes
 from mpkc.cli.prompt_files import Prompt, read_prompts, read_schema, read_standard_input
 from mpkc.cli.prompts import QuestionBuilder
 from runtime_loader.answering import Answerer, Question
@@ -55,6 +56,7 @@ logger = logging.getLogger("mpkc")
 @click.option("--logprobs", type=int, help="With --json, add log-probabilities and this many alternatives a token.")
 @scheduling_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a prompt instead of streaming text.")
+@on_all_processes
 def run(
     prompt: str | None,
     prompts_file: Path | None,

@@ -14,6 +14,7 @@ from mpkc.cli.options import (
     with_artifact,
     without_fallback,
 )
+from mpkc.cli.processes import on_all_processes
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import MpkcError, UsageError
 from runtime_loader.server import Settings
@@ -69,6 +70,7 @@ def _as_browsers_send(text: str) -> str:
 @click.option("--allow-special-tokens", is_flag=True, help="Let text in messages spell special tokens.")
 @scheduling_options
 @template_options
+@on_all_processes
 def serve(**options: Any) -> None:
     """Serve a model over HTTP, with the APIs of OpenAI, Anthropic and Ollama.
 

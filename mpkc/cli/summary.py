@@ -42,6 +42,21 @@ def summarize(views: Sequence[Artifact]) -> Json:
 
 
 def _target(artifact: Artifact) -> Json:
+    """With several hosts, each is described as a target is. All but the predicted time is then that of host 0."""
+    hosts = list(map(_host, artifact.for_each_host()))
+    if len(hosts) == 1:
+        return hosts[0]
+    ranks, parts = hosts[0]["gpus"], [kernel.part for kernel in artifact.manifest.kernel.hosts if kernel.part]
+    return hosts[0] | {
+        "predicted_step_ms": sum(host["predicted_step_ms"] for host in hosts),
+        "hosts": [
+            host | {"layers": [part.start, part.stop - 1], "processes": [number * ranks, (number + 1) * ranks - 1]}
+            for number, (host, part) in enumerate(zip(hosts, parts, strict=True))
+        ],
+    }
+
+
+def _host(artifact: Artifact) -> Json:
     from mpkc.kernels.program import program_names, read_schedule
     from mpkc.pipeline.stored_graph import in_current_format, read_graph
 

@@ -43,6 +43,8 @@ def tune(
     if target and not predict:
         raise UsageError("--target is for --predict. Without that, the GPU here decides.")
     artifact, path = open_artifact(out), real_path(file)
+    if artifact.manifest.kernel.other_hosts:
+        raise UsageError("A tuning is for one host, and this artifact was built with --hosts.")
     room = artifact.manifest.model.max_seq_len - new_tokens if artifact.manifest.model else _USUAL_CONTEXT
     workload = Workload(context := context or max(1, min(_USUAL_CONTEXT, room)), new_tokens)
     if path.is_relative_to(artifact.folder):

@@ -41,7 +41,7 @@ def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
     artifact = open_artifact(loading["out"])
     artifact.check_files(hash_weights=True)
     click.echo(f"Hashes: all {len(artifact.manifest.files)} files agree with the manifest")
-    for view in in_current_format(artifact).for_each_target():
+    for view in (host for each in in_current_format(artifact).for_each_target() for host in each.for_each_host()):
         shared_bytes = {entry.name: entry.shared_bytes for entry in view.manifest.kernel.all_entry_points}
         for schedule in (read_schedule(view, name) for name in program_names(view)):
             verify_schedule(schedule, shared_bytes[schedule.entry_point])
@@ -55,6 +55,8 @@ def verify(tokens: int, no_logits: bool, **loading: Any) -> None:
 def _why_not_logits(artifact: Artifact, weights: str | None) -> str | None:
     if artifact.manifest.model is None:
         return "it is not a language model"
+    if artifact.manifest.kernel.other_hosts:
+        return "it needs several hosts"
     if not (weights or artifact.manifest.source or artifact.manifest.bundles_weights):
         return "it was built from a preset: give --weights"
     if find_spec("torch") and find_spec("transformers"):

@@ -18,6 +18,7 @@ from mpkc.targets.target import Target
 from mpkc.version import VERSION
 from runtime_loader.artifact import manifest
 from runtime_loader.artifact.manifest import EntryPoint, Kernel, PackStep, Requirements, Routes, State, StatePart
+from runtime_loader.cuda.structs import structs_digest
 from runtime_loader.weights.layout import BF12, BF16, STRIP_COLUMNS, TILE_ROWS, Encoding
 
 
@@ -59,6 +60,7 @@ def describe_kernel(original: Graph, schedules: Sequence[Schedule], target: Targ
         ),
         predicted_step_seconds=predict_step_seconds(graph, target),
         arrays=graph.arrays,
+        structs=structs_digest(),
         drafter=_drafter(original.drafter, catch_up, target) if original.drafter else None,
     )
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,13 @@ from mpkc.emulator.drafting import Drafting
 from mpkc.emulator.machine import Machine
 from mpkc.emulator.memory import RankMemory, Resident, StepTable
 from mpkc.emulator.weights import convert, replace_weights
+from mpkc.ir.formula import Formula, ReadRow
 from mpkc.ir.storage import BufferRef
 from mpkc.kernels.program import read_program, read_tables
 from mpkc.kernels.sampling.reference import choose, score
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.checkpoint import Checkpoint
+from runtime_loader.cluster.link import Group
 from runtime_loader.cuda.faults import explain
 from runtime_loader.errors import MpkcError
 from runtime_loader.scheduling.backend import Choice, Floats, Outcome, Span
@@ -33,7 +36,9 @@ class Emulator:
     exact = False
     """For tests: leaves activations unrounded, so that any error beyond FP32 noise is a fault."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, group: Group | None = None) -> None:
+        """With a `group`, it runs only this process's rank."""
+        self._group = group if group and group.size > 1 else None
         self._kernel, model = artifact.manifest.kernel, artifact.manifest.model
         self._vocab_size = model.vocab_size if model else 0
         self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
@@ -43,7 +48,8 @@ class Emulator:
         numbers = sum(
             prod(part.shape) * part.experts * weight.copies for weight in self._graph.weights for part in weight.parts
         )
-        self._weight_bytes = 4 * numbers * self._graph.ranks
+        self._own_ranks = [self._group.rank] if self._group else range(self._graph.ranks)
+        self._weight_bytes = 4 * numbers * len(self._own_ranks)
         usable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 9 // 10
         self._spare_bytes = usable - self._weight_bytes
         if self._spare_bytes < 0:
@@ -53,14 +59,18 @@ class Emulator:
             )
 
     def load_weights(self, checkpoint: Checkpoint | None) -> None:
+        """Of another process's rank, it keeps the tables in which any rank may look up a row."""
         self.checkpoint = checkpoint
+        formulas = (x for stage in self._graph.stages for x in stage.constants().values() if isinstance(x, Formula))
+        tables = {x.weight.weight for formula in formulas for x in formula.instructions if isinstance(x, ReadRow)}
         with byte_progress("Loading weights", self._weight_bytes // 2) as advance:
-            for weight in self._graph.weights:
+            for number, weight in enumerate(self._graph.weights):
                 each = product(weight.layers, range(weight.experts))
                 copies = [convert(weight, layer, expert, checkpoint, self._graph.ranks) for layer, expert in each]
-                for resident, own in zip(self._residents, zip(*copies, strict=True), strict=True):
-                    resident.weights.append(list(own))
-                    advance(sum(copy.nbytes for copy in own) // 2)
+                for rank, own in enumerate(zip(*copies, strict=True)):
+                    is_own = rank in self._own_ranks
+                    self._residents[rank].weights.append(list(own) if is_own or number in tables else [])
+                    advance(is_own * sum(copy.nbytes for copy in own) // 2)
 
     def update_weights(self, update: Update) -> None:
         replace_weights(self._graph.weights, [resident.weights for resident in self._residents], update)
@@ -73,8 +83,8 @@ class Emulator:
         return self._spare_bytes // (2 * self._graph.ranks)
 
     def resize_states(self, units: Sequence[int]) -> None:
-        for resident in self._residents:
-            resident.make_pools(self._graph.state_parts, units)
+        for rank in self._own_ranks:
+            self._residents[rank].make_pools(self._graph.state_parts, units)
 
     def run(
         self,
@@ -99,6 +109,12 @@ class Emulator:
             if any(map(Span.is_ended_by, spans, outcomes)) or interrupted():
                 return
             spans = [span.after([outcome]) for span, outcome in zip(spans, outcomes, strict=True)]
+
+    def relay(self, spans: Sequence[Span]) -> Floats:
+        return self._run_step(self._kernel.entry_point_for(sum(span.rows for span in spans)).kind, spans).residual
+
+    def follow(self, *call: Any) -> None:
+        self._run_step(*call)
 
     def expect(self, spans: Sequence[Span]) -> None:
         pass
@@ -144,28 +160,42 @@ class Emulator:
         return [self._outcome(span, own, logits) for span, own in zip(spans, found, strict=True)]
 
     def _run_step(self, program: str, spans: Sequence[Span], arrays: Sequence[Floats] = ()) -> RankMemory:
-        """Gives rank 0, which has the results."""
+        """Gives its first rank. Rank 0 has the results."""
         machine, table = self._machine(program), StepTable(spans)
         ranks = [RankMemory(machine.schedule, x, table, self.exact, rank) for rank, x in enumerate(self._residents)]
-        leader, graph = ranks[0], machine.schedule.graph
+        own, graph = [ranks[rank] for rank in self._own_ranks], machine.schedule.graph
         for memory in ranks:
-            memory.peers, memory.arrays = ranks, arrays
+            memory.peers, memory.arrays, memory.posted = ranks, arrays, None if memory in own else []
+            if self._kernel.part:
+                memory.residual = table.residual(self._kernel.part.residual_size)
+        if self._group:
+            self._group.tell("follow", program, [replace(span, guide=None) for span in spans])
         try:
             with np.errstate(all="ignore"):
-                if waits := machine.run_step(ranks):
+                if waits := machine.run_step(own, lambda: self._exchange(ranks)):
                     entry = next(x for x in self._kernel.all_entry_points if x.name == machine.schedule.entry_point)
                     first_stage = machine.schedule.linkage.first_stage
                     raise explain([replace(x, stage=first_stage + x.stage) for x in waits], entry, spans[0].start)
         finally:
             ranks.clear()  # The cycle would keep all activations until the next full collection.
         self._routes = [
-            np.hsplit(leader.copy_of(routes, iteration)[0], 2)[0]
+            np.hsplit(own[0].copy_of(routes, iteration)[0], 2)[0]
             for segment, iterations in enumerate(graph.iterations)
             for iteration in range(iterations)
             for stage in graph.stages
             if (routes := stage.chosen_experts) and stage.segment == segment and stage.runs_in(iteration)
         ]
-        return leader
+        return own[0]
+
+    def _exchange(self, ranks: Sequence[RankMemory]) -> bool:
+        if self._group is None:
+            return False
+        posts = self._group.share([memory.posted or [] for memory in ranks])
+        for memory in (memory for memory in ranks if memory.posted):
+            memory.posted = []
+        for call in (call for post in posts for call in post[self._group.rank]):
+            ranks[self._group.rank].take(*call)
+        return any(map(any, posts))
 
     def _outcome(self, span: Span, logits: list[Floats], keeps_logits: bool) -> Outcome:
         tokens, prompt = [*span.token_ids, *span.drafts], len(span.token_ids) - span.generated

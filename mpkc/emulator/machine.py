@@ -1,7 +1,7 @@
 """Walks the command tables as the SMs would. Each SM runs as far as it can, so a missing wait shows at once."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -45,8 +45,11 @@ class Machine:
         self._runner = cache(lambda stage, *units: reference(self._stages[stage], *units))
         self._task, self._read = cache(self._prepare), cache(self._describe_read)
 
-    def run_step(self, ranks: Sequence[RankMemory]) -> list[FaultRecord]:
-        """Returns what each SM waits for, if the step cannot end."""
+    def run_step(self, ranks: Sequence[RankMemory], exchange: Callable[[], bool] = lambda: False) -> list[FaultRecord]:
+        """Returns what each SM waits for, if the step cannot end.
+
+        Whenever no SM can go on, `exchange` trades writes with other processes, and says whether there were any.
+        """
         # Rows differ in their variants. The lowest reads no more than any other, and is that of some span's last row.
         stages, spans = self._stages, [span.positions for span in ranks[0].spans]
         self._variant = cache(lambda n, iteration: min(stages[n].variant_at(x[-1], iteration, x[0]) for x in spans))
@@ -54,13 +57,12 @@ class Machine:
         self._seen_written: set[tuple[int, int, int]] = set()
         self._scattered: Counter[tuple[int, int, int]] = Counter()
         running = [self._walk(sm, memory) for memory in ranks for sm in range(len(self._lists))]
-        while running:
+        while True:
             before = self._commands_done
             waiting = [(sm, wait) for sm in running if (wait := next(sm, None))]
             running = [sm for sm, _ in waiting]
-            if self._commands_done == before:
+            if self._commands_done == before and not exchange():
                 return [wait for _, wait in waiting]
-        return []
 
     def _prepare(self, number: int, first: int, count: int, variant: int) -> _Task | None:
         """None if the task has nothing to do at this position."""
@@ -102,7 +104,7 @@ class Machine:
                 memory.counters[b + iteration] += 1
                 if memory.counters[b + iteration] == c:
                     for peer in memory.peers:
-                        peer.flags[b + iteration] += 1
+                        peer.take("raise_flag", b + iteration)
             elif (counter := self._awaited(opcode, a >> 16, b, iteration)) is not None:
                 counts, arrivals = (memory.counters, c) if c else (memory.flags, len(memory.peers))
                 while counts[counter] < arrivals:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +60,13 @@ class StepTable:
             "length": np.maximum(positions + 1, [len(span.token_ids) for span in self.owners]),
         }
 
+    def residual(self, size: int) -> Floats:
+        """A copy of what the spans bring, or room for it."""
+        own = (
+            np.zeros((span.rows, size), np.float32) if span.residual is None else span.residual for span in self.given
+        )
+        return np.concatenate(list(own))
+
 
 class RankMemory(Memory):
     """One rank in one step. The emulator ends a step on all SMs before it starts the next."""
@@ -73,6 +81,8 @@ class RankMemory(Memory):
         self.counters = [0] * schedule.counter_offsets[-1]
         self.flags = [0] * schedule.counter_offsets[-1]
         """For each counter of a collective event: how many ranks have said that their own is complete."""
+        self.posted: list[tuple[Any, ...]] | None = None
+        """If it stands for a rank of another process: the calls that `take` is to get there."""
         self.arrays: Sequence[Floats] = ()
         """The inputs of a function, with the rows first."""
         self.on_outputs = False
@@ -119,7 +129,17 @@ class RankMemory(Memory):
         for peer in self.peers:
             offset = start - peer.rank * part if buffer.routing == "scatter" else start
             if (sent := values[:, max(0, -offset) : max(0, part - offset)]).size:
-                peer._store(ref, self.iteration, first_row, self.rank * part + max(0, offset), sent)
+                peer.take("_store", ref, self.iteration, first_row, self.rank * part + max(0, offset), sent)
+
+    def take(self, method: str, *arguments: Any) -> None:
+        """A write from another rank."""
+        if self.posted is None:
+            getattr(self, method)(*arguments)
+        else:
+            self.posted.append((method, *arguments))
+
+    def raise_flag(self, counter: int) -> None:
+        self.flags[counter] += 1
 
     def _store(self, ref: BufferRef, iteration: int, first_row: int, start: int, values: Floats) -> None:
         stored, versions, version = self.copy_of(ref, iteration)

@@ -45,6 +45,8 @@ class Memory(ABC):
         """The iteration of the task that is running."""
         self.expert = 0
         """The expert whose vectors its epilogue reads."""
+        self.residual = np.empty((0, 0), np.float32)
+        """[row, element]. A host that has only some layers finds its input here, and leaves its result."""
         self._shared: dict[Hashable, Any] = {}
 
     @property

@@ -51,6 +51,8 @@ class Weight:
     """How many matrices of this shape there are to choose from. `{e}` in the names counts them."""
     recipe: Recipe | None = None
     is_integer: bool = False
+    first_layer: int = 0
+    """What `{}` is in the first iteration."""
 
     @property
     def origin(self) -> Origin:
@@ -58,7 +60,8 @@ class Weight:
         if self.shards:
             shape[self.shards.axis] = self.shards.extent
         views = self.views or (View(self.name, tuple(shape)),)
-        return Origin(self.name, tuple(shape), views, self.random_mean, self.scheme, 0, self.recipe, self.is_integer)
+        origin = Origin(self.name, tuple(shape), views, self.random_mean, self.scheme, 0, self.recipe, self.is_integer)
+        return replace(origin, first_layer=self.first_layer) if self.first_layer else origin
 
     def renamed(self, rename: Callable[[str], str]) -> "Weight":
         origin = self.origin.renamed(rename)

@@ -9,3 +9,12 @@ from runtime_loader.artifact.manifest import Kernel
 class Compiled:
     kernel: Kernel
     files: dict[str, bytes]
+
+    def within(self, folder: str) -> "Compiled":
+        """With `folder` before the name of each file."""
+
+        def moved(kernel: Kernel) -> Kernel:
+            others = tuple(map(moved, kernel.other_hosts))
+            return kernel.model_copy(update={"folder": folder + kernel.folder, "other_hosts": others})
+
+        return Compiled(moved(self.kernel), {folder + name: contents for name, contents in self.files.items()})

@@ -14,13 +14,14 @@ from mpkc.frontend.kv_cache import with_cache_dtype
 from mpkc.frontend.model import is_only_a_drafter
 from mpkc.ir.rows import MAX_DRAFTS
 from mpkc.pipeline.cache import ARTIFACTS_FOLDER, compile_cached, digest, kernel_key
+from mpkc.pipeline.compiled import Compiled
 from mpkc.pipeline.compression import pays_to_compress
 from mpkc.pipeline.model_source import name_of, open_model, read_text_files
 from mpkc.pipeline.output import listed_files, write_artifact
 from mpkc.pipeline.staging import check_creatable
 from mpkc.pipeline.target_selection import choose_targets
 from mpkc.pipeline.tuning import TuningArgument, read_tuning, with_plans
-from mpkc.targets.target import MAX_GPUS, TargetArgument, presets
+from mpkc.targets.target import MAX_GPUS, Target, TargetArgument, presets
 from runtime_loader.artifact.folder import describe_file, open_artifact
 from runtime_loader.artifact.manifest import (
     BUNDLE_FOLDER,
@@ -45,6 +46,7 @@ logger = logging.getLogger("mpkc")
 @dataclass(frozen=True, kw_only=True)
 class Options:
     gpus: int = 1
+    hosts: int = 1
     target: TargetArgument | Sequence[TargetArgument] | None = None
     sms: int | None = None
     max_seq_len: int | None = None
@@ -60,10 +62,10 @@ class Options:
     tuning: TuningArgument | Sequence[TuningArgument] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("gpus", "sms", "max_seq_len", "max_batch", "draft_tokens"):
+        for name in ("gpus", "hosts", "sms", "max_seq_len", "max_batch", "draft_tokens"):
             if isinstance(value := getattr(self, name), Integral):
                 object.__setattr__(self, name, int(value))  # NumPy's integers would reach the manifest.
-            elif value is not None or name in ("gpus", "max_batch"):
+            elif value is not None or name in ("gpus", "hosts", "max_batch"):
                 raise UsageError(f"{option(name)} must be a whole number, not {value!r}.")
         if self.config_only and self.bundle_weights:
             raise UsageError(
@@ -78,6 +80,11 @@ class Options:
             raise UsageError(f"{option('kv_cache_dtype')} must be {names}, not {self.kv_cache_dtype!r}.")
         if not 1 <= self.gpus <= MAX_GPUS:
             raise UsageError(f"{option('gpus')} must be from 1 to {MAX_GPUS}, not {self.gpus}.")
+        if self.hosts < 1:
+            raise UsageError(f"{option('hosts')} must be at least 1, not {self.hosts}.")
+        for name in ("draft", "tuning") if self.hosts > 1 else ():
+            if getattr(self, name):
+                raise UsageError(f"{option(name)} works on one host only. Drop it, or {option('hosts')}.")
         if not 1 <= self.max_batch <= MAX_BATCH:
             raise UsageError(f"{option('max_batch')} must be from 1 to {MAX_BATCH}, not {self.max_batch}.")
         if not isinstance(self.draft, str | os.PathLike | None):
@@ -137,6 +144,7 @@ class BuildJob:
     def key(self) -> str:
         """Changes whenever any byte of the artifact would."""
         parts: list[str | bytes] = [kernel_key(self._model.graph, target) for target in self._targets]
+        parts += [f"{self._options.hosts} hosts"] * (self._options.hosts > 1)
         parts += [repr(self._info), repr(self._source), *([repr(self._drafter_info)] if self._drafter_info else [])]
         parts += [part for item in sorted(self._text_files.items()) for part in item]
         if self._options.bundle_weights:
@@ -157,10 +165,9 @@ class BuildJob:
         files: dict[str, bytes | Path] = {**self._text_files}
         kernels: list[Kernel] = []
         for target in self._targets:
-            compiled = compile_cached(self._model.graph, target, cache_dir)
-            folder = f"targets/{target.name}/" if kernels else ""
-            kernels.append(compiled.kernel.model_copy(update={"folder": folder}))
-            files |= {folder + name: contents for name, contents in compiled.files.items()}
+            compiled = self._compile(target, cache_dir).within(f"targets/{target.name}/" if kernels else "")
+            kernels.append(compiled.kernel)
+            files |= compiled.files
         if self._checkpoint and self._options.bundle_weights:
             check_ties(self._model.tied, self._checkpoint, self._model.graph.origins)
             bundle: dict[str, bytes | Path] = {**self._weight_files(), **self._text_files}
@@ -194,6 +201,13 @@ class BuildJob:
         else:
             logger.info("Artifact: from the cache in %s", out)
         return out
+
+    def _compile(self, target: Target, cache_dir: Path | None) -> Compiled:
+        if self._options.hosts == 1:
+            return compile_cached(self._model.graph, target, cache_dir)
+        from mpkc.pipeline.hosts import compile_for_hosts  # It imports the passes.
+
+        return compile_for_hosts(self._model.graph, target, self._options.hosts, cache_dir)
 
     @property
     def _source(self) -> Source | None:

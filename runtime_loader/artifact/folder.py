@@ -48,6 +48,26 @@ class Artifact:
             raise UsageError(f"{option('target', name)} is not in this artifact, which has {', '.join(views)}.")
         return self if name is None else views[name.lower()]
 
+    def for_each_host(self) -> "list[Artifact]":
+        """Views in which `manifest.kernel` is one host's, and the model ties only weights that this host has."""
+        model, views = self.manifest.model, []
+        if not (model and self.manifest.kernel.other_hosts):
+            return [self]
+        for kernel in self.manifest.kernel.hosts:
+            names = {step.origin.name for step in kernel.pack_steps}
+            tied = {alias: source for alias, source in model.tied.items() if source in names}
+            view = {"kernel": kernel, "other_kernels": (), "model": model.model_copy(update={"tied": tied})}
+            views.append(replace(self, manifest=self.manifest.model_copy(update=view)))
+        return views
+
+    def require_one_host(self) -> None:
+        if (hosts := len(self.manifest.kernel.hosts)) > 1:
+            processes = hosts * self.manifest.kernel.requires.gpus
+            raise UsageError(
+                f"The artifact was built with {option('hosts', hosts)}, and needs {processes} processes. Start `run`, "
+                f"`chat` or `serve` with `mpirun -n {processes}`, or give `mpkc.load` a communicator."
+            )
+
     def read(self, name: str) -> bytes:
         """One of the files of `manifest.kernel`."""
         if (name := self.manifest.kernel.folder + name) in self.recompiled:
@@ -101,7 +121,7 @@ def open_artifact(folder: str | os.PathLike[str]) -> Artifact:
         raise MpkcError(
             f"{str(path)!r} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}. {_CURE}"
         ) from None
-    for kernel in (artifact.manifest.kernel, *artifact.manifest.other_kernels):
+    for kernel in (host for view in artifact.for_each_target() for host in view.manifest.kernel.hosts):
         if kernel.folder + CUBIN_FILE not in artifact.manifest.files:
             raise MpkcError(f"{str(path)!r} lists no {kernel.folder}{CUBIN_FILE}. {_CURE}")
     artifact.check_files(hash_weights=False)

@@ -155,6 +155,11 @@ class State(_Record):
     """A drafter's state may hold fewer of a sequence's positions than the model's."""
 
     @property
+    def pool(self) -> tuple[StateKind, int, bool]:
+        """What tells a kernel's states apart."""
+        return self.kind, self.window, self.of_drafter
+
+    @property
     def is_fp8(self) -> bool:
         return any(part.encoding == "float8_e4m3" for part in self.parts)
 
@@ -196,6 +201,24 @@ class Drafter(Drafting):
     weight_bytes_to_follow: NonNegativeInt = 0
 
 
+class Part(_Record):
+    """The layers that one of several hosts has."""
+
+    start: NonNegativeInt
+    stop: PositiveInt
+    layers: PositiveInt
+    """How many the model has."""
+    residual_size: PositiveInt
+
+    @property
+    def is_first(self) -> bool:
+        return self.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.layers
+
+
 class Kernel(_Record):
     """What follows from the graph and the target alone. The sizes of buffers and pages are those on each rank."""
 
@@ -223,6 +246,23 @@ class Kernel(_Record):
     arrays: tuple[Array, ...]
     """In the order of the kernel's parameters."""
     drafter: Drafter | None = None
+    structs: str = ""
+    """A digest of the structs that a launch passes to it. Those of format 1 are fixed, and it has none."""
+    part: Part | None = None
+    other_hosts: "tuple[Kernel, ...]" = ()
+    """Those of hosts 1, 2 and so on, in the order of their layers. This one is host 0, and has the last layers."""
+
+    @property
+    def hosts(self) -> "tuple[Kernel, ...]":
+        return (self, *self.other_hosts)
+
+    @property
+    def sequence_states(self) -> tuple[State, ...]:
+        """A sequence has the same pages and slots on every host. Of each kind of state, this has the largest."""
+        largest: dict[object, State] = {}
+        for state in (state for host in self.hosts for state in host.states):
+            largest[state.pool] = max(largest.get(state.pool, state), state, key=lambda each: each.unit_bytes)
+        return tuple(largest.values())
 
     @property
     def all_entry_points(self) -> tuple[EntryPoint, ...]:

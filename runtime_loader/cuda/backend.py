@@ -40,18 +40,19 @@ class CudaBackend:
     _reads_gpu_arrays = True
     _argument = staticmethod(launch_argument)
 
-    def __init__(self, artifact: Artifact, devices: Sequence[Device]) -> None:
-        """It owns the devices, one for each rank."""
+    def __init__(self, artifact: Artifact, devices: Sequence[Device], first_rank: int = 0, sharers: int = 1) -> None:
+        """It owns the devices, one for each rank of this process. `sharers` such processes use each GPU."""
         self._kernel, model = artifact.manifest.kernel, artifact.manifest.model
         self._vocab_size = model.vocab_size if model else 0
         self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
-        self.ranks = [Rank(number, device, self._kernel) for number, device in enumerate(devices)]
+        self.ranks = [Rank(number, device, self._kernel) for number, device in enumerate(devices, first_rank)]
+        self._peers = self.ranks
         self._leader, self._results = self.ranks[0], np.empty(0, np.int32)
         self._mask_staging, self._mask_staging_address = np.empty(0, np.int32), 0
         self._expected: tuple[Sequence[Span], Request] | None = None
         self.gpus = list({device.index: device for device in devices}.values())
         """One device of each GPU in use."""
-        self._ranks_on = Counter(device.index for device in devices)
+        self._ranks_on = Counter(device.index for device in devices for _ in range(sharers))
         self.name = self._describe_gpus()
         self.patience_us, self.pacer = patience_us(devices), LaunchPacer(self._kernel, devices)
         try:
@@ -66,7 +67,7 @@ class CudaBackend:
     def load_module(self, cubin: bytes, entries: Sequence[EntryPoint]) -> None:
         for rank in self.ranks:
             rank.device.load_module(cubin)
-            for entry in entries if len(self.ranks) > 1 else ():
+            for entry in entries if self._kernel.requires.gpus > 1 else ():
                 rank.device.load_kernel(entry.name, entry.shared_bytes)
 
     def load_weights(self, checkpoint: Checkpoint | None) -> None:
@@ -116,6 +117,14 @@ class CudaBackend:
             if not steps or spans[0].round_drafts or any(map(Span.is_ended_by, spans, done[-1])) or interrupted():
                 return
             spans = [span.after(own) for span, own in zip(spans, zip(*done, strict=True), strict=True)]
+
+    def relay(self, spans: Sequence[Span]) -> Floats:
+        request = self._encode(spans, 1, entry := self._entry_point(spans))
+        fields = request.fields | {"steps": 1, "decoding": count_decoding(spans) if entry.spans > 1 else 0}
+        with self._launched(entry, request, [span.start for span in spans], fields, None):
+            residual = np.empty(request.residual_words, np.float32)
+        self._leader.device.download(residual, self._leader.bound["request"] + 4 * fields["residual"])
+        return residual.reshape(fields["rows"], -1)
 
     def expect(self, spans: Sequence[Span]) -> None:
         self._expected = spans, self._encode(spans, 1, self._entry_point(spans))
@@ -206,7 +215,8 @@ class CudaBackend:
         return expected[1]
 
     def _encode(self, spans: Sequence[Span], steps: int, entry: EntryPoint) -> Request:
-        return encode_request(spans, steps, self._vocab_size, picks_outputs=entry.kind == "prefill")
+        request = encode_request(spans, steps, self._vocab_size, picks_outputs=entry.kind == "prefill")
+        return request.with_residual(spans, self._kernel.part.residual_size) if self._kernel.part else request
 
     def _pending_results(self, steps: int, rows: int, words: int) -> np.ndarray:
         """Mapped memory for the kernel to fill, as [step, row, word]."""
@@ -251,7 +261,7 @@ class CudaBackend:
                 # The order matters: a kernel that has ended may have written the step just before.
                 if PENDING not in step[:awaited, 0] or self._leader.device.is_idle():
                     break
-                time.sleep(_POLL_SECONDS)
+                self._pause()
             if PENDING in step[:awaited, 0] and not self._is_whole_anyway(number):
                 return
             words, outcomes = step.tolist(), list[Outcome]()
@@ -287,6 +297,18 @@ class CudaBackend:
     def _faults(self) -> list[FaultRecord]:
         return [record for rank in self.ranks for record in rank.faults()]
 
+    def _of_all_ranks(self, records: Sequence[FaultRecord]) -> list[FaultRecord]:
+        """Given the faults of this process's ranks, once their kernels have ended. It waits for any others."""
+        return list(records)
+
+    def _prepare(self, entry: EntryPoint, request: Request, fields: dict[str, int]) -> None:
+        """A rank writes to the others from its start, so all are cleared before any is launched."""
+        for rank in self.ranks:
+            rank.prepare(entry, request)
+
+    def _pause(self) -> None:
+        time.sleep(_POLL_SECONDS)
+
     @contextmanager
     def _launched(
         self,
@@ -297,18 +319,16 @@ class CudaBackend:
         feed: MaskFeed | None,
     ) -> Iterator[None]:
         """The kernels run during the body. All have ended afterwards, however the body ends."""
-        # A rank writes to the others from its start, so all are cleared before any is launched.
-        for rank in self.ranks:
-            rank.prepare(entry, request)
+        self._prepare(entry, request, fields)
         self._last_launch: tuple[EntryPoint, int] = entry, fields["rows"]
         try:
             for rank in self.ranks:
-                argument = self._argument(rank, entry, fields | {"patience_us": self.patience_us}, self.ranks)
+                argument = self._argument(rank, entry, fields | {"patience_us": self.patience_us}, self._peers)
                 rank.device.launch(entry.name, self._kernel.requires.sms, entry.threads, argument, entry.shared_bytes)
             yield
             # Sleeping instead of synchronizing lets Ctrl-C through.
             while not all(rank.device.is_idle() for rank in self.ranks):
-                time.sleep(_POLL_SECONDS)
+                self._pause()
         except BaseException:
             # Ranks that miss one of the others give up in time. No memory may be freed while any still writes to it.
             try:
@@ -317,8 +337,9 @@ class CudaBackend:
                     self._leader.waive_masks()
             finally:
                 self._on_every_device(lambda device: device.synchronize())
+                self._of_all_ranks([])
             raise
-        if records := self._faults():
+        if records := self._of_all_ranks(self._faults()):
             if feed and feed.longest_gap > self.patience_us / 2e6:
                 raise StepLost
             drafter, drafts = self._kernel.drafter, fields.get("drafts")

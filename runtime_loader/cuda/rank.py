@@ -1,6 +1,6 @@
 """One rank's buffers on its GPU, and the argument that hands them to a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _OPTIONAL_FIELDS = (
     "first_position",
     "masks",
     "last_mask",
+    "residual",
 )
 
 
@@ -42,9 +43,10 @@ class Rank:
     def pool_bytes(self) -> list[int]:
         return [units * state.unit_bytes for (_, units), state in zip(self.pools, self._kernel.states, strict=True)]
 
-    def allocate(self) -> None:
-        self.bound |= self._zeros(self._kernel.buffers | {"status": self._status.nbytes})
-        self.own_buffers = {entry.name: self._zeros(entry.buffers) for entry in self._kernel.all_entry_points}
+    def allocate(self, allocate: Callable[[int], int] | None = None) -> None:
+        """All that other ranks reach."""
+        self.bound |= self._zeros(self._kernel.buffers | {"status": self._status.nbytes}, allocate)
+        self.own_buffers = {entry.name: self._zeros(entry.buffers, allocate) for entry in self._kernel.all_entry_points}
 
     def peer(self, entry: EntryPoint) -> tuple[int, ...]:
         return PEER.record(self.bound | self.own_buffers[entry.name])
@@ -63,7 +65,9 @@ class Rank:
         """All that other ranks reach is in place when this returns, because an upload waits for the stream."""
         self.clear_status()
         self.clear_buffers(entry)
-        self.put_request(request.words, request.count_words + request.mask_words)
+        self.put_request(request.words, request.words_after)
+        if request.residual is not None:
+            self.device.upload(self.bound["request"] + 4 * request.fields["residual"], request.residual)
         if request.count_words and self.number == 0:
             self.device.clear(self.bound["request"] + request.words.nbytes, 4 * request.count_words)
             job = COUNT_JOB.pack(request=self.bound["request"])
@@ -114,8 +118,8 @@ class Rank:
             self.device.free(self.bound[name])
             self.bound[name] = 0
 
-    def _zeros(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        addresses = {name: self.device.allocate(size) for name, size in sizes.items()}
+    def _zeros(self, sizes: Mapping[str, int], allocate: Callable[[int], int] | None = None) -> dict[str, int]:
+        addresses = {name: (allocate or self.device.allocate)(size) for name, size in sizes.items()}
         for name, size in sizes.items():
             self.device.clear(addresses[name], size)
         return addresses

@@ -2,14 +2,14 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_loader.cuda.structs import BIAS, NO_SLOT, SLOTS, sequence_struct
-from runtime_loader.scheduling.backend import Choice, Slots, Span, Table
+from runtime_loader.scheduling.backend import Choice, Floats, Slots, Span, Table
 from runtime_loader.weights.layout import round_up
 
 PENDING = -1
@@ -33,6 +33,23 @@ class Request:
     """The size of the tables of counts. They follow the words, and are filled on the GPU."""
     mask_words: int = 0
     """The room for masks, which follows those."""
+    residual_words: int = 0
+    """The room for the residual between hosts, which comes last."""
+    residual: Floats | None = None
+    """What is to be in that room at the start."""
+
+    @property
+    def words_after(self) -> int:
+        return self.count_words + round_up(self.mask_words, 4) + self.residual_words
+
+    def with_residual(self, spans: Sequence[Span], size: int) -> "Request":
+        given = [span.residual for span in spans if span.residual is not None]
+        return replace(
+            self,
+            fields=self.fields | {"residual": len(self.words) + self.words_after},
+            residual_words=self.fields["rows"] * size,
+            residual=np.concatenate(given) if given else None,
+        )
 
     def renew_last_tokens(self, spans: Sequence[Span]) -> None:
         self.words[[at for at, _ in self.last_tokens]] = [spans[n].token_ids[-1] for _, n in self.last_tokens]

@@ -42,10 +42,13 @@ class SpillPool:
     def reserve(self, more: int) -> None:
         """Makes room for that many new spills. If there is no memory for them, the pool stays as it was."""
         if (wanted := self.used + more) > self._capacity:
-            capacity, old = wanted * 5 // 4, self._address
-            self._device.copy(address := self._device.allocate(capacity * SPILL_BYTES), old, self.used * SPILL_BYTES)
-            self._publish(address, capacity)
-            self._device.free(old)
+            self.move(self._device.allocate, wanted * 5 // 4)
+
+    def move(self, allocate: Callable[[int], int], capacity: int) -> None:
+        old = self._address
+        self._device.copy(address := allocate(capacity * SPILL_BYTES), old, self.used * SPILL_BYTES)
+        self._publish(address, capacity)
+        self._device.free(old)
 
     def reclaim(self, tiles: Iterable[dict[str, int]], staging: Staging) -> None:
         """A strip that is packed again and no longer spills leaves a hole. Once the pool has doubled, this closes them.
@@ -87,5 +90,6 @@ class SpillPool:
             self._device.upload(self._address, held)
 
     def _publish(self, address: int, capacity: int) -> None:
-        self._device.upload(self._description, np.array([(address, capacity, self.used)], SPILLS.dtype))
+        distance = (address - self._description) % 2**64
+        self._device.upload(self._description, np.array([(distance, capacity, self.used)], SPILLS.dtype))
         self._address, self._capacity = address, capacity

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from operator import itemgetter
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -103,8 +104,10 @@ BIAS = Struct("Bias", token="u32", value="float", first_position="u32")
 COUNT_JOB = Struct("CountJob", request="u32*")
 """The argument of `mpkc_count`, which fills the `counts` of a request's sequences."""
 
-SPILLS = Struct("Spills", words="u32*", capacity="u32", used="u32")
-"""The pool of weights/formats/bf12.py. While a kernel packs, `used` also counts the spills that found no room."""
+SPILLS = Struct("Spills", distance="u64", capacity="u32", used="u32")
+"""The pool of weights/formats/bf12.py. While a kernel packs, `used` also counts the spills that found no room.
+
+The pool lies `distance` bytes from this struct, modulo 2^64, also for a process that maps both at other addresses."""
 
 PEER = Struct("Peer", weights="const char*", arena="u32*", counters="u32*", status="Status*")
 """What the other ranks can reach of a rank's memory. The host has cleared it on all ranks before it launches any."""
@@ -136,6 +139,7 @@ def launch_struct(ranks: int, states: int, arrays: int) -> Struct:
         result_words="u32",
         masks="u32",  # The offset in the request of what masks.py writes, or 0 if no span has a grammar.
         last_mask="u32",  # The offset of the last one that has room.
+        residual="u32",  # The offset in the request of what relay.cuh reads and writes.
         patience_us="u32",
         first_position="u32",  # Of a function, whose request is the same for all calls.
         rank="u32",
@@ -149,3 +153,8 @@ def kernel_structs(sms: int, ranks: int, states: int, arrays: int) -> list[Struc
     """Each after those that it uses."""
     fixed = [SLOTS, BIAS, COUNT_JOB, SPILLS, PEER, POOL, ARRAY]
     return [FAULT_RECORD, status_struct(sms), sequence_struct(states), *fixed, launch_struct(ranks, states, arrays)]
+
+
+@cache
+def structs_digest() -> str:
+    return f"{crc32(''.join(struct.declaration for struct in kernel_structs(1, 1, 1, 1)).encode()):08x}"

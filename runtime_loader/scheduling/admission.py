@@ -64,12 +64,13 @@ class RequestQueue:
         """Whether the oldest requests need larger pools, and there is room for those."""
         return self._cache.would_grow(*self._oldest_demand())
 
-    def secure_next_step(self, gently: bool = False) -> bool:
+    def secure_next_step(self, gently_for: Sequence[Request] | None = None) -> bool:
         """Gives every running request the state for its next row, at the cost of the newest if need be.
 
-        Done `gently`, it costs nobody their state, and gives up instead.
+        Done `gently_for` some of them, it costs nobody their state, and gives up instead.
         """
-        requests = [request for request in self.running if not request.is_spent]
+        gently = gently_for is not None
+        requests = [request for request in (self.running if gently_for is None else gently_for) if not request.is_spent]
         for request in requests:
             if request.state.salt != request.salt:
                 if gently:

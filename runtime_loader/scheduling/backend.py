@@ -5,7 +5,7 @@ A step is a table of spans. A span is some successive positions of one sequence,
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +69,21 @@ class Outcome(NamedTuple):
         return self if self.fed < rows else self._replace(fed=rows, choices=self.choices[:rows], failed_at=None)
 
 
+@dataclass(frozen=True)
+class _LaterTokens(Sequence[int]):
+    """A sequence's tokens, of which only some from `first` on can be read."""
+
+    first: int
+    tokens: Sequence[int]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.tokens[slice(at.start - self.first, at.stop - self.first) if type(at) is slice else at - self.first]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Span:
     """One sequence's part in the first step of a run. In each later step it has one row, which is an output."""
@@ -100,6 +115,8 @@ class Span:
     """Until the output has this many tokens, an end token is chosen only if the guide allows nothing else."""
     guide: Guide | None = None
     """The backend keeps it in step with the sequence, and applies its masks before all sampling."""
+    residual: Floats | None = None
+    """[row, element]: what the host with the layers before has computed."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "known", len(self.token_ids))
@@ -111,6 +128,11 @@ class Span:
     def reach(self, steps: int) -> int:
         """The end of the positions that a run may write."""
         return self.stop + steps - 1 + self.round_drafts
+
+    def bare(self) -> "Span":
+        """What another process needs to feed its rows for one step. It is small, however long the sequence is."""
+        tokens = _LaterTokens(self.start, self.token_ids[self.start : self.stop + 1], self.known)
+        return replace(self, token_ids=tokens, outputs=0, sampling=Sampling(), end_tokens=(), guide=None, min_tokens=0)
 
     def verifying(self, drafts: Sequence[int]) -> "Span":
         """The span that the model takes in the first round, given the drafts."""

@@ -37,7 +37,8 @@ class KvCache:
     def __init__(
         self, backend: Backend, manifest: Manifest, tokens: int | None, max_batch: int, chunk: int | None, reuse: bool
     ) -> None:
-        self._backend, self._states, self.page_tokens = backend, manifest.kernel.states, manifest.kernel.page_tokens
+        self._states, self.page_tokens = manifest.kernel.sequence_states, manifest.kernel.page_tokens
+        self._backend = backend
         self._fixed_tokens, self._prefix_reuse = tokens, reuse
         drafter = manifest.kernel.drafter
         self.most_drafts, self._round_rows = (drafter.tokens, manifest.kernel.rows("batch")) if drafter else (0, 0)

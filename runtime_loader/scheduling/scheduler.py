@@ -4,12 +4,12 @@ Where many requests come and go, every step is a run of its own, and planning on
 is planned while the current one runs, with a stand-in for each token that is still being chosen.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
 from runtime_loader.errors import NonFiniteLogits
 from runtime_loader.scheduling.admission import RequestQueue
-from runtime_loader.scheduling.backend import Backend, Span, StepLost
+from runtime_loader.scheduling.backend import Backend, Outcome, Span, StepLost
 from runtime_loader.scheduling.request import FinishReason, Request
 from runtime_loader.scheduling.sequence import positions_that_fit
 from runtime_loader.scheduling.speculator import Speculator
@@ -111,17 +111,29 @@ class Scheduler:
                 self._dismiss_ended()
                 if speculator:
                     speculator.note(outcomes)
-                for (request, span), outcome in zip(plan.items(), outcomes, strict=True):
-                    if request.is_running:  # Otherwise it had ended by the time that its planned row ran.
-                        outcome = request.note_round(outcome) if span.round_drafts else outcome
-                        self._queue.credit_step(request, len(outcome.choices), span.round_drafts)
-                        request.record(outcome)
-                        if outcome.failed_at is not None:
-                            failures[request] = NonFiniteLogits.at(outcome.failed_at)
+                failures |= self._record(plan, dict(zip(plan, outcomes, strict=True)))
                 self._to_deliver = [*self._to_deliver, *plan]
                 if len(plan) < CROWD:
                     self._deliver()
-        for request in plan:
+        self._end_runs(list(plan), failures)
+        if failures or is_needed_elsewhere():
+            self._next = {}
+
+    def _record(self, plan: Plan, outcomes: Mapping[Request, Outcome]) -> dict[Request, BaseException]:
+        """Gives those that have failed."""
+        failures: dict[Request, BaseException] = {}
+        for request, outcome in outcomes.items():
+            if request.is_running:  # Otherwise it had ended by the time that its planned row ran.
+                drafts = plan[request].round_drafts
+                outcome = request.note_round(outcome) if drafts else outcome
+                self._queue.credit_step(request, len(outcome.choices), drafts)
+                request.record(outcome)
+                if outcome.failed_at is not None:
+                    failures[request] = NonFiniteLogits.at(outcome.failed_at)
+        return failures
+
+    def _end_runs(self, requests: Sequence[Request], failures: Mapping[Request, BaseException]) -> None:
+        for request in requests:
             if request.is_running and request not in failures:
                 request.end_run()
                 if reason := request.ending():
@@ -129,27 +141,28 @@ class Scheduler:
         if failures:
             self._dismiss_ended()
             self._queue.fail_alone(failures, self._backend.needs_finite_state)
-        if failures or is_needed_elsewhere():
-            self._next = {}
 
     def _plan_ahead(self) -> None:
-        """It leaves alone what the running step uses: nobody is preempted, and no pool grows.
-
-        A unit that is freed meanwhile can be written only by a later step. That also lets a request end while its row
-        is in the plan.
-        """
-        queue, self._next, self._has_room = self._queue, {}, False
-        if not queue.secure_next_step(gently=True):
+        """A unit that is freed meanwhile can be written only by a later step. That also lets a request end while its
+        row is in the plan."""
+        self._next = {}
+        if not self._make_room_gently(self._queue.running):
             return
-        self._has_room = queue.admit(gently=True)
-        # Whoever does not fit may be waiting for larger pools.
-        is_stuck = not self._has_room and not queue.is_full and queue.would_grow
-        if is_stuck or not (requests := [request for request in queue.running if not request.is_spent]):
+        if not (requests := [request for request in self._queue.running if not request.is_spent]):
             return
         rows, is_steady = self._share_step(requests)
         if not is_steady:
             self._next = {request: request.span(count, 1) for request, count in rows.items()}
             self._backend.expect(list(self._next.values()))
+
+    def _make_room_gently(self, requests: Sequence[Request]) -> bool:
+        """For their next rows and for newcomers, while steps run: nobody is preempted, and no pool grows."""
+        queue, self._has_room = self._queue, False
+        if not queue.secure_next_step(gently_for=requests):
+            return False
+        self._has_room = queue.admit(gently=True)
+        # Whoever does not fit may be waiting for larger pools.
+        return self._has_room or queue.is_full or not queue.would_grow
 
     def _dismiss_ended(self) -> None:
         """It waits until a step that was planned ahead has started."""

@@ -16,6 +16,7 @@ from runtime_loader.scheduling.admission import RequestQueue
 from runtime_loader.scheduling.backend import Backend
 from runtime_loader.scheduling.guide import Grammar, Guide
 from runtime_loader.scheduling.kv_cache import KvCache
+from runtime_loader.scheduling.pipelining import Pipeline, PipelineScheduler
 from runtime_loader.scheduling.request import Generation, Request
 from runtime_loader.scheduling.sampling import Sampling
 from runtime_loader.scheduling.scheduler import Scheduler
@@ -84,7 +85,7 @@ class Worker:
         self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
         self._vocab_size = manifest.model.vocab_size if manifest.model else 0
         self._options, self._stopping, self._closed = options, False, False
-        self._speculator = None
+        self._speculator, self._hosts = None, len(manifest.kernel.hosts)
         if manifest.kernel.drafter and options.speculate != "never":
             self._speculator = Speculator(backend, manifest, self.cache, SpeculationPolicy(options.speculate == "auto"))
         self._become_idle()
@@ -92,7 +93,12 @@ class Worker:
 
     def _become_idle(self) -> None:
         self.queue = RequestQueue(self.cache, self.max_batch)
-        self._scheduler = Scheduler(self._backend, self.queue, self._options.prefill_chunk, self._speculator)
+        backend, chunk = self._backend, self._options.prefill_chunk
+        self._scheduler = (
+            PipelineScheduler(backend, self.queue, chunk, self._hosts)
+            if isinstance(backend, Pipeline)
+            else Scheduler(backend, self.queue, chunk, self._speculator)
+        )
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._owner: threading.Thread | None = None

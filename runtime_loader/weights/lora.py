@@ -90,6 +90,7 @@ class _Matcher:
             for view in without_stand_in(origin).views:
                 self._places.setdefault(view.tensor, []).append((origin, view))
         self._unmatched: list[str] = []
+        self._has_all_layers = manifest.kernel.part is None
 
     def untied(self, whole: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Without the second name of a tied weight, which must end up with the same values as the first."""
@@ -156,9 +157,9 @@ class _Matcher:
         """It may adapt what the model ignores in its checkpoint, such as a vision tower."""
         if unknown := unknown_among(self._unmatched, self._origins.values(), self._model):
             raise MpkcError(f"It changes {first_of(unknown)}, which this model does not have. {_ANOTHER_MODEL}")
-        if not self.changes:
+        if not self.changes and self._has_all_layers:
             raise MpkcError("It changes none of the language model's weights.")
-        if self._unmatched:
+        if self._unmatched and self._has_all_layers:
             logger.info("The model ignores the adapter's change to %s.", first_of(self._unmatched))
 
     def _parameter_of(self, module: str, shape: tuple[int, ...]) -> str:

@@ -92,14 +92,18 @@ class Origin:
     """If there is a recipe, the views are ignored."""
     is_integer: bool = False
     """Whether it is stored as integers, which FP32 holds exactly."""
+    first_layer: int = 0
+    """What `{}` is in the first iteration."""
 
     def at(self, iteration: int, expert: int = 0) -> "Origin":
+        iteration += self.first_layer
+
         def filled(name: str) -> str:
             return name.replace("{}", str(iteration)).replace("{e}", str(expert))
 
         views = tuple(replace(view, tensor=filled(view.tensor)) for view in self.views)
         recipe = self.recipe and replace(self.recipe, parts=tuple(part.at(iteration) for part in self.recipe.parts))
-        return replace(self, name=filled(self.name), views=views, expert=expert, recipe=recipe)
+        return replace(self, name=filled(self.name), views=views, expert=expert, recipe=recipe, first_layer=0)
 
     def renamed(self, rename: Callable[[str], str]) -> "Origin":
         views = tuple(replace(view, tensor=rename(view.tensor)) for view in self.views)

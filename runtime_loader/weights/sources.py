@@ -114,6 +114,9 @@ def _bind(artifact: Artifact, checkpoint: Checkpoint) -> Checkpoint:
         check_settings(model.settings, checkpoint.config() if wants_codes else checkpoint.config_file())
     checkpoint = narrowed_to(checkpoint, origins, tied)
     infos = checkpoint.tensor_infos()
+    if artifact.manifest.kernel.part:  # Other hosts' tensors share its shards, and the model does not ignore those.
+        modules = {view.module for origin in origins for source in origin.sources for view in source.views}
+        infos = {name: info for name, info in infos.items() if name.startswith((*modules,))}
     try:
         check_origins(origins, infos, tied)
     except MpkcError:

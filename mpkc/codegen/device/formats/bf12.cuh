@@ -2,6 +2,10 @@
 #pragma once
 #include "format.cuh"
 
+MPKC_INLINE u32* spill_at(const Spills& spills, u32 number) {
+  return reinterpret_cast<u32*>(reinterpret_cast<u64>(&spills) + spills.distance) + 128 * u64(number);
+}
+
 struct Bf12 {
   static constexpr bool kHasCodes = true;
   static constexpr u32 kHeaderOffset = 3 * 32 * 16, kStripBytes = kHeaderOffset + 16, kSlotTurns = 2;
@@ -54,7 +58,7 @@ struct Bf12 {
   static MPKC_INLINE u32 high_word(const u32* strip, const Spills& spills, u32 own_lane, u32 n) {
     const u32* header = strip + kHeaderOffset / 4;
     const u32 word = widened(strip[256 + nibble_place(own_lane, n)], n, header[0]);
-    if (header[1] == kSpilled) return word | spilled(spills.words[128 * u64(header[2]) + nibble_place(own_lane, n)], n);
+    if (header[1] == kSpilled) return word | spilled(spill_at(spills, header[2])[nibble_place(own_lane, n)], n);
     u32 patches = 0;
 #pragma unroll
     for (u32 k = 1; k <= kMostPatches; ++k) {
@@ -74,7 +78,7 @@ struct Bf12 {
   MPKC_INLINE void add_spill(const Spills& spills, u32 number) {
     if (number >= spills.capacity) return;
     u32 nibbles[4];
-    ptx::load_constant(nibbles, spills.words + 128 * u64(number) + 4 * lane());
+    ptx::load_constant(nibbles, spill_at(spills, number) + 4 * lane());
 #pragma unroll
     for (u32 n = 0; n < 8; ++n) high[n] |= spilled(nibbles[n / 2], n);
   }
@@ -179,7 +183,7 @@ class Bf12Packer {
     }
     store(strip_ + Bf12::low_place(lane(), 0), low_), store(strip_ + Bf12::low_place(lane(), 4), low_ + 4);
     store(strip_ + 256 + 4 * lane(), nibbles);
-    if (spills) store(job_.spills->words + 128 * u64(header[2]) + 4 * lane(), spill);
+    if (spills) store(spill_at(*job_.spills, header[2]) + 4 * lane(), spill);
   }
 
   const CompressJob& job_;
