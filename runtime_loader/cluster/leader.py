@@ -68,6 +68,7 @@ class PipelineBackend(ClusterBackend):
 
     def __init__(self, member: Member, most_rows: int) -> None:
         super().__init__(member, most_rows)
+        self.hosts = self.link.size // member.seat.ranks
         self._started: deque[tuple[Sequence[Span], list[Span]]] = deque()
         """Each step as it was given, and with its tables as they were then."""
 

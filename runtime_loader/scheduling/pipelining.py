@@ -17,7 +17,11 @@ from runtime_loader.weights.layout import ceil_div
 
 
 @runtime_checkable
-class Pipeline(Backend, Protocol):
+class Pipeline(Protocol):
+    """What the backend of several hosts has in addition."""
+
+    hosts: int
+
     def start(self, spans: Sequence[Span]) -> None:
         """Sends a step on its way. Steps that have started must be given to `run` in the same order, or be dropped."""
 
@@ -26,11 +30,10 @@ class Pipeline(Backend, Protocol):
 
 
 class PipelineScheduler(Scheduler):
-    _backend: Pipeline
-
-    def __init__(self, backend: Pipeline, queue: RequestQueue, prefill_chunk: int | None, hosts: int) -> None:
+    def __init__(self, backend: Backend, queue: RequestQueue, prefill_chunk: int | None) -> None:
+        assert isinstance(backend, Pipeline)
         super().__init__(backend, queue, prefill_chunk)
-        self._hosts = hosts
+        self._pipeline, self._hosts = backend, backend.hosts
 
     def advance(self, is_needed_elsewhere: Callable[[], bool]) -> None:
         """Goes on until the hosts have to stand still: to preempt, to grow a pool, or for another thread."""
@@ -50,7 +53,7 @@ class PipelineScheduler(Scheduler):
         except StepLost:
             self._queue.start_over()
         finally:
-            self._backend.drop_started()
+            self._pipeline.drop_started()
 
     def _idle(self, started: Sequence[Plan]) -> list[Request]:
         busy = {request for plan in started for request, span in plan.items() if span.outputs}
@@ -64,7 +67,7 @@ class PipelineScheduler(Scheduler):
 
     def _start(self, plan: Plan) -> None:
         """A chunk without outputs has no result to wait for, so its prompt's next chunk can follow at once."""
-        self._backend.start(list(plan.values()))
+        self._pipeline.start(list(plan.values()))
         for request, span in plan.items():
             if not span.outputs:
                 request.state.advance(request.token_ids, span.rows)

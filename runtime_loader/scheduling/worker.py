@@ -85,7 +85,7 @@ class Worker:
         self._backend, self._short_context = backend, manifest.model.short_context if manifest.model else None
         self._vocab_size = manifest.model.vocab_size if manifest.model else 0
         self._options, self._stopping, self._closed = options, False, False
-        self._speculator, self._hosts = None, len(manifest.kernel.hosts)
+        self._speculator = None
         if manifest.kernel.drafter and options.speculate != "never":
             self._speculator = Speculator(backend, manifest, self.cache, SpeculationPolicy(options.speculate == "auto"))
         self._become_idle()
@@ -95,7 +95,7 @@ class Worker:
         self.queue = RequestQueue(self.cache, self.max_batch)
         backend, chunk = self._backend, self._options.prefill_chunk
         self._scheduler = (
-            PipelineScheduler(backend, self.queue, chunk, self._hosts)
+            PipelineScheduler(backend, self.queue, chunk)
             if isinstance(backend, Pipeline)
             else Scheduler(backend, self.queue, chunk, self._speculator)
         )

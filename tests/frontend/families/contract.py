@@ -2,14 +2,18 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import mpkc
+from mpkc.emulator import Emulator
 from mpkc.frontend import lower_model
 from mpkc.oracle import run_reference
+from mpkc.passes.hosts import most_hosts
 from runtime_loader.checkpoint import open_checkpoint
 from tests.support.devices import ALL_ENTRY_POINTS, EARLY_SPLIT, EMULATOR, GPU, HOST, read_model, write_model_artifact
 from tests.support.graph_interpreter import read_tensors, run_decoder
+from tests.support.hosts import build_for_hosts, load_in_turn
 from tests.support.lively import LivelyToy
 from tests.support.matching import EXACT_ERROR
 from tests.support.tour_of_entries import ALL_ENTRIES, LONG, ONE_ROW, assert_tour_matches
@@ -88,6 +92,15 @@ class Family:
         with EMULATOR.load(out := write_model_artifact(copy, model, EMULATOR.compile(model.graph, target))) as engine:
             assert_tour_matches(engine, copy)
         assert ", matches" in succeeds("verify", out, "--device", "cpu", "--tokens", 8).out
+
+    @pytest.mark.slow
+    def test_two_hosts_give_the_logits_of_one(self, copy, emulated, monkeypatch):
+        if most_hosts(read_model(copy).graph) == 1:
+            pytest.skip("a build refuses to divide it")
+        monkeypatch.setattr(Emulator, "exact", True)
+        tokens = toy_tokens(12, self.toy.vocabulary)
+        with EMULATOR.load(emulated) as one, load_in_turn(EMULATOR, build_for_hosts(EMULATOR, copy, 2, sms=1)) as two:
+            np.testing.assert_allclose(two.logits(tokens), one.logits(tokens), atol=1e-4)
 
     @pytest.mark.host
     def test_the_device_source_matches(self, copy):

@@ -1,0 +1,68 @@
+"""A job that loses a process, or is told to stop."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from tests.support.mpi import job
+
+pytestmark = pytest.mark.slow
+
+ENDLESS = {"max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
+IMPATIENT = {"MPKC_SILENCE_SECONDS": "3"}
+
+
+@contextmanager
+def serving(out, folder, **options):
+    program = 2, "-m", "mpkc", "serve", out, "--device", "cpu", "--host", "127.0.0.1", "--port", 0
+    with job(folder, program, **options) as started:
+        yield started, started.warm_endpoint()
+
+
+@pytest.mark.parametrize(
+    ("sent", "env"), [(signal.SIGKILL, {}), (signal.SIGSTOP, IMPATIENT)], ids=["killed", "stalled"]
+)
+def test_a_lost_process_fails_the_requests_and_ends_the_job(chat_model, tmp_path, sent, env):
+    with serving(chat_model, tmp_path, flags=["-disable-auto-cleanup"], env=env) as (started, server):
+        next(chunks := iter(server.complete(**ENDLESS)))
+        os.kill(started.pids()[1], sent)
+        deadline = time.monotonic() + 30
+        with pytest.raises(openai.APIError, match="Process 1 on .* (died or stalled|can't be reached)"):
+            list(chunks)
+        outcome = started.finish(deadline - time.monotonic())
+    assert (
+        outcome.status != 0 and "Error: The engine failed, and the requests in flight with it. Process 1" in outcome.err
+    )
+
+
+def test_the_others_name_process_0_if_it_is_lost(chat_model, tmp_path):
+    with serving(chat_model, tmp_path, flags=["-disable-auto-cleanup"], env=IMPATIENT) as (started, _):
+        os.kill(started.pids()[0], signal.SIGSTOP)
+        outcome = started.finish(30)
+    assert outcome.status != 0 and "Error: Process 0 on " in outcome.err
+
+
+def test_a_process_whose_work_hangs_counts_as_stalled(chat_model, tmp_path):
+    program = """
+import threading, mpkc.cli, mpkc.emulator
+mpkc.emulator.Emulator.relay = lambda *arguments: threading.Event().wait()
+mpkc.cli.main()
+"""
+    with job(
+        tmp_path, (2, "-c", program, "run", chat_model, "--device", "cpu", "--prompt", "a"), env=IMPATIENT
+    ) as started:
+        outcome = started.finish()
+    assert outcome.status != 0 and "Error: Process 1 on " in outcome.err and "died or stalled" in outcome.err
+
+
+def test_sigterm_drains(chat_model, tmp_path):
+    with serving(chat_model, tmp_path) as (started, server):
+        next(chunks := iter(server.complete(**ENDLESS | {"max_tokens": 200})))
+        started.popen.terminate()
+        assert list(chunks)[-1].choices[0].finish_reason == "length"
+        outcome = started.finish(30)
+    assert outcome.status == 0 and "Draining 1 requests" in outcome.err and "Error" not in outcome.err
