@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from http.client import IncompleteRead
 
 import openai
 import pytest
@@ -23,15 +24,13 @@ def serving(out, folder, **options):
         yield started, started.warm_endpoint()
 
 
-@pytest.mark.parametrize(
-    ("sent", "env"), [(signal.SIGKILL, {}), (signal.SIGSTOP, IMPATIENT)], ids=["killed", "stalled"]
-)
-def test_a_lost_process_fails_the_requests_and_ends_the_job(chat_model, tmp_path, sent, env):
-    with serving(chat_model, tmp_path, flags=["-disable-auto-cleanup"], env=env) as (started, server):
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
+def test_a_lost_process_fails_the_requests_and_ends_the_job(chat_model, tmp_path, sent):
+    with serving(chat_model, tmp_path, leaves_survivors=True, env=IMPATIENT) as (started, server):
         next(chunks := iter(server.complete(**ENDLESS)))
         os.kill(started.pids()[1], sent)
         deadline = time.monotonic() + 30
-        with pytest.raises(openai.APIError, match="Process 1 on .* (died or stalled|can't be reached)"):
+        with pytest.raises(openai.APIError, match=r"Process 1 on .* (died or stalled|can't be reached)"):
             list(chunks)
         outcome = started.finish(deadline - time.monotonic())
     assert (
@@ -39,8 +38,21 @@ def test_a_lost_process_fails_the_requests_and_ends_the_job(chat_model, tmp_path
     )
 
 
+def test_a_launcher_that_ends_the_job_itself_names_the_process(chat_model, tmp_path):
+    with serving(chat_model, tmp_path) as (started, server):
+        stream = server.send(
+            "POST", "/v1/completions", {"prompt": "a", "stream": True, "ignore_eos": True}
+        ).getresponse()
+        assert stream.readline().startswith(b"data: ")
+        os.kill(pid := started.pids()[1], signal.SIGKILL)
+        with pytest.raises((IncompleteRead, ConnectionError)):
+            stream.read()
+        outcome = started.finish(30)
+    assert outcome.status != 0 and f"PID {pid} " in outcome.out
+
+
 def test_the_others_name_process_0_if_it_is_lost(chat_model, tmp_path):
-    with serving(chat_model, tmp_path, flags=["-disable-auto-cleanup"], env=IMPATIENT) as (started, _):
+    with serving(chat_model, tmp_path, env=IMPATIENT) as (started, _):
         os.kill(started.pids()[0], signal.SIGSTOP)
         outcome = started.finish(30)
     assert outcome.status != 0 and "Error: Process 0 on " in outcome.err

@@ -61,7 +61,7 @@ def test_process_0_alone_prints(chat_model, tmp_path):
 
 def test_processes_that_do_not_fit_together_are_refused_before_the_weights(chat_model, tmp_path):
     program = """
-import sys, mpkc, runtime_loader.cluster.seating as seating
+import sys, numpy, mpkc, runtime_loader.cluster.seating as seating
 from mpi4py.MPI import COMM_WORLD as comm
 hosts, whole = sys.argv[1:]
 def attempt(out, **options):
@@ -80,7 +80,7 @@ attempt(hosts)
 seating._source_digest = digest
 with mpkc.load(hosts, "cpu", comm=comm) as engine:
     try:
-        engine.update_weights({}) if comm.rank else engine.update_weights({"model.norm.weight": __import__("numpy").ones(96, "f")})
+        engine.update_weights({"model.norm.weight": numpy.ones(96, "f")})
     except mpkc.UsageError as error:
         messages = comm.gather(str(error))
         comm.rank or print(*messages, sep="\\n")

@@ -5,7 +5,9 @@ from unittest.mock import patch
 
 from mpkc.emulator import Emulator
 from mpkc.pipeline.hosts import compile_for_hosts
+from mpkc.pipeline.model_source import read_text_files
 from runtime_loader.artifact.folder import open_artifact
+from runtime_loader.checkpoint import open_checkpoint
 from runtime_loader.cuda.backend import CudaBackend
 from runtime_loader.cuda.cupy_device import CupyDevice
 from runtime_loader.cuda.driver import find_gpus
@@ -21,7 +23,10 @@ def build_for_hosts(device, folder, hosts, **target_changes):
     model, target = read_model(folder), device.target(**target_changes)
     with patch("mpkc.pipeline.hosts.compile_cached", lambda graph, target, cache: device.compile(graph, target)):
         compiled = compile_for_hosts(model.graph, target, hosts, None) if hosts > 1 else None
-    out = write_model_artifact(folder, model, compiled or device.compile(model.graph, target))
+    compiled = compiled or device.compile(model.graph, target)
+    out = write_model_artifact(
+        folder, model, replace(compiled, files=compiled.files | read_text_files(open_checkpoint(folder)))
+    )
     return out.rename(out.with_name(f"{folder.name} on {hosts} of {target.gpus}"))
 
 

@@ -12,17 +12,22 @@ from tests.support.user import ROOT, Outcome
 
 MPIEXEC = os.environ.get("MPKC_TEST_MPIEXEC", Path(sys.executable).with_name("mpiexec"))
 LOOPBACK = "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"
-SHARED_MEMORY_ONLY = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
+ON_LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
 """MPICH opens a network endpoint even if it needs none."""
 
 
 class Job(Process):
     """`programs` are each a number of processes and Python's arguments."""
 
-    def __init__(self, folder, *programs, flags=(), env=None):
+    def __init__(self, folder, *programs, leaves_survivors=False, env=None):
+        """MPICH ends a job as soon as a signal kills a child of its own. A shell between them lets it act as srun."""
+        shell = ["sh", "-c", 'trap : USR1; "$@"; exit $?', "sh"] * leaves_survivors
+        flags = ["-disable-auto-cleanup"] * leaves_survivors
         self._log_path, self._out_path = folder / "stderr", folder / "stdout"
-        words = [word for count, *arguments in programs for word in (":", "-n", count, sys.executable, *arguments)]
-        variables = os.environ | SHARED_MEMORY_ONLY | {"OMP_NUM_THREADS": "1"} | (env or {})
+        words = [
+            word for count, *arguments in programs for word in (":", "-n", count, *shell, sys.executable, *arguments)
+        ]
+        variables = os.environ | ON_LOOPBACK | {"OMP_NUM_THREADS": "1"} | (env or {})
         with self._log_path.open("w") as log, self._out_path.open("w") as out:
             command, streams = map(str, [MPIEXEC, *LOOPBACK, *flags, *words[1:]]), {"stdout": out, "stderr": log}
             self.popen = subprocess.Popen([*command], cwd=ROOT, env=variables, stdin=subprocess.PIPE, **streams)
