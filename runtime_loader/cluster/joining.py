@@ -1,6 +1,8 @@
 """Loads an artifact in all processes of a communicator at once."""
 
 import atexit
+import logging
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,8 @@ from runtime_loader.weights.sources import Weights
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+
+logger = logging.getLogger("mpkc")
 
 OpenRank = Callable[[Artifact, Seat, Group], tuple[Artifact, RankBackend]]
 """Given the processes of its host, it chooses among the artifact's targets, and makes the process's backend."""
@@ -59,6 +63,8 @@ def join(
         return opened[0][0].manifest.kernel.requires.target, type(opened[0][1]).__module__
 
     found: list[Weights] = []
+    pids = enumerate(zip(everyone.share(os.getpid()), seat.machines, strict=True))  # A launcher's messages give these.
+    logger.info("Processes: %s", ", ".join(f"{process} is PID {pid} on {machine}" for process, (pid, machine) in pids))
     try:
         _require_alike(link, everyone.share_result(open_own))
         ((artifact, backend),) = opened

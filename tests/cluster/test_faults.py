@@ -48,7 +48,7 @@ def test_a_launcher_that_ends_the_job_itself_names_the_process(chat_model, tmp_p
         with pytest.raises((IncompleteRead, ConnectionError)):
             stream.read()
         outcome = started.finish(30)
-    assert outcome.status != 0 and f"PID {pid} " in outcome.out
+    assert outcome.status != 0 and f"PID {pid} " in outcome.out and f"1 is PID {pid} " in outcome.err
 
 
 def test_the_others_name_process_0_if_it_is_lost(chat_model, tmp_path):
