@@ -11,6 +11,7 @@ each. Experts can fail the comparison at a near-tie of their router.
 
 import json
 import logging
+import sys
 import time
 from pathlib import Path
 
@@ -35,7 +36,7 @@ _DEVIATION = 0.02
 def main(out: Path, device: str) -> None:
     logger = logging.getLogger("mpkc")
     with mpkc.load(out, device, "random") as engine:
-        logger.addHandler(logging.StreamHandler(click.get_text_stream("stdout")))
+        logger.addHandler(logging.StreamHandler(sys.stdout))
         logger.setLevel(logging.DEBUG)  # An update logs the time of each of its phases.
         model = _new_model(engine, device)
         before, rounded = engine.logits(_TOKENS), _logits_of(model)
