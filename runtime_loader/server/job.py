@@ -15,7 +15,7 @@ class Job:
     """Only `abort` and `raise_if_aborted` may be called from outside the event loop."""
 
     def __init__(self, id_prefix: str, alarm: Alarm) -> None:
-        self.id = new_id(id_prefix)
+        self.id = f"{id_prefix}{uuid.uuid4().hex[:24]}"
         self.answers: list[Answer] = []
         self.has_started = False
         self.arrived_at = time.monotonic()
@@ -104,7 +104,3 @@ class Job:
         if not self._wake_is_pending:
             self._wake_is_pending = True
             self._alarm.ring(self._loop, self._changed)
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}{uuid.uuid4().hex[:24]}"

@@ -10,7 +10,6 @@ from runtime_loader.answering import Question
 from runtime_loader.scheduling.sampling import MAX_TOP_LOGPROBS
 from runtime_loader.server.constraints import ANY_OBJECT
 from runtime_loader.server.errors import Json, unsupported
-from runtime_loader.server.job import new_id
 from runtime_loader.server.messages import FunctionCall, Shape, Tool, without_media
 from runtime_loader.server.model import ServedModel
 from runtime_loader.server.ollama.schemas import close_objects
@@ -90,7 +89,7 @@ class Parameters(Body):
 
 
 class PastCall(Shape):
-    id: str = Field(default_factory=lambda: new_id("call_"))
+    id: str | None = None
     function: FunctionCall
 
 
@@ -156,19 +155,22 @@ class GenerateParameters(Parameters):
 
 
 def _for_template(messages: list[Message]) -> Iterator[Json]:
-    """Most clients send no ids, which some templates need. A result then answers the first open call of its tool."""
+    """Most clients send no ids, which some templates need.
+
+    A call is then named by its place, so that prompts keep their prefix. A result answers its tool's first open call.
+    """
     open_calls: dict[str | None, deque[str]] = {}
-    for message in messages:
-        if message.tool_calls:
-            open_calls = {None: deque(call.id for call in message.tool_calls)}
-            for call in message.tool_calls:
-                open_calls.setdefault(call.function.name, deque()).append(call.id)
+    for place, message in enumerate(messages):
+        ids = [call.id or f"call_{place}_{index}" for index, call in enumerate(message.tool_calls)]
+        functions = [(own_id, call.function) for own_id, call in zip(ids, message.tool_calls, strict=True)]
+        if functions:
+            open_calls = {None: deque(ids)}
+            for own_id, function in functions:
+                open_calls.setdefault(function.name, deque()).append(own_id)
         call_id = message.tool_call_id
         if message.role == "tool" and not call_id and (candidates := open_calls.get(message.tool_name)):
             call_id = candidates.popleft()
-        calls = [
-            {"id": call.id, "type": "function", "function": call.function.model_dump()} for call in message.tool_calls
-        ]
+        calls = [{"id": own_id, "type": "function", "function": each.model_dump()} for own_id, each in functions]
         more = {
             "reasoning_content": message.thinking,
             "tool_calls": calls,

@@ -6,6 +6,7 @@ import ollama
 import pytest
 
 from runtime_loader.scheduling.sampling import Sampling
+from runtime_loader.server.ollama.parameters import OllamaChatParameters, _for_template
 from tests.support.clients import events_of, strict_clients
 from tests.support.scripted_engine import POSITIONS, said_call, scripted_engine
 from tests.support.scripted_server import scripted_server
@@ -85,6 +86,15 @@ def test_a_call_that_is_cut_off_is_content(agent_server, clients, stream):
     messages = [part.message for part in (reply if stream else [reply])]
     assert [call.function.arguments for x in messages for call in x.tool_calls or ()] == [{"city": "Oslo"}]
     assert "".join(x.content for x in messages).endswith('{"name": "weather", "arguments": {"city": "Ro')
+
+
+def test_calls_without_ids_get_the_same_ones_in_each_request():
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("now", "weather")]
+    results = [{"role": "tool", "tool_name": name, "content": ""} for name in ("weather", "now")]
+    body = json.dumps({"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]}).encode()
+    first, second = (list(_for_template(OllamaChatParameters.parse(body).messages)) for _ in range(2))
+    now, weather = (call["id"] for call in first[1]["tool_calls"])
+    assert first == second and now != weather and [x["tool_call_id"] for x in first[2:]] == [weather, now]
 
 
 def test_a_request_that_only_loads_the_model(clients):

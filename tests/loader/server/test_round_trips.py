@@ -1,10 +1,17 @@
 """Each official client streams two tool calls, and sends their results back. All four make the same prompts."""
 
 import json
+import re
 
 import pytest
 
-from tests.support.scripted_engine import said_call
+from runtime_loader.checkpoint import open_checkpoint
+from tests.loader.markup.families import GEMMA, GLM, GPT_OSS, LLAMA, MISTRAL, MISTRAL_LIST, QWEN_3_5, THINKING
+from tests.support.clients import strict_clients
+from tests.support.fake_backend import fake_engine
+from tests.support.scripted_engine import ScriptedBackend, said_call
+from tests.support.scripted_server import scripted_server
+from tests.support.toy_tokenizers import save
 
 SCHEMA = {"type": "object", "required": ["city"], "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "description": "The sky", "parameters": SCHEMA}
@@ -68,7 +75,10 @@ def ollama_agent(clients):
             messages.append({"role": "tool", "tool_name": "weather", "content": SKIES[call.function.arguments["city"]]})
 
 
-@pytest.mark.parametrize("agent", [chat_agent, responses_agent, anthropic_agent, ollama_agent])
+AGENTS = [chat_agent, responses_agent, anthropic_agent, ollama_agent]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
 def test_a_streamed_tool_round_trip(agent_server, clients, agent):
     turns = agent(clients)
     agent_server.will_say(f"<think>Both.</think>Looking.\n{said_call(city='Köln')}\n{said_call(city='Oslo')}")
@@ -82,3 +92,43 @@ def test_a_streamed_tool_round_trip(agent_server, clients, agent):
     results = "".join(f"<|turn|>tool\n{sky}<|end|>" for sky in SKIES.values())
     history = f"<|turn|>assistant\n(Both.)Looking.{calls}<|end|>{results}"
     assert agent_server.last_prompt() == f"{opening}{history}<|turn|>assistant\n"
+
+
+def family_engine(family, folder):
+    backend, tokenizer = ScriptedBackend(), family.oracle.backend_tokenizer
+    backend.vocab = tokenizer.get_vocab_size()
+    save(folder, tokenizer, chat_template=family.source, eos_token=family.ends.split()[0])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": family.end_tokens}))
+    engine = fake_engine(backend, text=open_checkpoint(folder))
+    engine.artifact.manifest.files["tokenizer.json"] = None
+    return engine
+
+
+def without_ids(prompt):
+    """Mistral's templates write them."""
+    return re.sub(r'(id": ")\w{9}"', r'\1"', prompt)
+
+
+@pytest.mark.parametrize("family", [QWEN_3_5, LLAMA, MISTRAL_LIST, MISTRAL, GEMMA, GLM, GPT_OSS], ids=str)
+def test_each_client_gets_the_prompts_of_transformers_from_a_published_template(family, tmp_path):
+    def script(message):
+        return [*family.encode(family.written(message)), family.end_tokens[0]]
+
+    cities = [{"city": city} for city in SKIES][: family.calls_a_turn]
+    called = family.message([("weather", city) for city in cities])
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": sky}
+        for call, sky in zip(called["tool_calls"], SKIES.values(), strict=False)
+    ]
+    options = {"tokenize": False, "add_generation_prompt": True} | THINKING
+    expected = family.oracle.apply_chat_template([SYSTEM, USER, called, *results], TOOLS, **options)
+    engine = family_engine(family, tmp_path)
+    with scripted_server(engine, chat_template_kwargs=THINKING) as server, strict_clients(server) as clients:
+        for agent in AGENTS:
+            turns = agent(clients)
+            server.backend.script = script(called)
+            reasoning, text, calls = next(turns)
+            assert (reasoning, text or "", calls) == (family.thought, "", cities), agent
+            server.backend.script = script(family.message(content="Oslo"))
+            assert next(turns)[1].strip() == "Oslo"
+            assert without_ids(server.last_prompt()) == without_ids(expected), agent
