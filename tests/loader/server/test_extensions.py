@@ -179,6 +179,7 @@ def test_arguments_are_streamed_as_they_are_written(server):
     assert json.loads("".join(call["function"]["arguments"] for call in (first, *rest))) == {"text": "1234567890" * 14}
 
 
+@pytest.mark.slow
 def test_the_tokenizers_routes_agree_with_transformers(server, tmp_path):
     write_toy(tmp_path, "llama", tokenizer=True)
     reference, text = AutoTokenizer.from_pretrained(tmp_path), "Grüße<|turn|> " * 200
