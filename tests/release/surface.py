@@ -339,7 +339,7 @@ def _server(scratch):
                 yield f"POST {path}, streamed, answers {ask('POST', path, body | {'stream': True}).status}"
         for path in ("/tokenize", "/detokenize"):
             yield from describe(f"POST {path}", ask("POST", path, _OTHER_ROUTES[path][1]))
-        for path in ("/v1/models", "/v1/models/fake", "/health", "/api/tags", "/api/version"):
+        for path in ("/v1/models", "/v1/models/fake", "/health", "/api/tags", "/api/ps", "/api/version"):
             yield from describe(f"GET {path}", ask("GET", path))
         for method, path in (("HEAD", "/health"), ("GET", "/health"), ("GET", "/metrics")):
             yield f"{method} {path} without a key answers {server.request(method, path).status}"
