@@ -4,10 +4,11 @@ A mask has a bit for each token, from the lowest bit of its first word on. A tok
 """
 
 import os
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -15,30 +16,45 @@ from numpy.typing import NDArray
 
 from runtime_loader.errors import UsageError
 
-_THREADS = 8
+_MOST_THREADS = 16
 
 
-@dataclass(frozen=True)
+def mask_threads() -> int:
+    return min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+
+
+@dataclass(eq=False)
 class Grammar:
     """Any number of requests may use it."""
 
-    matcher: LLMatcher
+    matchers: deque[LLMatcher]
+    """The copies of one matcher share its lexer, and take turns at that. So there are several, for as many threads."""
     vocab_size: int
     end_tokens: tuple[int, ...]
     mask_words: int
     """Enough for the model's vocabulary and for the tokenizer's."""
+    has_failed: bool = False
+    """A lexer that has run into its limit on states fails every later copy too."""
 
 
 class Guide:
     """One sequence's place in a grammar. A grammar that is complete, or has failed, allows only its end tokens."""
 
     def __init__(self, grammar: Grammar, prompt_length: int) -> None:
-        self.grammar, self.matcher, self._length = grammar, grammar.matcher.deep_copy(), prompt_length
+        grammar.matchers.rotate()
+        original = grammar.matchers[0]
+        self.grammar, self.matcher, self.lexer, self._length = (
+            grammar,
+            original.deep_copy(),
+            id(original),
+            prompt_length,
+        )
 
     @property
     def error(self) -> UsageError | None:
         if not self.matcher.is_error():
             return None
+        self.grammar.has_failed = True
         return UsageError(f"The grammar could not be followed to its end: {self.matcher.get_error().splitlines()[0]}")
 
     def follow(self, token_ids: Sequence[int], known: int) -> None:
@@ -59,10 +75,11 @@ def fill_masks(guides: Sequence[Guide], drafts: Sequence[Sequence[int]], masks: 
 
     The rows after a draft that the grammar forbids mean nothing: that draft can't be accepted.
     """
-    jobs, row = [], 0
+    by_lexer, row = defaultdict(list), 0
     for guide, own in zip(guides, drafts, strict=True):
-        jobs.append((guide.matcher, row, list(own)))
+        by_lexer[guide.lexer].append((guide.matcher, row, list(own)))
         row += 1 + len(own)
+    jobs = list(chain(*by_lexer.values()))  # A thread takes neighbours.
     assert masks.flags.c_contiguous and len(masks) == row
     executor, memory = _executor(os.getpid()), (masks.ctypes.data, masks[0].nbytes, row)
     if plain := [(matcher, first) for matcher, first, own in jobs if not own]:
@@ -82,4 +99,4 @@ def allowed_tokens(guide: Guide, tokens: Sequence[int], drafts: Sequence[int]) -
 @cache
 def _executor(process: int) -> LLExecutor:
     """A forked child lacks its parent's threads."""
-    return LLExecutor(min(_THREADS, len(os.sched_getaffinity(0))))
+    return LLExecutor(mask_threads())

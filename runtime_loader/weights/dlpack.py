@@ -116,7 +116,8 @@ def import_array(array: Any) -> Array:
     dtype, shape = numpy_type(_TYPES[tensor.code, tensor.bits]), tuple(tensor.shape[: tensor.ndim])
     strides = _row_major(shape, dtype.itemsize)
     if tensor.strides:
-        strides = tuple(dtype.itemsize * stride for stride in tensor.strides[: tensor.ndim])
+        # CuPy divides a negative stride as an unsigned number, which the product undoes by wrapping around.
+        strides = tuple(ctypes.c_int64(dtype.itemsize * stride).value for stride in tensor.strides[: tensor.ndim])
     # A capsule that is not marked as consumed releases the producer's array when it is dropped.
     address = tensor.data + tensor.byte_offset
     if kind in _ON_GPU:

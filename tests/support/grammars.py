@@ -41,6 +41,6 @@ def text_of(size, tokens):
 
 def allowed_after(grammar, output):
     """Straight from llguidance."""
-    matcher = grammar.matcher.deep_copy()
+    matcher = grammar.matchers[0].deep_copy()
     assert matcher.consume_tokens(list(output))
     return np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: grammar.vocab_size] > 0

@@ -62,7 +62,7 @@ def grammar(family, prompt=None, **demand):
 
 
 def allows(family, text, **demand):
-    matcher = grammar(family, **demand).matcher.deep_copy()
+    matcher = grammar(family, **demand).matchers[0].deep_copy()
     return matcher.consume_tokens(family.encode(text)) and matcher.is_accepting()
 
 
@@ -76,7 +76,7 @@ def samples(family, count, **demand):
     spelled = [family.encode(tag) for tag in (*family.markup.tags, "\n</parameter>")]
     found = []
     for _ in range(count):
-        matcher, tokens = compiled.matcher.deep_copy(), []
+        matcher, tokens = compiled.matchers[0].deep_copy(), []
         while len(tokens) < 800 and not (tokens and tokens[-1] in family.end_tokens):
             step = spelled[random.integers(len(spelled))]
             if random.random() < 0.7 or matcher.validate_tokens(step) < len(step):

@@ -137,6 +137,7 @@ def test_text_stays_text_in_a_grammar(text):
         (json_rule, {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         (json_rule, {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
         (json_rule, {"$ref": "#/$defs/missing"}, "missing"),
+        (json_rule, {"$ref": "#"}, "no text can begin it"),
         (json_rule, {"const": float("nan")}, "not JSON"),
         (json_rule, [], "must be an object"),
         (regex_rule, "a(", "unclosed group"),
@@ -162,8 +163,9 @@ def test_a_grammar_that_fails_on_the_way_fails_its_request_alone():
 
     with fake_engine(Backend(), end_tokens=[END]) as engine:
         with pytest.raises(UsageError, match="could not be followed"):
-            tokens(engine.submit([1], grammar=regex_grammar(VOCAB)))
+            tokens(engine.submit([1], grammar=(grammar := regex_grammar(VOCAB))))
         assert engine.fault is None
+    assert not regex_grammar(VOCAB).has_failed and regex_grammar(VOCAB) is not grammar
 
 
 def test_a_guide_gives_back_tokens_that_a_round_had_too_many():
