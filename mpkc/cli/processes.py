@@ -19,8 +19,6 @@ from runtime_loader.errors import MpkcError, UsageError, as_flag
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-_LAUNCHER_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK"
-
 
 def on_all_processes(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets `comm`, as a keyword of `mpkc.load`."""
@@ -42,8 +40,9 @@ def on_all_processes(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _world() -> "MPI.Intracomm | None":
-    size = next((os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ), None)
-    if size is None or (size == "1" and "PMIX_RANK" not in os.environ):
+    """A launcher of MPI leaves the job's size in the environment. Slurm does so also where it starts no MPI."""
+    names = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", *(["SLURM_STEP_NUM_TASKS"] if "PMIX_RANK" in os.environ else [])
+    if next(filter(None, map(os.environ.get, names)), "1") == "1":
         return None
     try:
         from mpi4py import MPI
@@ -53,7 +52,12 @@ def _world() -> "MPI.Intracomm | None":
             f"An MPI launcher has started mpkc, and mpi4py does not import ({reason}). Install mpkc with the extra "
             "[cluster]."
         ) from None
-    return MPI.COMM_WORLD if MPI.COMM_WORLD.Get_size() > 1 else None
+    if MPI.COMM_WORLD.Get_size() == 1:
+        raise MpkcError(
+            "The launcher has started several processes, and MPI sees each of them alone. Use the launcher of the MPI "
+            f"that mpi4py loads, which is {MPI.get_vendor()[0]}, or give srun the --mpi that suits it."
+        )
+    return MPI.COMM_WORLD
 
 
 def _follow(**options: Any) -> None:

@@ -17,7 +17,7 @@ from mpkc.emulator.memory import RankMemory, Resident, StepTable
 from mpkc.emulator.weights import convert, replace_weights
 from mpkc.ir.formula import Formula, ReadRow
 from mpkc.ir.storage import BufferRef
-from mpkc.kernels.program import read_program, read_tables
+from mpkc.kernels.program import program_names, read_program, read_tables
 from mpkc.kernels.sampling.reference import choose, score
 from runtime_loader.artifact.folder import Artifact
 from runtime_loader.checkpoint import Checkpoint
@@ -44,6 +44,7 @@ class Emulator:
         self.max_spans = max(entry.spans for entry in self._kernel.entry_points)
         self._machine = cache(lambda name: Machine(read_program(artifact, name), read_tables(artifact, name)))
         self._graph = self._machine(self._kernel.entry_points[0].kind).schedule.graph
+        self._tables = _tables_of(artifact) if self._group else set()
         self._residents = [Resident() for _ in range(self._graph.ranks)]
         numbers = sum(
             prod(part.shape) * part.experts * weight.copies for weight in self._graph.weights for part in weight.parts
@@ -61,15 +62,13 @@ class Emulator:
     def load_weights(self, checkpoint: Checkpoint | None) -> None:
         """Of another process's rank, it keeps the tables in which any rank may look up a row."""
         self.checkpoint = checkpoint
-        formulas = (x for stage in self._graph.stages for x in stage.constants().values() if isinstance(x, Formula))
-        tables = {x.weight.weight for formula in formulas for x in formula.instructions if isinstance(x, ReadRow)}
         with byte_progress("Loading weights", self._weight_bytes // 2) as advance:
             for number, weight in enumerate(self._graph.weights):
                 each = product(weight.layers, range(weight.experts))
                 copies = [convert(weight, layer, expert, checkpoint, self._graph.ranks) for layer, expert in each]
                 for rank, own in enumerate(zip(*copies, strict=True)):
                     is_own = rank in self._own_ranks
-                    self._residents[rank].weights.append(list(own) if is_own or number in tables else [])
+                    self._residents[rank].weights.append(list(own) if is_own or number in self._tables else [])
                     advance(is_own * sum(copy.nbytes for copy in own) // 2)
 
     def update_weights(self, update: Update) -> None:
@@ -214,3 +213,10 @@ class Emulator:
                     results.append(choose(row, span.sampling, *history, too_early=early, allowed=allowed))
         kept = np.array(logits, np.float32).reshape(len(logits), self._vocab_size) if keeps_logits else None
         return span.outcome(results, kept)
+
+
+def _tables_of(artifact: Artifact) -> set[int]:
+    """The numbers of the weights in which a program looks up rows."""
+    stages = (stage for name in program_names(artifact) for stage in read_program(artifact, name).graph.stages)
+    formulas = (x for stage in stages for x in stage.constants().values() if isinstance(x, Formula))
+    return {x.weight.weight for formula in formulas for x in formula.instructions if isinstance(x, ReadRow)}

@@ -5,11 +5,15 @@ import signal
 import time
 from contextlib import contextmanager
 from http.client import IncompleteRead
+from importlib.util import find_spec
 
 import openai
 import pytest
 
+from tests.support.devices import GPU
+from tests.support.hosts import build_for_hosts
 from tests.support.mpi import job
+from tests.support.user import toy
 
 pytestmark = pytest.mark.slow
 
@@ -18,8 +22,8 @@ IMPATIENT = {"MPKC_SILENCE_SECONDS": "3"}
 
 
 @contextmanager
-def serving(out, folder, **options):
-    program = 2, "-m", "mpkc", "serve", out, "--device", "cpu", "--host", "127.0.0.1", "--port", 0
+def serving(out, folder, device=("--device", "cpu"), **options):
+    program = 2, "-m", "mpkc", "serve", out, *device, "--host", "127.0.0.1", "--port", 0
     with job(folder, program, **options) as started:
         yield started, started.warm_endpoint()
 
@@ -36,6 +40,19 @@ def test_a_lost_process_fails_the_requests_and_ends_the_job(chat_model, tmp_path
     assert (
         outcome.status != 0 and "Error: The engine failed, and the requests in flight with it. Process 1" in outcome.err
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("nvshmem"), reason="needs the extra [cluster]")
+def test_a_rank_that_is_killed_during_a_launch_is_named(tmp_path):
+    out = build_for_hosts(GPU, toy(tmp_path / "model", max_position_embeddings=8192), 1, gpus=2)
+    with serving(out, tmp_path, ("--devices", "0,0"), leaves_survivors=True) as (started, server):
+        next(chunks := iter(server.complete(**ENDLESS)))
+        os.kill(started.pids()[1], signal.SIGKILL)
+        deadline = time.monotonic() + 30
+        with pytest.raises(openai.APIError, match="Process 1 on "):
+            list(chunks)
+        assert started.finish(deadline - time.monotonic()).status != 0
 
 
 def test_a_launcher_that_ends_the_job_itself_names_the_process(chat_model, tmp_path):

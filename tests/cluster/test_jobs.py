@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -12,8 +13,9 @@ from tests.support.hosts import build_for_hosts
 from tests.support.hybrid import Hybrid
 from tests.support.lively import LivelyToy
 from tests.support.mpi import run_job
+from tests.support.rounds import build_with_drafter
 from tests.support.toys import toy_config, write_toy
-from tests.support.user import answer, assert_refused, cli, read_json, succeeds
+from tests.support.user import answer, assert_refused, cli, read_json, succeeds, toy
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +50,36 @@ def test_hosts_and_ranks_give_the_tokens_of_one_process(in_one_process, tmp_path
         for found, expected in zip(read_json(tmp_path / "results"), in_one_process.values(), strict=True):
             assert found == expected | {"scores": pytest.approx(expected["scores"], abs=1e-4)}, (hosts, ranks)
             assert found["cached"] == 64
+
+
+def test_a_drafter_works_with_a_process_a_rank(tmp_path):
+    model, drafter = toy(tmp_path / "model", num_hidden_layers=1), toy(tmp_path / "drafter", num_hidden_layers=1)
+    out, flags = (
+        build_with_drafter(EMULATOR, model, drafter, 2, gpus=2, sms=1),
+        ("--weights", model, "--speculate", "always"),
+    )
+    outcome = run_job(tmp_path, (2, *RUN, out, *HELLO, *flags))
+    assert outcome.status == 0, outcome.err
+    assert json.loads(outcome.out) == answer(out, *flags) and json.loads(outcome.out)["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "phrase"),
+    [
+        ({}, None),
+        ({"OMPI_COMM_WORLD_SIZE": "1", "PMIX_RANK": "0"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "2", "PMIX_RANK": "1"}, "extra [cluster]"),
+        ({"PMI_SIZE": "2"}, "extra [cluster]"),
+    ],
+)
+def test_only_several_processes_need_mpi(chat_model, monkeypatch, variables, phrase):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for module in ("mpi4py", "nvshmem"):
+        monkeypatch.setitem(sys.modules, module, None)
+    outcome = cli("run", chat_model.with_name("whole"), *HELLO)
+    assert (outcome.status, phrase is None or phrase in outcome.err) == (bool(phrase), True), outcome.err
 
 
 def test_process_0_alone_prints(chat_model, tmp_path):
