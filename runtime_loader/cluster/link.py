@@ -53,7 +53,7 @@ class Link:
         self.process, self.size = comm.Get_rank(), comm.Get_size()
         self.fault: ProcessLost | None = None
         self._lock, self._closing = threading.RLock(), threading.Event()
-        self._sending: list[tuple[MPI.Request, bytes]] = []
+        self._sending: list[tuple[int, MPI.Request, bytes]] = []
         self._arriving: defaultdict[int, deque[tuple[MPI.Request, bytearray]]] = defaultdict(deque)
         self._arrived: defaultdict[tuple[str, int], deque[Any]] = defaultdict(deque)
         self._watched = [0] if self.process else range(1, self.size)
@@ -71,7 +71,7 @@ class Link:
         with self._lock:
             for receiver in receivers:
                 with self._reaching(receiver):
-                    self._sending.append((self._comm.Isend(data, receiver), data))
+                    self._sending.append((receiver, self._comm.Isend(data, receiver), data))
 
     def receive(self, senders: Iterable[int], topic: str) -> Any:
         """The next message from any of them."""
@@ -85,9 +85,10 @@ class Link:
             while message := self._comm.Improbe(status=(status := self._mpi.Status())):
                 data = bytearray(status.Get_count())
                 self._arriving[status.Get_source()].append((message.Irecv(data), data))
-            self._sending = [each for each in self._sending if not each[0].Test()]
+        with self._lock:
+            self._sending = [each for each in self._sending if not self._is_done(*each[:2])]
             for sender, arriving in self._arriving.items():
-                while arriving and arriving[0][0].Test():
+                while arriving and self._is_done(sender, arriving[0][0]):
                     self._take(sender, *pickle.loads(arriving.popleft()[1]))
 
     @contextmanager
@@ -129,6 +130,11 @@ class Link:
             if condition():
                 return
             time.sleep(min(max((time.monotonic() - start) / 200, _SHORTEST_SLEEP), _LONGEST_SLEEP))
+
+    def _is_done(self, process: int, request: "MPI.Request") -> bool:
+        with self._reaching(process):
+            return not self.fault and request.Test()
+        return False
 
     def _take(self, sender: int, topic: str, value: Any) -> None:
         if sender in self._silent_for:

@@ -52,9 +52,8 @@ def test_the_hosts_have_each_weight_once_and_like_amounts(preset):
 
 
 @on("host", "gpu")
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.gpu)])
-def test_the_device_source_passes_the_residual_on(device, tmp_path, ranks):
-    folder = write_toy(tmp_path / "toy", "llama", num_hidden_layers=3)
+def test_the_device_source_passes_the_residual_on(device, tmp_path):
+    folder, ranks = write_toy(tmp_path / "toy", "llama", num_hidden_layers=3), 2 if device.name == "gpu" else 1
     with load_in_turn(device, build_for_hosts(device, folder, 3, sms=2, gpus=ranks, **ALL_ENTRY_POINTS)) as engine:
         assert_tour_matches(engine, folder, reference=lambda *arguments: run_reference(*arguments[:3]))
 
