@@ -162,6 +162,8 @@ class BuildJob:
                 f"{option('cache_dir')} {str(cache_dir)!r} is inside {option('out')}, which each build replaces. "
                 "Move one away."
             )
+        if self._checkpoint and self._options.bundle_weights:
+            check_ties(self._model.tied, self._checkpoint, self._model.graph.origins)
         files: dict[str, bytes | Path] = {**self._text_files}
         kernels: list[Kernel] = []
         for target in self._targets:
@@ -169,7 +171,6 @@ class BuildJob:
             kernels.append(compiled.kernel)
             files |= compiled.files
         if self._checkpoint and self._options.bundle_weights:
-            check_ties(self._model.tied, self._checkpoint, self._model.graph.origins)
             bundle: dict[str, bytes | Path] = {**self._weight_files(), **self._text_files}
             files |= {f"{BUNDLE_FOLDER}/{name}": contents for name, contents in bundle.items()}
             files |= self._drafter_files()

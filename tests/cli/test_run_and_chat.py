@@ -47,7 +47,7 @@ class Commands:
     def reply(self, prompt_ids, count):
         return self.tokenizer.decode(expected_answer(prompt_ids, count))
 
-    def _load(self, out, device, weights, devices, lora=None, **options):
+    def _load(self, out, device, weights, devices, lora=None, comm=None, **options):
         self.engine = fake_engine(text=open_checkpoint(weights), max_seq_len=CONTEXT, **options)
         submit = self.engine.submit
 

@@ -28,7 +28,7 @@ def assert_no_decode_kernel_spills(graph, target):
         ("llama-3.2-1b", {}, {"max_batch": 8}),
         ("qwen3-8b", {}, {"max_batch": 16}),
         ("qwen3-0.6b", {"head_dim": 256, "num_key_value_heads": 4}, {"max_batch": 1}),
-        ("llama-3.1-70b", {}, {"gpus": 8, "prefill_rows": 256}),
+        ("llama-3.1-70b", {}, {"gpus": 8, "max_batch": 16}),
     ],
     ids=str,
 )
@@ -48,8 +48,10 @@ def test_a_function_over_the_callers_cache_has_no_spill(name, rows):
 
 @pytest.mark.parametrize("name", sorted(set(target_names()) - {"h100"}))
 def test_every_target_compiles_without_a_spill(name):
-    """The first target of each architecture has all entry points. The others differ from it only in their limits."""
+    """The first target with each set of instructions has all entry points. The others compile the same source."""
     target = load_target(name)
-    first = next(other for other in map(load_target, target_names()) if other.architecture == target.architecture)
-    options = {"prefill_rows": 256} if first == target else {"max_batch": 1, "prefill_rows": 0}
+    alike = (
+        x for x in map(load_target, target_names()) if (x.bulk_copies, x.wgmma) == (target.bulk_copies, target.wgmma)
+    )
+    options = {"prefill_rows": 256} if next(alike) == target else {"max_batch": 1, "prefill_rows": 0}
     assert_no_decode_kernel_spills(graph_of("qwen3-8b"), target.model_copy(update=options))

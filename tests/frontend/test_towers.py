@@ -99,7 +99,7 @@ class TestWeights:
             assert_folder_matches(folder)
 
     @pytest.mark.slow
-    def test_an_artifact_takes_other_prefixes_and_heads_or_says_why_not(self, original, folder, tmp_path):
+    def test_an_artifact_takes_other_prefixes_and_heads_or_says_why_not(self, original, folder, tmp_path, quick_builds):
         tied = build(original, tmp_path / "tied", max_batch=1)
         expected = answer(tied)["token_ids"]
         rewrite(folder, lambda tensors: as_in_memory(tensors | {HEAD: tensors[f"{EMBEDDINGS}.weight"].clone()}))

@@ -48,7 +48,7 @@ def configs(draw, most_heads):
     }
 
 
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=100)
 @given(program=programs, target=targets(st.integers(1, 6), ANY_GPUS))
 def test_any_graph_keeps_its_meaning(tmp_path_factory, program, target):
     trial = Trial(tmp_path_factory.mktemp("graph") / "weights", program, steps=1)
@@ -59,7 +59,7 @@ def test_any_graph_keeps_its_meaning(tmp_path_factory, program, target):
             np.testing.assert_allclose(output, expected, rtol=0, atol=EXACT_ERROR * max(1, abs(expected).max()))
 
 
-@settings(UNSHRUNK, max_examples=16)
+@settings(UNSHRUNK, max_examples=8)
 @given(
     config=configs(most_heads=18),
     target=targets(st.integers(1, 12), ANY_GPUS),

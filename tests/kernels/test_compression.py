@@ -73,7 +73,8 @@ def build_matmuls(device, folder, matrices):
 def unpack(device, address, rows):
     """The bits of a matrix of 256 columns, as the format's module describes it. `address` is a buffer and an offset."""
     device.download(pool := np.empty(2, np.uint64), address[0])
-    device.download(spilled := np.empty((int(pool[1]) >> 32 or 1, 128), np.uint32), int(pool[0]))
+    distance, spills = int(pool.view(np.int64)[0]), int(pool[1]) >> 32
+    device.download(spilled := np.empty((spills or 1, 128), np.uint32), address[0] + distance)
     device.download(strips := np.empty((rows // 4, 388), np.uint32), sum(address))
     bits = np.empty((len(strips), 32, 32), np.uint16)
     for own, strip in zip(bits, strips, strict=True):

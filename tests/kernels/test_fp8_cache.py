@@ -7,7 +7,6 @@ import torch
 import mpkc
 from mpkc.evaluation.numbers import round_to_fp8
 from mpkc.oracle import kv_cache, run_reference
-from mpkc.pipeline import compiler
 from runtime_loader.artifact.folder import open_artifact
 from runtime_loader.errors import UsageError
 from tests.support.devices import EMULATOR, GPU
@@ -29,8 +28,7 @@ def test_the_emulator_rounds_as_torch_does():
 
 
 @pytest.mark.slow
-def test_a_build_with_the_flag_halves_its_pages_and_verifies(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "compile_graph", EMULATOR.compile)  # Nothing here runs machine code.
+def test_a_build_with_the_flag_halves_its_pages_and_verifies(tmp_path, quick_builds):
     folder, out = TOY.write(tmp_path / "toy"), tmp_path / "out"
     succeeds("build", folder, "-o", out, "--kv-cache-dtype", "fp8", "--sms", 2, "--no-cache")
     kernel = open_artifact(out).manifest.kernel

@@ -95,10 +95,9 @@ def test_tasks_of_more_tiles_than_are_summed_at_once(tmp_path, device):
         assert_matches(engine, toy, toy_tokens(6, rows))
 
 
-@pytest.mark.slow
 def test_the_smallest_ring(tmp_path, device):
     toy = write_toy(tmp_path / "toy", "llama", **heads(1, 1, 128), **ONE_LAYER)
-    options = {"sms": 1, "max_unsplit_cache_bytes": 1 << 30}
+    options = {"sms": 1, "max_unsplit_cache_bytes": 1 << 20}
     roomy = lower(read_model(toy).graph, device.target(**options)).schedule
     shared_bytes = roomy.shared_bytes - (roomy.memory.ring_slots - MIN_RING_SLOTS) * SLOT_BYTES
     with device.load(device.build_model(toy, shared_bytes=shared_bytes, **options)) as engine:

@@ -237,7 +237,7 @@ def test_the_release_cubin_holds_no_instrumentation(out, tmp_path, monkeypatch):
     }
     monkeypatch.setattr(nvrtc, "read_headers", lambda: headers | {"trace.cuh": b'#include "context.cuh"\n'})
     schedules = [read_schedule(artifact, entry.kind) for entry in artifact.manifest.kernel.entry_points]
-    unmarked = nvrtc.compile_cubin(generate_source(schedules), architecture, parts=len(schedules))
+    unmarked = nvrtc.compile_cubin(generate_source(schedules), architecture, ["MPKC_PART=0"])
     assert machine_code(unmarked.data) == release
 
 

@@ -76,7 +76,6 @@ def test_a_bad_model_is_named_and_leaves_the_output_as_it_was(tmp_path, phrase):
     assert set(names(tmp_path)) <= {"model", "out"}
 
 
-@pytest.mark.slow
 def test_a_bundle_with_a_false_tie_is_refused_before_it_is_shipped(tmp_path):
     edit_json(toy(tmp_path / "model") / "config.json", tie_word_embeddings=True)
     outcome = cli("build", tmp_path / "model", "-o", tmp_path / "out", "--bundle-weights", *SMALL)

@@ -36,7 +36,7 @@ QUICK_MPKC = """
 import os, zipfile
 from mpkc.cli import main
 from mpkc.pipeline import cache, compiler
-compiler.compile_graph = lambda graph, target: cache.compile_cached(graph, target, cache.default_cache_dir())
+compiler.compile_graph = lambda graph, target, _: cache.compile_cached(graph, target, cache.default_cache_dir())
 {}
 main()
 """

@@ -176,7 +176,7 @@ def test_a_round_of_dflash_reads_what_its_shapes_add_up_to(tmp_path):
 
 
 @pytest.mark.hub
-def test_distilgpt2_drafts_for_gpt2_as_in_transformers(tmp_path):
+def test_distilgpt2_drafts_for_gpt2_as_in_transformers(tmp_path, quick_builds):
     import torch
     from transformers import AutoModelForCausalLM
 

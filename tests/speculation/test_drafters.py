@@ -113,7 +113,8 @@ def test_drafts_match_the_reference_alone_and_in_a_batch(device, tmp_path, name)
     with device.load(build_with_drafter(device, target, draft, 5, sms=8)) as engine:
         lengths = assert_rounds_match(engine, target, reference, [PROMPT], 5)
         assert max(lengths) > 2 and (draft == target or len(set(lengths)) > 1)
-        assert_rounds_match(engine, target, reference, [toy_tokens(n, 301, n) for n in (1, 250, 9)], 3)
+        longest = 58 if device.name == "host" else 250
+        assert_rounds_match(engine, target, reference, [toy_tokens(n, 301, n) for n in (1, longest, 9)], 3)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

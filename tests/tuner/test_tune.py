@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ from tests.support import functions
 from tests.support.devices import EMULATOR, on
 from tests.support.matching import Text, assert_batch_matches, assert_matches, assert_prefill_matches
 from tests.support.other_toys import MIXTURES, OTHER_FAMILIES
+from tests.support.sharing import exclusive_folder
 from tests.support.toys import toy_tokens
 from tests.support.user import assert_refused, cli, contents, edit_json, read_json, succeeds, toy
 
@@ -125,8 +127,13 @@ def test_an_artifact_holds_the_graph_that_it_was_built_from(tmp_path, quick_buil
 def tuned(tmp_path, quick_builds, monkeypatch):
     """A model, its artifact `out`, and `tuning.json` with a plan that changes something at every level."""
     monkeypatch.chdir(tmp_path)
-    succeeds("build", model := toy(tmp_path / "model"), "-o", "out", "--sms", 4)
-    assert "as predicted, not measured" in succeeds("tune", "out", "--predict").out
+    model = toy(tmp_path / "model")
+    with exclusive_folder("tuned") as shared:
+        if not (shared / "tuning.json").exists():
+            succeeds("build", model, "-o", shared / "out", "--sms", 4)
+            assert "as predicted, not measured" in succeeds("tune", shared / "out", "--predict").out
+            shutil.copy("tuning.json", shared)
+        shutil.copytree(shared, tmp_path, dirs_exist_ok=True)
     plan = {"steps": [{"rule": "move_scale_out", "site": 0}], "ring_slots": 3, "stages": {"o_proj": {"tasks": 2}}}
     edit_json(tmp_path / "tuning.json", plan=plan)
     return model
