@@ -23,7 +23,7 @@ class Cells:
 
     def grid(self, buffer: int) -> Integers:
         """An array with -1 for each of a buffer's cells."""
-        return np.full((len(self._rows[buffer]) - 1, len(self._columns[buffer]) - 1), -1)
+        return np.full((len(self._rows[buffer]) - 1, len(self._columns[buffer]) - 1), -1, np.int32)
 
     def of(self, access: Access) -> CellIndex:
         if access.scattered:

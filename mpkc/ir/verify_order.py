@@ -17,6 +17,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 
@@ -31,6 +32,8 @@ from runtime_loader.errors import MpkcError
 
 _STEPS = 2
 _OWN_RANK = 0
+_any = np.count_nonzero
+"""On the small arrays here, of which there are millions, it takes a fraction of the time of `any`."""
 
 _Head = tuple[int, int, int, int, Subset]
 """A state, a part's offset in it, an iteration, a head, and the rows. A sequence stays in one subset for a launch."""
@@ -70,13 +73,13 @@ class _Memory:
     """The epoch of the latest scattered writes, and how many of them there are."""
 
     def why_not_writable(self, cells: CellIndex, epoch: int, known: Integers, scattered: bool) -> str | None:
-        if not scattered and (self.epoch[cells] >= epoch).any():
+        if not scattered and _any(self.epoch[cells] >= epoch):
             return "writes elements of {} that are already written"
         earlier = bisect_left(self.used_epochs, epoch)
-        if earlier and (known < self.used_until[earlier - 1][cells[0]]).any():
+        if earlier and _any(known < self.used_until[earlier - 1][cells[0]]):
             return "overwrites {} while the step or iteration before may still use it"
         # A reader of a scattered version cannot tell that a write is missing, so the write has to.
-        if (scattered or self.scattered_epoch == epoch) and (self.read_epoch[cells[0]] >= epoch).any():
+        if (scattered or self.scattered_epoch == epoch) and _any(self.read_epoch[cells[0]] >= epoch):
             return "writes {} with nothing to order it before the read"
         return None
 
@@ -101,21 +104,19 @@ class _Memory:
     def has_arrived(self, cells: CellIndex, epoch: int, scatterers: int) -> bool:
         if scatterers:
             return (self.scattered_epoch, self.scatterers) >= (epoch, scatterers)
-        return bool(self.epoch[cells].min() >= epoch)
+        return not _any(self.epoch[cells] < epoch)
 
     def is_readable(self, cells: CellIndex, epoch: int, known: Integers | None) -> bool:
         """`known` is None for a reader of tags."""
-        epochs = self.epoch[cells]
-        if (
-            self.scattered_epoch > epoch
-            or not (epochs <= epoch if self.scattered_epoch == epoch else epochs == epoch).all()
-        ):
+        epochs, is_scattered = self.epoch[cells], self.scattered_epoch == epoch
+        if self.scattered_epoch > epoch or _any(epochs > epoch if is_scattered else epochs != epoch):
             return False
         if known is None:
             return True
-        if self.scattered_epoch == epoch and (known < self.scattered_times).any():
-            return False
-        return bool(((known[self.writer[cells]] >= self.time[cells]) | (epochs < epoch)).all())
+        unordered = known.take(self.writer[cells]) < self.time[cells]
+        if is_scattered:
+            return not _any(known < self.scattered_times) and not _any(unordered & (epochs == epoch))
+        return not _any(unordered)
 
 
 @dataclass
@@ -184,6 +185,7 @@ class _Player:
             for of_step in self._variants
         ]
         self._memories: dict[tuple[int, int], _Memory] = {}
+        self._epochs_in_step = max(self._iterations) + 1
         self._signals: dict[tuple[int, int, int], tuple[int, Integers]] = {}
         self._state = _StateLog(len(positions), self._sms)
         self._commands_done = 0
@@ -206,22 +208,24 @@ class _Player:
     def _play_list(self, sm: int) -> Iterator[str]:
         """Yields what it waits for, as long as it cannot go on."""
         clocks = _Clocks(*np.zeros((3, min(2, self._graph.ranks), self._sms), np.int64))
-        bodies = split_segments(self._schedule.lists[sm])
-        for step in range(len(self._variants)):
-            for body, iterations in zip(bodies, self._iterations, strict=True):
-                for iteration in range(iterations):
-                    acquired: list[Integers] = []
-                    for command in self._schedule.commands_of(body, iteration):
-                        if isinstance(command, Run):
-                            yield from self._run(command, sm, clocks, acquired, step, iteration)
-                            acquired = []
-                        elif isinstance(command, Wait):
-                            yield from self._wait(command, acquired, step, iteration)
-                        elif isinstance(command, Signal):
-                            key = command.event, step, iteration
-                            arrivals, released = self._signals.get(key, (0, clocks.tasks))
-                            self._signals[key] = arrivals + 1, np.maximum(released, clocks.tasks)
-                        self._commands_done += 1
+        turns = [
+            (iteration, list(self._schedule.commands_of(body, iteration)))
+            for body, iterations in zip(split_segments(self._schedule.lists[sm]), self._iterations, strict=True)
+            for iteration in range(iterations)
+        ]
+        for step, (iteration, commands) in product(range(len(self._variants)), turns):
+            acquired: list[Integers] = []
+            for command in commands:
+                if isinstance(command, Run):
+                    yield from self._run(command, sm, clocks, acquired, step, iteration)
+                    acquired = []
+                elif isinstance(command, Wait):
+                    yield from self._wait(command, acquired, step, iteration)
+                elif isinstance(command, Signal):
+                    key = command.event, step, iteration
+                    arrivals, released = self._signals.get(key, (0, clocks.tasks))
+                    self._signals[key] = arrivals + 1, np.maximum(released, clocks.tasks)
+                self._commands_done += 1
 
     def _wait(self, wait: Wait, acquired: list[Integers], step: int, iteration: int) -> Iterator[str]:
         """Adds what the event releases to `acquired`, for the next task."""
@@ -264,7 +268,7 @@ class _Player:
                 scatterers = self._scatterers[step][access.ref.buffer]
                 while handoff == "tagged" and not memory.has_arrived(cells, epoch, scatterers):
                     yield f"the tags of {access.ref}"
-                if handoff == "tagged" and clock is clocks.producer and (clock < clocks.last_step).any():
+                if handoff == "tagged" and clock is clocks.producer and _any(clock < clocks.last_step):
                     raise ScheduleError(f"the producer warp of {task} may take a tag of {access.ref} that is steps old")
                 if not memory.is_readable(cells, epoch, None if handoff == "tagged" else known):
                     raise ScheduleError(f"{task} reads {access.ref} with nothing to order it after the write")
@@ -281,7 +285,7 @@ class _Player:
             self._memories[key] = _Memory(
                 grid, grid.copy(), grid.copy(), grid[:, 0].copy(), np.zeros(self._sms, np.int64)
             )
-        return self._memories[key], step * (max(self._iterations) + 1) + version
+        return self._memories[key], step * self._epochs_in_step + version
 
     def _check_steps_end_together(self) -> None:
         """Another program may take the next step, and read whatever this one has put into state.

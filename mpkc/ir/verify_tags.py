@@ -70,12 +70,13 @@ def _tagged_words(schedule: Schedule, runs: list[Run], variants: dict[int, int])
     """Those that the tasks read, and those that they write."""
     graph = schedule.graph
     words: dict[bool, _Words] = {False: _NoWords(schedule), True: _NoWords(schedule)}
-    for run in runs:
-        for access in graph.accesses(run.stage, run.first, run.count, variants[run.stage]):
-            if schedule.memory.placements[access.ref.buffer].handoff == "tagged" and access.region:
-                rows = words[access.writes][access.ref][slice(*access.rows)]
-                for start, stop in access.region:
-                    rows[:, start:stop] = True
+    # Many tasks of a batch touch the same words, as any of them may get any row.
+    accesses = {x for run in runs for x in graph.accesses(run.stage, run.first, run.count, variants[run.stage])}
+    for access in accesses:
+        if schedule.memory.placements[access.ref.buffer].handoff == "tagged" and access.region:
+            rows = words[access.writes][access.ref][slice(*access.rows)]
+            for start, stop in access.region:
+                rows[:, start:stop] = True
     return words[False], words[True]
 
 
