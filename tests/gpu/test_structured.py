@@ -47,11 +47,9 @@ def test_other_work_on_the_gpu_does_not_fail_an_answer(built):
     """Such work waits for the kernel, and may hold a lock of the driver that the next mask's copy needs."""
     with GPU.load(built, speculate="never") as engine:
         question = {"prompt": "A long list of words:", "regex": "( [a-z]+,){2000}", "max_new_tokens": 600}
-        expected, pieces = engine.complete(**question).text, []
-        for number, piece in enumerate(engine.complete(**question, stream=True)):
-            pieces.append(piece)
-            if number in (5, 300):
+        expected, stream = engine.complete(**question).text, engine.complete(**question, stream=True)
+        for number, _ in enumerate(stream):
+            if number in (0, 3):
                 torch.full((1 << 20,), number, device="cuda").float().erfinv().sort()[0].cpu()
                 torch.cuda.empty_cache()
-        print(engine.stats())
-        assert "".join(pieces)[:40] == expected[:40] and len(pieces) > 500 and engine.fault is None
+        assert stream.reply.text[:40] == expected[:40] and len(stream.reply.token_ids) == 600 and engine.fault is None

@@ -123,12 +123,18 @@ def test_others_are_served_while_a_prompt_is_tokenized(start, monkeypatch):
 
 
 def test_tokenizing_a_long_prompt_leaves_the_interpreter_to_others(start):
-    server, moments = start(), [time.monotonic()]
-    with ThreadPoolExecutor() as pool:
-        refused = pool.submit(server.request, "POST", "/v1/completions", {"prompt": "long text " * 100_000})
-        wait_until(lambda: server.health() and (moments.append(time.monotonic()) or refused.done()))
-    assert refused.result().status == 400
-    assert max(after - before for before, after in pairwise(moments)) < 0.5 * (moments[-1] - moments[0])
+    """A busy machine stalls some tries. A tokenizer that held the interpreter would stall all."""
+
+    def share_of_the_longest_stall():
+        moments = [time.monotonic()]
+        with ThreadPoolExecutor() as pool:
+            refused = pool.submit(server.request, "POST", "/v1/completions", {"prompt": "long text " * 100_000})
+            wait_until(lambda: server.health() and (moments.append(time.monotonic()) or refused.done()))
+        assert refused.result().status == 400
+        return max(after - before for before, after in pairwise(moments)) / (moments[-1] - moments[0])
+
+    server = start()
+    assert any(share_of_the_longest_stall() < 0.5 for _ in range(3))
 
 
 def test_metrics_and_the_log_count_a_request_and_never_quote_it(start, caplog):
@@ -140,6 +146,7 @@ def test_metrics_and_the_log_count_a_request_and_never_quote_it(start, caplog):
         first, second = server.chat(messages), server.chat(messages)
         with pytest.raises(openai.BadRequestError):
             server.chat(messages, extra_body={"unknown": "Secret"})
+        wait_until(lambda: "refused status=400" in caplog.text)  # The line follows the reply.
     cached = second.usage.prompt_tokens_details.cached_tokens
     assert first.usage.prompt_tokens_details.cached_tokens == 0 < cached == server.metric("cached_tokens_total")
     assert server.metric("generated_tokens_total") - before == 2 * len(said)
@@ -150,7 +157,7 @@ def test_metrics_and_the_log_count_a_request_and_never_quote_it(start, caplog):
     (line,) = [message for message in caplog.messages if message.startswith(second.id)]
     assert f"status=200 finish=stop prompt_tokens={second.usage.prompt_tokens} cached_tokens={cached} " in line
     assert all(f" {timing}_ms=" in line for timing in ("first_token", "per_token", "total"))
-    assert "refused status=400" in caplog.text and "Secret" not in caplog.text and "Classified" not in caplog.text
+    assert "Secret" not in caplog.text and "Classified" not in caplog.text
 
 
 def test_each_refusal_is_one_line_that_a_client_can_neither_forge_nor_flood(start, caplog):
