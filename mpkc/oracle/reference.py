@@ -63,7 +63,7 @@ def _run(
 
 
 def _load(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
-    # Left open, config.json could name a kernel to fetch from the Hub.
+    # Left open, transformers or config.json could pick a kernel to fetch from the Hub.
     config = json.loads((folder / "config.json").read_bytes())
     is_multimodal = config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     auto_model = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
@@ -74,6 +74,7 @@ def _load(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
             attn_implementation="eager" if config.get("model_type") in _NOT_FOR_SDPA else "sdpa",
             local_files_only=True,
             trust_remote_code=False,
+            use_kernels=False,
             use_safetensors=True,
         )
     except Exception as error:  # Its config checks raise types that share no narrower base.

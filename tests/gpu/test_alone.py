@@ -6,7 +6,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from math import prod
 
 import numpy as np
 import pytest
@@ -147,16 +146,17 @@ def test_closing_returns_all_memory(wide):
     assert while_loaded < before == free_bytes()
 
 
-def test_loading_needs_the_weights_the_cache_and_at_most_a_gigabyte(large):
+def test_loading_needs_the_manifests_buffers_the_cache_and_at_most_a_gigabyte(large):
     kernel = open_artifact(large).manifest.kernel
-    weights, cache = 2 * sum(prod(origin.shape) for origin in kernel.origins()), kernel.cache_bytes(4096)
+    buffers = sum(size for part in (kernel, *kernel.entry_points) for size in part.buffers.values())
+    stated = buffers + kernel.cache_bytes(4096)
     before = least = free_bytes()
     with running(large, "--kv-cache-tokens", "4096", "--max-new-tokens", "50") as process:
         while process.poll() is None:
             least = min(least, free_bytes())
             time.sleep(0.002)
         assert process.returncode == 0, process.stderr.read()
-    assert weights + cache <= before - least <= weights + cache + 10**9
+    assert stated <= before - least <= stated + 10**9
 
 
 def test_ctrl_c_ends_a_run_and_leaves_the_gpu_usable(large, wide):
